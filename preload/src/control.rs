@@ -1,0 +1,86 @@
+//! glibc's calls for tuning and inspecting the heap.
+
+use crate::tls::Tls;
+use core::ffi::c_int;
+use heap::Usage;
+use std::io::Write;
+
+#[unsafe(no_mangle)]
+extern "C" fn malloc_trim(_keep: usize) -> c_int {
+    c_int::from(heap::__private::trim_with::<Tls>() > 0)
+}
+
+/// Accepts every option and ignores it: they all tune glibc's own mechanisms.
+#[unsafe(no_mangle)]
+extern "C" fn mallopt(_option: c_int, _value: c_int) -> c_int {
+    1
+}
+
+/// Fills `mallinfo` or `mallinfo2`. All blocks count as the arena's, and none as mapped on its own.
+macro_rules! info {
+    ($kind:ident, $convert:expr) => {{
+        let Usage { committed, live, cached, idle, .. } = heap::stats().current;
+        let [arena, uordblks, fordblks, fsmblks, keepcost] =
+            [committed, live, committed - live, cached, idle].map($convert);
+        libc::$kind {
+            arena,
+            uordblks,
+            fordblks,
+            fsmblks,
+            keepcost,
+            ordblks: 0,
+            smblks: 0,
+            hblks: 0,
+            hblkhd: 0,
+            usmblks: 0,
+        }
+    }};
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn mallinfo2() -> libc::mallinfo2 {
+    info!(mallinfo2, |bytes| bytes)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn mallinfo() -> libc::mallinfo {
+    info!(mallinfo, |bytes| c_int::try_from(bytes).unwrap_or(c_int::MAX))
+}
+
+/// Formats on the stack, since Rust's own allocator would be `malloc` and would change the figures.
+fn with_text<T>(text: core::fmt::Arguments<'_>, consume: impl FnOnce(&[u8]) -> T) -> T {
+    let mut buffer = std::io::Cursor::new([0; 1024]);
+    let _ = buffer.write_fmt(text);
+    consume(&buffer.get_ref()[..buffer.position() as usize])
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn malloc_stats() {
+    // SAFETY: `text` is valid for reading its length.
+    let write = |text: &[u8]| unsafe { libc::write(libc::STDERR_FILENO, text.as_ptr().cast(), text.len()) };
+    with_text(format_args!("millpond:\n{}\n", heap::stats()), write);
+}
+
+/// Writes the totals, with the element names of glibc's version 1.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn malloc_info(options: c_int, stream: *mut libc::FILE) -> c_int {
+    if options != 0 {
+        crate::malloc::fail(libc::EINVAL);
+        return -1;
+    }
+    let stats = heap::stats();
+    let (Usage { committed, live, cached, .. }, peak) = (stats.current, stats.peak.committed);
+    let rest = committed - live - cached;
+    let text = format_args!(
+        "<malloc version=\"1\">\n\
+         <total type=\"fast\" count=\"0\" size=\"{cached}\"/>\n\
+         <total type=\"rest\" count=\"0\" size=\"{rest}\"/>\n\
+         <total type=\"mmap\" count=\"0\" size=\"0\"/>\n\
+         <system type=\"current\" size=\"{committed}\"/>\n\
+         <system type=\"max\" size=\"{peak}\"/>\n\
+         </malloc>\n"
+    );
+    // SAFETY: the caller passes an open stream, and `text` is valid for reading its length.
+    let written = with_text(text, |text| unsafe { libc::fwrite(text.as_ptr().cast(), text.len(), 1, stream) });
+    written as c_int - 1
+}

@@ -1,0 +1,52 @@
+//! Other libraries' definitions of the functions that this one replaces.
+
+use core::ffi::{CStr, c_void};
+use core::marker::PhantomData;
+use core::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use heap::__private::keeping_errno;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Home {
+    /// The next definition in the search order.
+    Next,
+    /// A library that is loaded, even out of the search order, as Python loads its extensions' libraries.
+    Loaded(&'static CStr),
+}
+
+/// A function of the type `F`, looked up at its first use.
+pub(crate) struct Symbol<F> {
+    name: &'static CStr,
+    homes: &'static [Home],
+    address: AtomicPtr<c_void>,
+    signature: PhantomData<F>,
+}
+
+impl<F: Copy> Symbol<F> {
+    /// # Safety
+    /// `F` is the function pointer type of `name`.
+    pub(crate) const unsafe fn new(name: &'static CStr, homes: &'static [Home]) -> Self {
+        Self { name, homes, address: AtomicPtr::new(core::ptr::null_mut()), signature: PhantomData }
+    }
+
+    /// May allocate.
+    pub(crate) fn get(&self) -> Option<F> {
+        let mut address = self.address.load(Relaxed);
+        if address.is_null() {
+            let mut found = self.homes.iter().map(|&home| keeping_errno(|| self.look_up(home)).0);
+            address = found.find(|address| !address.is_null())?;
+            self.address.store(address, Relaxed);
+        }
+        // SAFETY: the promise of `new`.
+        Some(unsafe { core::mem::transmute_copy(&address) })
+    }
+
+    fn look_up(&self, home: Home) -> *mut c_void {
+        let handle = match home {
+            Home::Next => libc::RTLD_NEXT,
+            // SAFETY: the name is a C string, and `RTLD_NOLOAD` runs no new code. The handle is never closed.
+            Home::Loaded(library) => unsafe { libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) },
+        };
+        // SAFETY: the handle is valid, and the name is a C string.
+        if handle.is_null() { handle } else { unsafe { libc::dlsym(handle, self.name.as_ptr()) } }
+    }
+}

@@ -1,0 +1,116 @@
+//! Which idle pages go back: in a trade for new ones, or because they stayed unused.
+
+use super::{Flight, Pages, chunks};
+use crate::heap::map::{CHUNK, MAP};
+use crate::os::Span;
+use crate::space::{Extent, GRANULE, State, Tour};
+
+/// The least that is worth breaking a huge page for, while little lies idle.
+const WORTH_A_HUGE_PAGE: usize = 64 << 10;
+/// How many extents are looked at while the lock is held once.
+const VISITS: usize = 64;
+
+/// One pass over the idle extents, made in many flights.
+pub(in crate::heap) struct Sweep {
+    tour: Tour,
+    /// The ticks for which a page has to have been idle. With 0 every page goes, whatever it costs.
+    age: u8,
+    /// Bounds the pass where releases fail, or other threads keep freeing.
+    bytes_left: Option<usize>,
+    pub(in crate::heap) is_done: bool,
+}
+
+impl Sweep {
+    pub(in crate::heap) fn new(age: u8, min_len: usize) -> Self {
+        Self { tour: Tour::down_to(min_len), age, bytes_left: None, is_done: false }
+    }
+}
+
+impl Pages {
+    /// Chooses about `wanted` bytes of whole idle chunks, which cost no huge page that is partly in use.
+    pub(in crate::heap) fn choose_chunks(&mut self, wanted: usize, flight: &mut Flight) {
+        self.choose(wanted, flight, CHUNK, |_, idle| idle.inner(CHUNK));
+    }
+
+    /// Chooses about `wanted` bytes of any idle pages, if too many lie between the blocks.
+    pub(in crate::heap) fn choose_gaps(&mut self, wanted: usize, flight: &mut Flight) {
+        if self.extents.bytes(State::Idle) > self.slack() {
+            self.choose(wanted, flight, GRANULE, |pages, idle| {
+                let [below, above] = idle.around(pages.frontier);
+                if below.len() > above.len() { below } else { above }
+            });
+        }
+    }
+
+    /// Takes the top of the `usable` part of the longest extents, in multiples of `unit`.
+    fn choose(&mut self, wanted: usize, flight: &mut Flight, unit: usize, usable: impl Fn(&Self, Span) -> Span) {
+        while flight.bytes() < wanted && flight.room() > 0 {
+            let long = self.extents.longest(State::Idle).take(VISITS).take_while(|idle| idle.span.len() >= unit);
+            let found = long.map(|idle| (idle, usable(self, idle.span))).find(|(_, span)| !span.is_empty());
+            let Some((idle, span)) = found else { return };
+            // Whole extents below a chunk, since the rest of one would only be a worse gap.
+            let len = (wanted - flight.bytes()).min(flight.room()).next_multiple_of(CHUNK).min(span.len());
+            if !self.detach(idle, Span::at(span.end - len, len), flight) {
+                return;
+            }
+        }
+    }
+
+    /// Chooses the next pages of a sweep.
+    pub(in crate::heap) fn choose_old(&mut self, sweep: &mut Sweep, flight: &mut Flight) {
+        let bytes_left = sweep.bytes_left.get_or_insert(self.idle());
+        for _ in 0..VISITS {
+            let Some(idle) = self.extents.visit(&mut sweep.tour).filter(|_| *bytes_left > 0) else {
+                sweep.is_done = true;
+                return;
+            };
+            let span = self.old_part(idle, sweep.age, flight.room());
+            if self.detach(idle, span, flight) {
+                *bytes_left = bytes_left.saturating_sub(span.len());
+                if span != idle.span {
+                    sweep.tour.revisit();
+                }
+            }
+            if flight.room() == 0 {
+                return;
+            }
+        }
+    }
+
+    /// The highest run of pages in `idle` that should go, cut to about `room` bytes.
+    fn old_part(&self, idle: Extent, age: u8, room: usize) -> Span {
+        let age_of = |granule: usize| (self.now as u8).wrapping_sub(MAP.stamp(granule));
+        let is_frugal = age == 0 || self.extents.bytes(State::Idle) > self.slack();
+        let stride = if idle.span.len() < CHUNK { GRANULE } else { WORTH_A_HUGE_PAGE };
+        let mut end = idle.span.end;
+        while end > idle.span.start {
+            if age_of(end - GRANULE) < age {
+                end = end.saturating_sub(stride);
+                continue;
+            }
+            let lowest = (end.saturating_sub(room) / CHUNK * CHUNK).max(idle.span.start);
+            let young = (lowest / GRANULE..end / GRANULE).rev().find(|&granule| age_of(granule * GRANULE) < age);
+            let run = Span { start: young.map_or(lowest, |granule| (granule + 1) * GRANULE), end };
+
+            // An edge that would break a huge page stays if it is short, or if its neighbour will soon be old too.
+            let goes = |edge: Span, has_young_neighbour: bool| {
+                let is_ripe = !has_young_neighbour || age_of(edge.start) >= 2 * age;
+                !chunks::is_huge(edge.start) || (is_ripe && (is_frugal || edge.len() >= WORTH_A_HUGE_PAGE))
+            };
+            let whole = run.inner(CHUNK);
+            let (young_below, young_above) = (young.is_some(), end < idle.span.end);
+            let span = if whole.start > run.end {
+                if goes(run, young_below || young_above) { run } else { Span::EMPTY }
+            } else {
+                let [low, high] = run.around(whole);
+                let start = if goes(low, young_below) { run.start } else { whole.start };
+                Span::between(start, if goes(high, young_above) { run.end } else { whole.end })
+            };
+            if !span.is_empty() {
+                return span;
+            }
+            end = run.start;
+        }
+        Span::EMPTY
+    }
+}

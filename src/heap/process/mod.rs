@@ -1,0 +1,148 @@
+//! The process's one heap, and the calls that `GlobalAlloc` and the C interface are made of.
+
+mod global;
+mod helper;
+mod hooks;
+mod thread;
+
+pub use global::Millpond;
+pub use hooks::register_fork_handlers;
+pub use thread::Slot;
+
+use super::map::MAP;
+use super::pages::chunks;
+use super::{Block, Heap};
+use crate::metrics::Stats;
+use crate::os::{Span, memory};
+use crate::space::classes;
+use core::ptr::{null_mut, with_exposed_provenance_mut};
+
+static HEAP: Heap = Heap::new();
+
+/// Takes a snapshot of the heap behind [`Millpond`].
+///
+/// It does not allocate, and takes a few microseconds plus a little for each thread.
+///
+/// ```
+/// # #[global_allocator] static ALLOCATOR: millpond::Millpond = millpond::Millpond;
+/// let batch = vec![1u8; 8 << 20];
+/// assert!(millpond::stats().current.live >= batch.len());
+/// ```
+pub fn stats() -> Stats {
+    HEAP.stats()
+}
+
+/// Gives all free memory of the heap behind [`Millpond`] back to the system now, and returns how many bytes went.
+///
+/// Unused memory goes back by itself after about a second, so few programs need this.
+pub fn trim() -> usize {
+    trim_with::<global::StdSlot>()
+}
+
+/// [`trim`], for the threads of `S`.
+pub fn trim_with<S: Slot>() -> usize {
+    HEAP.trim(thread::cache::<S>())
+}
+
+/// A small block from the thread's cache, if one is at hand. `align` is a power of two, here and below.
+#[inline(always)]
+pub fn alloc_cached<S: Slot>(size: usize, align: usize) -> Option<*mut u8> {
+    thread::cache::<S>()?.pop(classes::index_for(size, align)?).map(with_exposed_provenance_mut)
+}
+
+/// A block, or null. As `extern "C"` it cannot unwind, so its callers need no frame.
+#[inline(never)]
+pub extern "C" fn alloc_slow<S: Slot>(size: usize, align: usize, zeroed: bool) -> *mut u8 {
+    let cache = thread::cache_for_slow_path::<S>(size > classes::MAX_SMALL);
+    let block = helper::around_slow_path(|| HEAP.alloc(cache, size, align, zeroed));
+    helper::start_if_wanted();
+    block.map_or(null_mut(), with_exposed_provenance_mut)
+}
+
+/// A block, or null.
+#[inline(always)]
+pub fn alloc<S: Slot>(size: usize, align: usize) -> *mut u8 {
+    alloc_cached::<S>(size, align).unwrap_or_else(|| alloc_slow::<S>(size, align, false))
+}
+
+/// A block whose first `size` bytes are zero, or null.
+#[inline(always)]
+pub fn alloc_zeroed<S: Slot>(size: usize, align: usize) -> *mut u8 {
+    let Some(block) = alloc_cached::<S>(size, align) else { return alloc_slow::<S>(size, align, true) };
+    // SAFETY: rule 1 (one owner). The block is ours until we return it.
+    unsafe { block.write_bytes(0, size) };
+    block
+}
+
+/// Puts a small block in the thread's cache if there is room. False for any other address, null included.
+///
+/// # Safety
+/// If `block` lies in the heap, it is a block that the caller gives up.
+#[inline(always)]
+pub unsafe fn free_cached<S: Slot>(block: *mut u8) -> bool {
+    thread::cache::<S>().is_some_and(|cache| cache.push(MAP.kind(block.addr()), block.expose_provenance()))
+}
+
+/// # Safety
+/// `block` is a block of this heap that the caller gives up.
+#[inline(never)]
+pub unsafe extern "C" fn free_slow<S: Slot>(block: *mut u8) {
+    let cache = thread::cache_for_slow_path::<S>(false);
+    // SAFETY: the caller's promise.
+    helper::around_slow_path(|| unsafe { HEAP.free(cache, block.expose_provenance()) });
+}
+
+/// The resized block, or null with the old one as it was.
+///
+/// # Safety
+/// `block` is a block of this heap that the caller owns, made with the same `align` or a greater one.
+#[inline(always)]
+pub unsafe fn realloc<S: Slot>(block: *mut u8, size: usize, align: usize) -> *mut u8 {
+    let old = Block::at(block.addr());
+    match (&old, classes::index_for(size, align)) {
+        (Block::Small(class), Some(index)) if class.index == index as usize => return block,
+        // SAFETY: the caller's promise.
+        (&Block::Large(span), None) => return unsafe { resize_large::<S>(span, size, align) },
+        _ => {}
+    }
+    let new = alloc::<S>(size, align);
+    if !new.is_null() {
+        // SAFETY: rule 1 (one owner). Both blocks are ours, and both hold the bytes that are copied.
+        unsafe { new.copy_from_nonoverlapping(block, size.min(old.size())) };
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !free_cached::<S>(block) {
+                free_slow::<S>(block);
+            }
+        }
+    }
+    new
+}
+
+/// # Safety
+/// As for [`realloc`].
+#[inline(never)]
+unsafe fn resize_large<S: Slot>(block: Span, size: usize, align: usize) -> *mut u8 {
+    let cache = thread::cache_for_slow_path::<S>(true);
+    // SAFETY: the caller's promise.
+    let block = helper::around_slow_path(|| unsafe { HEAP.resize_large(cache, block, size, align) });
+    helper::start_if_wanted();
+    block.map_or(null_mut(), with_exposed_provenance_mut)
+}
+
+/// The bytes that the owner of `block`, a block of this heap, may use.
+pub fn usable_size(block: *const u8) -> usize {
+    Block::at(block.addr()).size()
+}
+
+/// Whether `address` lies in the heap, or in a part that the heap has unmapped and nobody has mapped since.
+#[inline]
+pub fn owns(address: *const u8) -> bool {
+    let is_unmapped = || {
+        let page = Span::at(address.addr(), 1).outer(memory::page_size());
+        memory::resident_bytes(page) == Err(libc::ENOMEM)
+    };
+    MAP.kind(address.addr()) != 0
+        || chunks::is_ours(address.addr())
+        || (chunks::was_ours(address.addr()) && is_unmapped())
+}

@@ -1,0 +1,136 @@
+//! Giving memory back: in trade for growth, with time, on request, and when the kernel has no more.
+
+use super::map::CHUNK;
+use super::pages::{Flight, Pages, Sweep};
+use super::{Cache, Heap};
+use crate::space::classes;
+use crate::sync::{Guard, Relaxed};
+
+/// The ticks for which unused pages are kept.
+pub(super) const AGE: u8 = 5;
+/// Empty addresses are unmapped in runs of this size, since limits on address space and commit count them.
+const UNMAP_FROM: usize = 64 << 20;
+
+/// Proof that the `flight` lock is held.
+pub(super) type Gate<'a> = Guard<'a, ()>;
+
+impl Heap {
+    /// Releases what `choose` detaches, and returns the bytes that went back.
+    pub(super) fn fly(
+        &self,
+        _: &Gate<'_>,
+        mut pages: Guard<'_, Pages>,
+        choose: impl FnOnce(&mut Pages, &mut Flight),
+    ) -> usize {
+        let mut flight = Flight::default();
+        choose(&mut pages, &mut flight);
+        drop(pages);
+        if flight.bytes() == 0 {
+            return 0;
+        }
+        flight.release();
+        self.pages.lock().land(&flight)
+    }
+
+    pub(super) fn unlock_and_settle(&self, pages: Guard<'_, Pages>) {
+        let is_unsettled = pages.is_unsettled();
+        drop(pages);
+        if is_unsettled {
+            self.settle();
+        }
+    }
+
+    /// Follows growth, before the new pages are written: trades idle ones for them, then accepts the new size.
+    #[cold]
+    pub(super) fn settle(&self) {
+        let mut budget = self.pages.lock().excess();
+        while budget > 0 {
+            let released = self.trade(budget);
+            budget = if released == 0 { 0 } else { budget.saturating_sub(released) };
+        }
+        let (sample, helper) = self.pages.lock().settle();
+        if helper {
+            self.wants_helper.store(true, Relaxed);
+        }
+        if sample {
+            self.stats();
+        }
+    }
+
+    /// Releases some of the excess, from where it hurts least.
+    fn trade(&self, budget: usize) -> usize {
+        let gate = self.flight.lock();
+        let pages = self.pages.lock();
+        let (wanted, slack) = (pages.excess().min(budget), pages.slack());
+        let mut released = self.fly(&gate, pages, |pages, flight| pages.choose_chunks(wanted, flight));
+        if released == 0 && wanted > 0 {
+            released = self.trade_holes(&gate, wanted, slack);
+        }
+        if released == 0 && wanted > 0 {
+            released = self.fly(&gate, self.pages.lock(), |pages, flight| pages.choose_gaps(wanted, flight));
+        }
+        released
+    }
+
+    /// Releases the idle pages of a sweep, and returns their bytes.
+    pub(super) fn sweep(&self, mut sweep: Sweep) -> usize {
+        let mut released = 0;
+        while !sweep.is_done {
+            let gate = self.flight.lock();
+            released += self.fly(&gate, self.pages.lock(), |pages, flight| pages.choose_old(&mut sweep, flight));
+        }
+        released
+    }
+
+    /// Releases the slabs' pages and the idle pages that have been unused for `age` ticks.
+    fn release_unused(&self, age: u8) -> usize {
+        let holes: usize = classes::all().iter().map(|class| self.release_holes(class, age)).sum();
+        let released = holes + self.sweep(Sweep::new(age, 0));
+        self.pages.lock().lower_ceiling(released);
+        released
+    }
+
+    /// Lets `ticks` pass, and gives back what has now been unused for long enough.
+    pub(super) fn pass_time(&self, ticks: u32) {
+        let mut pages = self.pages.lock();
+        pages.now = pages.now.wrapping_add(ticks);
+        let now = pages.now;
+        self.tick.store(now, Relaxed);
+        drop(pages);
+        self.stats();
+        self.drain_quiet_bins(false);
+        classes::all().iter().for_each(|class| self.drain_store(class, false));
+        self.release_unused(AGE);
+        if now % u32::from(AGE) < ticks {
+            self.pages.lock().unmap_released(UNMAP_FROM);
+        }
+    }
+
+    /// Gives back everything that is free, and returns the bytes.
+    pub(super) fn trim(&self, cache: Option<&Cache>) -> usize {
+        if let Some(cache) = cache {
+            self.empty_cache(cache);
+        }
+        self.drain_quiet_bins(true);
+        classes::all().iter().for_each(|class| self.drain_store(class, true));
+        let released = self.release_unused(0);
+        self.pages.lock().unmap_released(UNMAP_FROM);
+        released
+    }
+
+    /// Runs `attempt`. If it fails, gives back all free memory and addresses, and runs it again.
+    #[inline]
+    pub(super) fn with_room<T>(&self, cache: Option<&Cache>, attempt: impl Fn() -> Option<T>) -> Option<T> {
+        attempt().or_else(|| {
+            self.make_room(cache);
+            attempt()
+        })
+    }
+
+    #[cold]
+    fn make_room(&self, cache: Option<&Cache>) {
+        self.trim(cache);
+        let _gate = self.flight.lock();
+        self.pages.lock().unmap_released(CHUNK);
+    }
+}

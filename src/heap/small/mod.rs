@@ -1,0 +1,143 @@
+//! Small blocks: the slow paths between a thread's cache and the classes that all threads share.
+
+mod cache;
+mod caches;
+mod central;
+mod holes;
+#[cfg(test)]
+mod scan;
+
+pub(super) use cache::Cache;
+pub(super) use caches::Caches;
+
+use super::{Heap, bad_free};
+use crate::space::BadFree;
+use crate::space::classes::Class;
+use crate::sync::{AtomicUsize, Lock, Relaxed, const_fn, plain};
+use cache::Bin;
+use central::Central;
+
+/// How many of a bin's newest blocks a slow `free` compares with its own.
+const RECENT: usize = 16;
+
+pub(super) struct SharedClass {
+    pub(super) central: Lock<Central>,
+    /// The stranded bytes, or 0 if none can be released. A trade reads it without the lock.
+    loose: plain::AtomicUsize,
+}
+
+impl SharedClass {
+    const_fn! {
+        pub(super) fn new() -> Self {
+            Self { central: Lock::new(Central::new()), loose: plain::AtomicUsize::new(0) }
+        }
+    }
+}
+
+fn addresses(slots: &[AtomicUsize]) -> impl ExactSizeIterator<Item = usize> + DoubleEndedIterator {
+    slots.iter().map(|slot| slot.load(Relaxed))
+}
+
+impl Heap {
+    #[inline]
+    fn with_central<T>(&self, class: &Class, work: impl FnOnce(&mut Central) -> T) -> T {
+        let shared = &self.classes[class.index];
+        let mut central = shared.central.lock();
+        let result = work(&mut central);
+        let loose = if central.touched.len() == 0 { 0 } else { central.stranded(class) };
+        if shared.loose.load(Relaxed) != loose {
+            shared.loose.store(loose, Relaxed);
+        }
+        result
+    }
+
+    pub(super) fn alloc_small(&self, cache: Option<&Cache>, class: &Class) -> Option<usize> {
+        let (block, must_settle) = self.with_central(class, |central| {
+            let mut block = None;
+            match cache {
+                Some(cache) => block = self.refill(central, class, cache.bin(class)),
+                None => _ = central.take_from_slabs(self, class, 1, |taken| block = Some(taken)),
+            }
+            (block, core::mem::take(&mut central.must_settle))
+        });
+        if must_settle {
+            self.settle();
+        }
+        block
+    }
+
+    /// Fills an empty bin half way, and pops a block.
+    fn refill(&self, central: &mut Central, class: &Class, bin: Bin<'_>) -> Option<usize> {
+        bin.open();
+        let (room, mut len) = (bin.room(), bin.blocks().len());
+        if len == 0 {
+            bin.note_miss();
+            let batch = (bin.capacity() / 2).max(1);
+            len = central.take_from_store(batch, |index, block| room[index].store(block, Relaxed));
+            if len == 0 {
+                // Downwards, so that blocks are popped in the order of their addresses.
+                let mut slots = room[..batch].iter().rev();
+                len = central.take_from_slabs(self, class, batch, |block| {
+                    _ = slots.next().map(|slot| slot.store(block, Relaxed))
+                });
+                if len < batch {
+                    room.iter()
+                        .zip(addresses(&room[batch - len..batch]))
+                        .for_each(|(slot, block)| slot.store(block, Relaxed));
+                }
+            }
+        }
+        let top = len.checked_sub(1)?;
+        bin.set_len(top);
+        Some(room[top].load(Relaxed))
+    }
+
+    pub(super) fn free_small(&self, cache: Option<&Cache>, class: &Class, block: usize) {
+        self.with_central(class, |central| {
+            central.check(class, block);
+            if !cache.is_some_and(|cache| self.flush_and_push(central, class, cache.bin(class), block)) {
+                central.put_in_slabs(self, class, [block].into_iter(), self.now());
+            }
+        });
+    }
+
+    /// Empties a full bin half way, and pushes `block`. False for a bin that holds nothing at all.
+    fn flush_and_push(&self, central: &mut Central, class: &Class, bin: Bin<'_>, block: usize) -> bool {
+        bin.open();
+        let blocks = bin.blocks();
+        if addresses(blocks).rev().take(RECENT).any(|held| held == block) {
+            bad_free(BadFree::AlreadyFree, block);
+        }
+        let mut len = blocks.len();
+        if len >= bin.capacity() {
+            bin.note_miss();
+        }
+        if len >= bin.capacity() {
+            len = bin.capacity() / 2;
+            let batch = &blocks[len..];
+            // Only busy bins use the store, so that a quiet class holds nothing back.
+            if !(bin.has_earned() && central.put_in_store(class, addresses(batch))) {
+                central.put_in_slabs(self, class, addresses(batch), self.now());
+            }
+        }
+        let has_room = bin.capacity() > 0;
+        if has_room {
+            bin.room()[len].store(block, Relaxed);
+        }
+        bin.set_len(len + usize::from(has_room));
+        has_room
+    }
+
+    /// Puts back in their slabs the stored blocks that nobody needed since the last call, or `all` of them.
+    pub(super) fn drain_store(&self, class: &Class, all: bool) {
+        self.with_central(class, |central| {
+            let count = if all { central.store.len() } else { central.unneeded };
+            let mut store = core::mem::replace(&mut central.store, crate::os::Table::new());
+            central.put_in_slabs(self, class, store[..count].iter().copied(), self.now().wrapping_sub(1));
+            store.copy_within(count.., 0);
+            store.truncate(store.len() - count);
+            central.unneeded = store.len();
+            central.store = store;
+        });
+    }
+}

@@ -1,0 +1,37 @@
+#![doc = include_str!("../README.md")]
+// The models leave out the process's one heap, and with it the callers of much else.
+#![cfg_attr(all(test, loom), allow(dead_code, unused_imports))]
+
+#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+compile_error!("millpond supports Linux on x86-64 and aarch64");
+
+// The layers, bottom up. Each imports only from those before it.
+mod sync;
+
+mod os;
+
+mod settings;
+
+mod space;
+
+mod metrics;
+
+mod heap;
+
+#[cfg(not(all(test, loom)))]
+pub use heap::process::{Millpond, stats, trim};
+pub use metrics::{ClassStats, Stats, Usage};
+
+/// For `libmillpond.so` and the `millpond` command, which are released in step with this crate. Not part of its API.
+#[doc(hidden)]
+#[cfg(not(all(test, loom)))]
+pub mod __private {
+    pub use crate::heap::process::{
+        Slot, alloc, alloc_cached, alloc_slow, alloc_zeroed, free_cached, free_slow, owns, realloc,
+        register_fork_handlers, trim_with, usable_size,
+    };
+    pub use crate::os::{fatal, memory::page_size};
+    pub use crate::settings::{SETTINGS, is_mistaken};
+    pub use crate::space::classes::MIN_ALIGN;
+    pub use crate::sync::keeping_errno;
+}

@@ -1,0 +1,95 @@
+//! A name for every committed byte.
+
+use crate::space::classes::ROWS;
+use core::fmt::{self, Display};
+
+/// Bytes by what they are used for: `committed = live + cached + stranded + idle + metadata`.
+///
+/// In [`Stats::peak`] each term has its own highest value, so there they do not add up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Everything below. The kernel reports less where the program has not yet written to its blocks.
+    pub committed: usize,
+    /// The usable size of the blocks that the program holds, rounding included.
+    pub live: usize,
+    /// Free small blocks that wait in threads' caches or between threads.
+    pub cached: usize,
+    /// Free space in slabs that still hold other blocks. Only the slab's own size class can use it.
+    pub stranded: usize,
+    /// Free resident pages, which any request can use and which go back when they stay unused.
+    pub idle: usize,
+    /// The allocator's own tables.
+    pub metadata: usize,
+}
+
+impl Usage {
+    pub(crate) const ZERO: Self = Self { committed: 0, live: 0, cached: 0, stranded: 0, idle: 0, metadata: 0 };
+
+    pub(crate) fn max(self, other: Self) -> Self {
+        Self {
+            committed: self.committed.max(other.committed),
+            live: self.live.max(other.live),
+            cached: self.cached.max(other.cached),
+            stranded: self.stranded.max(other.stranded),
+            idle: self.idle.max(other.idle),
+            metadata: self.metadata.max(other.metadata),
+        }
+    }
+}
+
+/// The slabs of one size class. Every field but `size` and `slabs` is a total in bytes, as in [`Usage`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ClassStats {
+    /// The usable size of each block.
+    pub size: usize,
+    /// How many slabs the class has.
+    pub slabs: usize,
+    /// Blocks that the program holds.
+    pub live: usize,
+    /// Free blocks in caches.
+    pub cached: usize,
+    /// The rest of the slabs' resident pages.
+    pub stranded: usize,
+}
+
+/// A snapshot of an allocator. It is exact when no other thread is allocating or freeing.
+///
+/// `Display` prints it as a short table, whose layout may change.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The terms as they are now.
+    pub current: Usage,
+    /// The highest value seen of each term. Peaks are sampled as the heap grows and as it reclaims.
+    pub peak: Usage,
+    pub(crate) classes: [ClassStats; ROWS - 1],
+}
+
+impl Stats {
+    /// The share of committed memory that is free but held (cached, stranded or idle), from 0 to 1.
+    pub fn fragmentation(&self) -> f64 {
+        let Usage { committed, cached, stranded, idle, .. } = self.current;
+        (cached + stranded + idle) as f64 / committed.max(1) as f64
+    }
+
+    /// A row for each size class, smallest first. Larger blocks belong to no class.
+    pub fn classes(&self) -> &[ClassStats] {
+        &self.classes
+    }
+}
+
+impl Display for Stats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "MiB       committed      live    cached  stranded      idle  metadata")?;
+        for (name, usage) in [("current", self.current), ("peak", self.peak)] {
+            write!(f, "{name:9}")?;
+            for bytes in [usage.committed, usage.live, usage.cached, usage.stranded, usage.idle, usage.metadata] {
+                write!(f, "{:10.1}", bytes as f64 / (1 << 20) as f64)?;
+            }
+            writeln!(f)?;
+        }
+        write!(f, "fragmentation {:.1}%", 100.0 * self.fragmentation())
+    }
+}

@@ -1,0 +1,174 @@
+//! Mapping, moving and releasing pages, through libc's wrappers, which libraries such as UCX hook.
+//!
+//! Rule 1 (own pages): a span given to an `unsafe` function here is page-aligned, was mapped by [`map`], and holds
+//! nothing that anyone still needs.
+
+use super::{Errno, Span, checked};
+use crate::sync::{Relaxed, plain};
+use core::ffi::c_int;
+
+const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
+
+/// The only huge page size that the heap uses.
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
+
+/// The system's page size.
+pub fn page_size() -> usize {
+    static SIZE: plain::AtomicUsize = plain::AtomicUsize::new(0);
+    if SIZE.load(Relaxed) == 0 {
+        // SAFETY: the call has no preconditions.
+        SIZE.store(unsafe { libc::getauxval(libc::AT_PAGESZ) } as usize, Relaxed);
+    }
+    SIZE.load(Relaxed)
+}
+
+/// # Safety
+/// With `MAP_FIXED`, rule 1 (own pages).
+unsafe fn mmap(span: Span, flags: c_int) -> Result<Span, Errno> {
+    let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    // SAFETY: the caller's promise.
+    let start = checked(|| unsafe { libc::mmap(span.as_ptr(), span.len(), READ_WRITE, flags, -1, 0) } as isize)?;
+    Ok(Span::at(start, span.len()))
+}
+
+/// Maps zeroed pages, at `hint` if it is vacant. The kernel counts them, so it refuses what can never fit.
+pub(crate) fn map(hint: usize, len: usize) -> Option<Span> {
+    // SAFETY: without `MAP_FIXED` nothing is replaced.
+    unsafe { mmap(Span::at(hint, len.next_multiple_of(page_size())), 0) }.ok()
+}
+
+/// Maps zeroed pages for a table that may be used sparsely.
+pub(crate) fn map_small_pages(len: usize) -> Option<Span> {
+    let span = map(0, len)?;
+    if len >= HUGE_PAGE / 2 {
+        advise_huge(span, false);
+    }
+    Some(span)
+}
+
+/// # Safety
+/// Rule 1 (own pages).
+pub(crate) unsafe fn unmap(span: Span) -> bool {
+    // SAFETY: the caller's promise.
+    span.is_empty() || checked(|| unsafe { libc::munmap(span.as_ptr(), span.len()) } as isize).is_ok()
+}
+
+/// Gives the pages back. After success they read as zero.
+///
+/// # Safety
+/// Rule 1 (own pages).
+pub(crate) unsafe fn release(span: Span) -> bool {
+    // SAFETY: the caller's promise.
+    span.is_empty() || unsafe { advise(span, libc::MADV_DONTNEED) }
+}
+
+/// # Safety
+/// If the advice drops contents, rule 1 (own pages).
+unsafe fn advise(span: Span, advice: c_int) -> bool {
+    // SAFETY: the caller's promise.
+    checked(|| unsafe { libc::madvise(span.as_ptr(), span.len(), advice) } as isize).is_ok()
+}
+
+/// Asks for huge pages, or forbids them.
+pub(crate) fn advise_huge(span: Span, huge: bool) -> bool {
+    // SAFETY: this advice leaves contents alone.
+    unsafe { advise(span, if huge { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE }) }
+}
+
+/// Undoes what a block's user may have done to its pages with `mprotect` and `madvise`.
+pub(crate) fn make_ordinary(span: Span) {
+    // SAFETY: allowing more access breaks no one's use of the pages.
+    let _ = checked(|| unsafe { libc::mprotect(span.as_ptr(), span.len(), READ_WRITE) } as isize);
+    for advice in [libc::MADV_DOFORK, libc::MADV_KEEPONFORK, libc::MADV_DODUMP] {
+        // SAFETY: this advice leaves contents alone.
+        unsafe { advise(span, advice) };
+    }
+}
+
+/// How a call that replaces a range's mapping ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Replaced {
+    Done,
+    /// Nothing was put there. The range is still ours, with unknown contents.
+    Refused,
+    /// The range may have been unmapped, and may be someone else's by now. It must never be touched again.
+    Lost,
+}
+
+/// The kernel may unmap a destination before it finds that it cannot go on.
+fn after_replacing(span: Span, result: Result<(), Errno>) -> Replaced {
+    match result {
+        Ok(()) => Replaced::Done,
+        // A filter's answers, and an old kernel's to a flag that it does not know.
+        Err(libc::EPERM | libc::EACCES | libc::ENOSYS | libc::EINVAL) => Replaced::Refused,
+        // SAFETY: this flag replaces nothing.
+        Err(_) => match unsafe { mmap(span, libc::MAP_FIXED_NOREPLACE) } {
+            Ok(mapped) if mapped == span => Replaced::Refused,
+            Ok(elsewhere) => {
+                // SAFETY: rule 1 (own pages). A kernel before 4.17 took the address as a hint.
+                unsafe { unmap(elsewhere) };
+                Replaced::Lost
+            }
+            Err(_) => Replaced::Lost,
+        },
+    }
+}
+
+/// Maps new zeroed pages over the span, which drops its locks, advice, page tables and seams.
+///
+/// # Safety
+/// Rule 1 (own pages).
+pub(crate) unsafe fn renew(span: Span) -> Replaced {
+    // SAFETY: the caller's promise.
+    after_replacing(span, unsafe { mmap(span, libc::MAP_FIXED) }.map(drop))
+}
+
+/// Moves pages, and leaves zeroed ones mapped behind them. The result speaks of the destination.
+///
+/// # Safety
+/// Rule 1 (own pages) for `to`. The same for `from`, whose contents are needed at `to` only.
+pub(crate) unsafe fn move_pages(from: Span, to: Span) -> Replaced {
+    let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP;
+    // SAFETY: the caller's promise.
+    let call = || unsafe { libc::mremap(from.as_ptr(), from.len(), to.len(), flags, to.as_ptr::<u8>()) } as isize;
+    after_replacing(to, checked(call).map(drop))
+}
+
+/// Makes a whole mapping `len` bytes long, wherever there is room.
+///
+/// # Safety
+/// `span` came from [`map`], and nothing points into it.
+pub(super) unsafe fn enlarge(span: Span, len: usize) -> Option<Span> {
+    // SAFETY: the caller's promise.
+    let start = checked(|| unsafe { libc::mremap(span.as_ptr(), span.len(), len, libc::MREMAP_MAYMOVE) } as isize);
+    Some(Span::at(start.ok()?, len))
+}
+
+/// Counts the resident bytes of a page-aligned span of at most [`HUGE_PAGE`].
+pub(crate) fn resident_bytes(span: Span) -> Result<usize, Errno> {
+    let mut pages = [0u8; HUGE_PAGE / 4096];
+    let pages = &mut pages[..span.len() / page_size()];
+    // SAFETY: `pages` has a byte for each page of the span.
+    checked(|| unsafe { libc::mincore(span.as_ptr(), pages.len() * page_size(), pages.as_mut_ptr()) } as isize)?;
+    Ok(pages.iter().filter(|&&page| page & 1 == 1).count() * page_size())
+}
+
+/// Whether advice gets this process huge pages of the size [`HUGE_PAGE`].
+pub(crate) fn has_huge_pages() -> bool {
+    // SAFETY: the call takes no pointers.
+    let disabled = checked(|| unsafe { libc::prctl(libc::PR_GET_THP_DISABLE, 0usize, 0usize, 0usize, 0usize) } as _);
+    if page_size() != 4096 || disabled == Ok(1) {
+        return false;
+    }
+    let path = c"/sys/kernel/mm/transparent_hugepage/enabled".as_ptr();
+    // SAFETY: `path` is a C string.
+    let open = || unsafe { libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path, libc::O_CLOEXEC) } as isize;
+    // Without /sys, asking is the only way to find out.
+    let Ok(file) = checked(open) else { return true };
+    let mut text = [0u8; 64];
+    // SAFETY: `text` is valid for writing its length.
+    let _ = checked(|| unsafe { libc::syscall(libc::SYS_read, file, text.as_mut_ptr(), text.len()) } as isize);
+    // SAFETY: the descriptor is ours.
+    let _ = checked(|| unsafe { libc::syscall(libc::SYS_close, file) } as isize);
+    !text.windows(7).any(|word| word == b"[never]")
+}

@@ -1,0 +1,39 @@
+//! Every system call, apart from the two that `sync` is made of. Nothing here allocates, changes the caller's
+//! `errno` or is a cancellation point.
+
+#[cfg(test)]
+pub(crate) mod faults;
+pub(crate) mod memory;
+pub(crate) mod process;
+mod report;
+mod span;
+mod table;
+pub(crate) mod thread;
+
+pub use report::fatal;
+pub(crate) use report::report;
+pub(crate) use span::Span;
+pub(crate) use table::Table;
+
+use crate::sync::keeping_errno;
+
+/// An error number from the kernel.
+pub(crate) type Errno = i32;
+
+/// Makes a call that returns -1 on failure.
+fn checked(call: impl FnOnce() -> isize) -> Result<usize, Errno> {
+    #[cfg(test)]
+    faults::next()?;
+    match keeping_errno(call) {
+        (-1, errno) => Err(errno),
+        (value, _) => Ok(value as usize),
+    }
+}
+
+/// Milliseconds on a cheap, monotonic clock that moves in steps of a few.
+pub(crate) fn now_ms() -> u64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is valid for writing.
+    keeping_errno(|| unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut time) });
+    time.tv_sec as u64 * 1000 + time.tv_nsec as u64 / 1_000_000
+}

@@ -1,0 +1,48 @@
+//! The process as the loader hands it over: its environment, its `fork` hooks and this copy of the code.
+
+use crate::sync::keeping_errno;
+use core::ffi::{CStr, c_char, c_void};
+use core::mem::MaybeUninit;
+
+/// Calls `visit` with each `NAME=value` entry.
+///
+/// # Safety
+/// No other thread changes the environment meanwhile.
+pub(crate) unsafe fn for_each_variable(mut visit: impl FnMut(&[u8])) {
+    unsafe extern "C" {
+        static mut environ: *const *const c_char;
+    }
+    // SAFETY: the caller's promise.
+    let mut entry = unsafe { environ };
+    // SAFETY: `environ` is null, or an array that ends with a null.
+    while let Some(&text) = unsafe { entry.as_ref() }.filter(|text| !text.is_null()) {
+        // SAFETY: each entry is a C string.
+        visit(unsafe { CStr::from_ptr(text) }.to_bytes());
+        entry = entry.wrapping_add(1);
+    }
+}
+
+pub(crate) fn on_fork(prepare: extern "C" fn(), parent: extern "C" fn(), child: extern "C" fn()) -> bool {
+    // SAFETY: the handlers are safe functions, and `stay_loaded` keeps them mapped.
+    unsafe { libc::pthread_atfork(Some(prepare), Some(parent), Some(child)) == 0 }
+}
+
+/// Makes `dlclose` leave this code mapped: threads' exit hooks and the helper thread go on running it.
+pub(crate) fn stay_loaded() {
+    let Some(own) = object_at(stay_loaded as *const c_void) else { return };
+    // SAFETY: the call has no preconditions.
+    let program = unsafe { libc::getauxval(libc::AT_PHDR) } as *const c_void;
+    let is_own = |address| object_at(address).is_some_and(|other| other.dli_fbase == own.dli_fbase);
+    // Neither the process's `malloc` nor the program is ever unloaded.
+    if !is_own(libc::malloc as *const c_void) && !is_own(program) {
+        let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
+        // SAFETY: the name is the loader's own C string, and `RTLD_NOLOAD` runs no new code.
+        keeping_errno(|| unsafe { libc::dlopen(own.dli_fname, flags) });
+    }
+}
+
+fn object_at(address: *const c_void) -> Option<libc::Dl_info> {
+    let mut info = MaybeUninit::uninit();
+    // SAFETY: `dladdr` fills `info` when it succeeds.
+    unsafe { (libc::dladdr(address, info.as_mut_ptr()) != 0).then(|| info.assume_init()) }
+}

@@ -1,0 +1,85 @@
+//! Starting a thread, and learning that one has ended.
+
+use super::checked;
+use crate::sync::keeping_errno;
+use core::ffi::{CStr, c_void};
+use core::mem::MaybeUninit;
+use core::ptr::{null_mut, without_provenance_mut};
+
+/// A thread that ends last runs the program's exit handlers, and static TLS is cut from its stack too.
+const STACK_BYTES: usize = 4 << 20;
+
+/// Starts a detached thread that receives no signals. It calls `calloc`, and takes glibc's thread-stack lock.
+pub(crate) fn spawn(body: extern "C" fn(*mut c_void) -> *mut c_void) -> bool {
+    let mut attributes = MaybeUninit::uninit();
+    let (mut all, mut old, mut thread) = (MaybeUninit::uninit(), MaybeUninit::uninit(), MaybeUninit::uninit());
+    let attributes = attributes.as_mut_ptr();
+    // SAFETY: each object is initialised by the first call that receives it. The mask is set through glibc, which
+    // leaves open the signal that carries `setgid` to every thread.
+    let start = || unsafe {
+        libc::pthread_attr_init(attributes);
+        libc::pthread_attr_setstacksize(attributes, STACK_BYTES);
+        libc::pthread_attr_setdetachstate(attributes, libc::PTHREAD_CREATE_DETACHED);
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), old.as_mut_ptr());
+        let error = libc::pthread_create(thread.as_mut_ptr(), attributes, body, null_mut());
+        libc::pthread_sigmask(libc::SIG_SETMASK, old.as_ptr(), null_mut());
+        libc::pthread_attr_destroy(attributes);
+        error == 0
+    };
+    keeping_errno(start).0
+}
+
+pub(crate) fn set_name(name: &CStr) {
+    // SAFETY: `name` is a C string.
+    let _ = checked(|| unsafe { libc::prctl(libc::PR_SET_NAME, name.as_ptr()) } as isize);
+}
+
+/// The kernel's name for a thread.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct ThreadId {
+    process: isize,
+    thread: isize,
+}
+
+impl ThreadId {
+    pub(crate) fn current() -> Self {
+        // SAFETY: neither call has preconditions.
+        let ids = || unsafe { Self { process: libc::getpid() as _, thread: libc::syscall(libc::SYS_gettid) as _ } };
+        keeping_errno(ids).0
+    }
+
+    pub(crate) fn is_main(self) -> bool {
+        self.process == self.thread
+    }
+
+    /// True only when certain. After a `clone` that ran no `fork` handlers, the ids are another process's.
+    pub(crate) fn has_ended(self) -> bool {
+        // SAFETY: signal 0 is not sent.
+        let probe = || unsafe { libc::syscall(libc::SYS_tgkill, self.process, self.thread, 0) } as isize;
+        self.process == Self::current().process && checked(probe) == Err(libc::ESRCH)
+    }
+}
+
+/// Calls a function when a thread that has set a value ends.
+#[derive(Clone, Copy)]
+pub(crate) struct ExitKey(pub(crate) libc::pthread_key_t);
+
+impl ExitKey {
+    pub(crate) fn new(at_exit: unsafe extern "C" fn(*mut c_void)) -> Option<Self> {
+        let mut key = 0;
+        // SAFETY: `key` is valid for writing.
+        (unsafe { libc::pthread_key_create(&mut key, Some(at_exit)) } == 0).then_some(Self(key))
+    }
+
+    /// May call `calloc`.
+    pub(crate) fn set(self, value: usize) -> bool {
+        // SAFETY: the key is never deleted.
+        keeping_errno(|| unsafe { libc::pthread_setspecific(self.0, without_provenance_mut(value)) }).0 == 0
+    }
+
+    pub(crate) fn get(self) -> usize {
+        // SAFETY: the key is never deleted.
+        unsafe { libc::pthread_getspecific(self.0) }.addr()
+    }
+}

@@ -1,0 +1,18 @@
+//! Bookkeeping that never calls an allocator and never touches the memory that it describes.
+
+mod arena;
+mod bins;
+pub(crate) mod classes;
+mod extents;
+mod fit;
+mod list;
+mod slab;
+
+pub(crate) use arena::{Arena, Id};
+pub(crate) use extents::{Extent, Extents, Pieces, State, Tags, Tour};
+pub(crate) use fit::Shape;
+pub(crate) use list::{Link, Linked, List};
+pub(crate) use slab::{BadFree, Slab, granule_runs};
+
+/// The unit in which addresses are handed out. The system's pages may be larger.
+pub(crate) const GRANULE: usize = 4096;

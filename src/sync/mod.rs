@@ -1,0 +1,17 @@
+//! Atomics, fences and the lock. Under `--cfg loom` the same names stand for loom's checked types.
+
+mod lock;
+#[cfg_attr(all(test, loom), path = "model.rs")]
+#[cfg_attr(not(all(test, loom)), path = "native.rs")]
+mod primitives;
+
+pub(crate) use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+pub(crate) use lock::{Guard, Lock};
+pub use primitives::keeping_errno;
+pub(crate) use primitives::*;
+
+/// Atomics that loom does not see: counters that order nothing, and tables in zeroed mappings whose entries are
+/// published by a lock or by the hand-over of a block.
+pub(crate) mod plain {
+    pub(crate) use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
+}

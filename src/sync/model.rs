@@ -1,0 +1,87 @@
+//! The primitives of `native.rs`, on loom's types.
+
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::time::Duration;
+use loom::sync::{Condvar, Mutex};
+
+pub(crate) use loom::sync::atomic::{AtomicU32, AtomicUsize};
+
+pub(super) const SPINS: u32 = 0;
+
+macro_rules! const_fn {
+    ($($item:tt)*) => { $($item)* };
+}
+
+macro_rules! array_of {
+    ($value:expr; $count:expr) => {
+        core::array::from_fn::<_, { $count }, _>(|_| $value)
+    };
+}
+
+pub(crate) use {array_of, const_fn};
+
+pub(super) struct Shared<T>(loom::cell::UnsafeCell<T>);
+
+impl<T> Shared<T> {
+    pub(super) fn new(value: T) -> Self {
+        Self(loom::cell::UnsafeCell::new(value))
+    }
+
+    pub(super) fn get(&self) -> *mut T {
+        self.0.with_mut(|value| value)
+    }
+}
+
+/// # Safety
+/// `first` points to room for `count` atomics that nobody else uses yet.
+pub(crate) unsafe fn adopt_zeroed(first: *mut AtomicUsize, count: usize) {
+    for index in 0..count {
+        // SAFETY: the caller's promise.
+        unsafe { first.add(index).write(AtomicUsize::new(0)) };
+    }
+}
+
+/// A lost wake-up leaves a thread on the condition variable, which loom reports as a deadlock.
+pub(crate) struct Futex {
+    pub(crate) word: AtomicU32,
+    queue: Mutex<()>,
+    woken: Condvar,
+}
+
+impl Futex {
+    pub(crate) fn new() -> Self {
+        Self { word: AtomicU32::new(0), queue: Mutex::new(()), woken: Condvar::new() }
+    }
+
+    pub(crate) fn wait(&self, expected: u32, timeout: Option<Duration>) {
+        let queue = self.queue.lock().unwrap();
+        // A read-modify-write sees the newest value, as the kernel does.
+        if timeout.is_none() && self.word.fetch_add(0, Relaxed) == expected {
+            drop(self.woken.wait(queue));
+        }
+    }
+
+    pub(crate) fn wake_one(&self) {
+        let _queue = self.queue.lock().unwrap();
+        self.woken.notify_one();
+    }
+}
+
+/// The models do not look at `errno` afterwards.
+pub fn keeping_errno<T>(call: impl FnOnce() -> T) -> (T, i32) {
+    (call(), std::io::Error::last_os_error().raw_os_error().unwrap())
+}
+
+/// The models do not fork, so no thread needs telling apart.
+pub(super) fn current_thread() -> usize {
+    1
+}
+
+pub(crate) fn light_fence() {
+    loom::sync::atomic::fence(SeqCst);
+}
+
+pub(crate) fn heavy_fence() -> bool {
+    loom::sync::atomic::fence(SeqCst);
+    true
+}
