@@ -75,6 +75,15 @@ pub(crate) fn advise_huge(span: Span, huge: bool) -> bool {
     unsafe { advise(span, if huge { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE }) }
 }
 
+/// Splits the huge page under the first page of `span`, if there is one.
+///
+/// A huge page that is released in part leaves the process's resident size, but the kernel frees none of it, and
+/// keeps charging the cgroup, until memory runs short. Advice on a part of it splits it now.
+pub(crate) fn split_huge_page(span: Span) {
+    // SAFETY: this advice leaves contents alone.
+    let _ = span.is_empty() || unsafe { advise(Span::at(span.start, page_size()), libc::MADV_COLD) };
+}
+
 /// Undoes what a block's user may have done to its pages with `mprotect` and `madvise`.
 pub(crate) fn make_ordinary(span: Span) {
     // SAFETY: allowing more access breaks no one's use of the pages.

@@ -38,6 +38,10 @@ impl<const KIND: usize> List<KIND> {
         (self.len > 0).then_some(self.head)
     }
 
+    pub(crate) fn back<T: Linked>(self, arena: &Arena<T>) -> Option<Id> {
+        self.front().map(|id| arena[id].link(KIND).previous)
+    }
+
     pub(crate) fn iter<T: Linked>(self, arena: &Arena<T>) -> impl Iterator<Item = Id> {
         core::iter::successors(self.front(), |&id| Some(arena[id].link(KIND).next)).take(self.len())
     }

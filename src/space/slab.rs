@@ -15,6 +15,8 @@ pub(crate) struct Slab {
     /// The generation of the process that made it.
     pub(crate) generation: u32,
     pub(crate) free_blocks: u16,
+    /// The group of threads that allocates from it.
+    pub(crate) lane: u8,
     /// Set while some of its pages are being released. No block may be taken meanwhile.
     pub(crate) in_flight: bool,
     free: [u64; MAX_BLOCKS / 64],
@@ -61,6 +63,7 @@ impl Slab {
             used_at: 0,
             generation,
             free_blocks: class.blocks as u16,
+            lane: 0,
             in_flight: false,
             free: core::array::from_fn(|word| bits(0, class.blocks.saturating_sub(word * 64).min(64))),
         }

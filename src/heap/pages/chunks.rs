@@ -89,11 +89,11 @@ impl Chunks {
         }
     }
 
-    /// Forbids new huge pages on the chunks that `span` touches. Those that exist stay until they are cut.
-    pub(super) fn demote(&mut self, span: Span) {
+    /// Forbids new huge pages on the chunks that `span` touches. Returns whether any of them was huge.
+    pub(super) fn demote(&mut self, span: Span) -> bool {
         let mut chunks = span.outer(CHUNK);
         if span.is_empty() || !chunks.pieces(CHUNK).any(|chunk| is_huge(chunk.start)) {
-            return;
+            return false;
         }
         // Demoting a whole run makes no new seam.
         while self.is_crowded() && is_huge(chunks.start.wrapping_sub(CHUNK)) {
@@ -104,6 +104,7 @@ impl Chunks {
         }
         memory::advise_huge(chunks, false);
         self.update(chunks, |chunk| MAP.chunk(chunk) & !HUGE);
+        true
     }
 
     /// Records a move. Advice travels with pages, and so do the seams between them.

@@ -8,6 +8,7 @@ use crate::space::{Extent, State};
 
 /// The most that is chosen for one flight, so that those who wait for it do not wait long.
 const MAX_BYTES: usize = 4 * CHUNK;
+const MAX_SPANS: usize = 8;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Outcome {
@@ -20,7 +21,8 @@ enum Outcome {
 
 #[derive(Default)]
 pub(in crate::heap) struct Flight {
-    spans: [(Span, Outcome); 8],
+    spans: [(Span, Outcome); MAX_SPANS],
+    to_split: [[Span; 2]; MAX_SPANS],
     count: usize,
     bytes: usize,
     may_renew: bool,
@@ -37,6 +39,7 @@ impl Flight {
     }
 
     pub(in crate::heap) fn release(&mut self) {
+        self.to_split.as_flattened().iter().copied().for_each(memory::split_huge_page);
         for (span, outcome) in &mut self.spans[..self.count] {
             // SAFETY: rule 1 (one owner). The span is in flight, and `detach` made it whole pages.
             if unsafe { memory::release(*span) } {
@@ -62,9 +65,7 @@ impl Pages {
             return false;
         }
         self.trust.iter_mut().for_each(|trust| trust.before_release(span));
-        for edge in span.around(span.inner(CHUNK)) {
-            self.chunks.demote(edge);
-        }
+        flight.to_split[flight.count] = self.before_hole(span);
         self.extents.take(idle, span);
         self.spans_out += 1;
         self.in_flight += span.len();

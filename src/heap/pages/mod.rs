@@ -167,7 +167,8 @@ impl Pages {
         let empty_chunks = run.inner(CHUNK).overlap(fresh.outer(CHUNK));
         let committed = self.committed();
         if committed < HUGE_PAGES_FROM / 2 || !self.chunks.can_be_huge() {
-            return self.chunks.demote(empty_chunks);
+            self.chunks.demote(empty_chunks);
+            return;
         }
 
         let trust = self.trust.get_mut(purpose as usize);
@@ -263,8 +264,9 @@ impl Pages {
         granule_runs(span.start, holes).for_each(|run| self.put_released(run));
     }
 
-    pub(super) fn before_hole(&mut self, span: Span) {
-        self.chunks.demote(span);
+    /// Readies the chunks at the edges of `span` for its release. Returns the edges whose huge pages need splitting.
+    pub(super) fn before_hole(&mut self, span: Span) -> [Span; 2] {
+        span.around(span.inner(CHUNK)).map(|edge| if self.chunks.demote(edge) { edge } else { Span::EMPTY })
     }
 
     pub(super) fn add_holes(&mut self, bytes: usize) {

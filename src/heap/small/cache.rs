@@ -10,6 +10,8 @@
 //! Rule 3 (in range): a class's top stays between its base and its base plus its greatest capacity, but for one
 //! step lower during a pop that fails. The slot under the base is always 0.
 
+use super::lane::lane_of;
+use super::{addresses, fill};
 use crate::os::{self, Span, memory};
 use crate::space::classes::{CLASSES, Class, ROWS};
 use crate::sync::{self, Acquire, AtomicU32, AtomicUsize, Relaxed, Release, array_of, light_fence, plain};
@@ -41,7 +43,7 @@ const LAYOUTS: [Layout; ROWS] = {
         let (size, below) = (CLASSES[index].size, layouts[index - 1]);
         layouts[index] = Layout {
             base: below.base + below.max_capacity + 1,
-            first_capacity: at_most(FIRST_BYTES / size, MAX_BLOCKS.div_ceil(8)),
+            first_capacity: at_most(FIRST_BYTES / size, MAX_BLOCKS.div_ceil(4)),
             max_capacity: at_most(if size > MAX_BYTES / 4 { 4 } else { MAX_BYTES / size }, MAX_BLOCKS),
         };
         index += 1;
@@ -72,6 +74,7 @@ pub(in crate::heap) struct Cache {
     /// A pop that would go below the floor takes the slow path, and so does a push at the limit.
     floors: [AtomicU32; 256],
     limits: [AtomicU32; 256],
+    pub(super) lane: plain::AtomicU8,
     ledgers: [Ledger; ROWS],
     slots: [AtomicUsize; SLOTS],
 }
@@ -190,6 +193,10 @@ impl<'a> Bin<'a> {
         self.slots_until(self.top())
     }
 
+    pub(super) fn lane(self) -> usize {
+        lane_of(&CLASSES[self.row], self.cache.lane.load(Relaxed))
+    }
+
     pub(super) fn has_earned(self) -> bool {
         self.ledger.earned.load(Relaxed) > 0
     }
@@ -202,7 +209,7 @@ impl<'a> Bin<'a> {
     pub(super) fn open(self) {
         if self.ledger.taken.load(Relaxed) > 0 {
             let blocks = self.blocks();
-            self.room().iter().zip(blocks).for_each(|(slot, block)| slot.store(block.load(Relaxed), Relaxed));
+            fill(self.room(), addresses(blocks));
             self.ledger.taken.store(0, Relaxed);
             self.set_len(blocks.len());
         }

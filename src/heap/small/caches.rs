@@ -1,11 +1,12 @@
 //! The list of all threads' caches, and emptying those that their threads have left or do not use.
 
+use super::lane::LANES;
 use super::{Cache, addresses};
 use crate::heap::Heap;
 use crate::os::Table;
 use crate::os::thread::ThreadId;
 use crate::space::classes::{self, ROWS};
-use crate::sync::heavy_fence;
+use crate::sync::{Relaxed, heavy_fence};
 
 /// The ticks for which a bin has to stay closed before it is emptied.
 const QUIET_TICKS: u32 = 2;
@@ -51,6 +52,12 @@ impl Caches {
         self.active.iter().any(|entry| !entry.owner.has_ended())
     }
 
+    fn emptiest_lane(&self) -> u8 {
+        let mut threads = [0u32; LANES];
+        self.iter().for_each(|cache| threads[cache.lane.load(Relaxed) as usize] += 1);
+        (0..LANES).min_by_key(|&lane| threads[lane]).unwrap_or(0) as u8
+    }
+
     /// Drops the entry of an empty cache that nobody owns any more.
     fn remove(&mut self, index: usize) {
         let cache = self.active.swap_remove(index).cache;
@@ -86,6 +93,7 @@ impl Heap {
         let count = caches.active.len();
         caches.active.reserve(count + 1).then_some(())?;
         let cache = caches.spare.iter_mut().find_map(Option::take).or_else(Cache::create)?;
+        cache.lane.store(caches.emptiest_lane(), Relaxed);
         caches.active.push(Entry { cache, owner });
         Some(cache)
     }
@@ -109,6 +117,7 @@ impl Heap {
             self.with_central(class, |central| {
                 bin.close(now);
                 central.put_in_slabs(self, class, addresses(bin.take_closed()), now);
+                central.drain_store(self, class, bin.lane(), true);
             });
         }
     }

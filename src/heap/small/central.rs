@@ -1,29 +1,21 @@
-//! What all threads share of one size class: its slabs, and a store through which they trade batches.
+//! What all threads share of one size class: its slabs, and the stores through which they trade batches.
 
-use crate::heap::map::MAP;
+use super::lane::{LANES, Lane, Store};
+use crate::heap::map::{CHUNK, MAP};
 use crate::heap::pages::{Placed, Purpose, chunks};
 use crate::heap::{Heap, bad_free};
 use crate::metrics::ClassStats;
-use crate::os::{Span, Table};
+use crate::os::Span;
 use crate::space::classes::Class;
 use crate::space::{Arena, BadFree, GRANULE, Id, Linked, List, Shape, Slab, State};
 
-const STORE_BYTES: usize = 256 << 10;
-const STORE_BLOCKS: usize = if cfg!(all(test, loom)) { 2 } else { 4096 };
-
-const PARTIAL: usize = 0;
 const TOUCHED: usize = 1;
 
 pub(in crate::heap) struct Central {
     pub(super) slabs: Arena<Slab>,
-    /// This generation's slabs that have a free block and are not in flight. The fullest tend to be in front.
-    pub(super) partial: List<PARTIAL>,
+    pub(super) lanes: [Lane; LANES],
     /// Slabs that may have vacant pages that are still resident.
     pub(super) touched: List<TOUCHED>,
-    /// Blocks that are free, but out as far as their slabs know.
-    pub(super) store: Table<usize>,
-    /// How many blocks at the bottom of the store nobody has needed since the last tick.
-    pub(super) unneeded: usize,
     /// Blocks that are out of their slabs.
     out: usize,
     /// Those of them that were in a cache at a fork, and that this child will never use.
@@ -38,10 +30,9 @@ impl Central {
     pub(super) const fn new() -> Self {
         Self {
             slabs: Arena::new(),
-            partial: List::EMPTY,
+            lanes: [const { Lane::new() }; _],
             touched: List::EMPTY,
-            store: Table::new(),
-            unneeded: 0,
+
             out: 0,
             abandoned: 0,
             holes: 0,
@@ -51,7 +42,11 @@ impl Central {
     }
 
     pub(in crate::heap) fn footprint(&self) -> usize {
-        self.slabs.footprint() + self.store.footprint()
+        self.slabs.footprint() + self.lanes.iter().map(|lane| lane.store.blocks.footprint()).sum::<usize>()
+    }
+
+    fn stored(&self) -> usize {
+        self.lanes.iter().map(|lane| lane.store.blocks.len()).sum()
     }
 
     pub(super) fn stranded(&self, class: &Class) -> usize {
@@ -60,7 +55,7 @@ impl Central {
 
     pub(in crate::heap) fn stats(&self, class: &Class, in_bins: usize) -> ClassStats {
         let out = self.out - self.abandoned;
-        let cached = (in_bins + self.store.len()).min(out);
+        let cached = (in_bins + self.stored()).min(out);
         ClassStats {
             size: class.size,
             slabs: self.slabs.count(),
@@ -70,33 +65,30 @@ impl Central {
         }
     }
 
-    /// Leaves every slab so far to empty out, and writes off the store and `in_bins` more blocks.
+    /// Leaves every slab so far to empty out, and writes off the stores and `in_bins` more blocks.
     pub(super) fn begin_generation(&mut self, in_bins: usize) {
         self.generation += 1;
-        self.partial = List::EMPTY;
-        self.abandoned = (self.abandoned + in_bins + self.store.len()).min(self.out);
-        self.store.truncate(0);
-        self.unneeded = 0;
-    }
-
-    /// Hands up to `count` stored blocks to `receive`, the newest last, and returns how many.
-    pub(super) fn take_from_store(&mut self, count: usize, mut receive: impl FnMut(usize, usize)) -> usize {
-        let left = self.store.len().saturating_sub(count);
-        self.store[left..].iter().enumerate().for_each(|(index, &block)| receive(index, block));
-        let taken = self.store.len() - left;
-        self.store.truncate(left);
-        self.unneeded = self.unneeded.min(left);
-        taken
-    }
-
-    /// Stores all the blocks if they fit.
-    pub(super) fn put_in_store(&mut self, class: &Class, blocks: impl ExactSizeIterator<Item = usize>) -> bool {
-        let len = self.store.len() + blocks.len();
-        let fits = len <= STORE_BLOCKS && len * class.size <= STORE_BYTES && self.store.reserve(len);
-        if fits {
-            self.store.extend(blocks);
+        self.abandoned = (self.abandoned + in_bins + self.stored()).min(self.out);
+        for lane in &mut self.lanes {
+            lane.partial = List::EMPTY;
+            lane.store.drain(true, |_| ());
         }
-        fits
+    }
+
+    /// Puts back in their slabs the blocks of a lane's store that nobody needed lately, or `all` of them.
+    pub(super) fn drain_store(&mut self, heap: &Heap, class: &Class, lane: usize, all: bool) {
+        if self.lanes[lane].store.blocks.is_empty() {
+            return;
+        }
+        let mut store = core::mem::replace(&mut self.lanes[lane].store, Store::new());
+        store.drain(all, |blocks| self.put_in_slabs(heap, class, blocks.iter().copied(), heap.now().wrapping_sub(1)));
+        self.lanes[lane].store = store;
+    }
+
+    /// The store of the lane that `block` came from.
+    pub(super) fn home_store(&mut self, class: &Class, block: usize) -> &mut Store {
+        let lane = self.slabs[self.slab_of(class, block)].lane;
+        &mut self.lanes[lane as usize].store
     }
 
     /// Hands up to `count` blocks to `receive`, and returns how many: none only when memory has run out.
@@ -104,19 +96,25 @@ impl Central {
         &mut self,
         heap: &Heap,
         class: &Class,
+        lane: usize,
         count: usize,
         mut receive: impl FnMut(usize),
     ) -> usize {
         let (mut taken, mut filled) = (0, 0);
         while taken < count {
-            let Some(id) = self.partial.front().or_else(|| self.add_slab(heap, class)) else { break };
+            let own = self.lanes[lane].partial.front();
+            let Some(id) =
+                own.or_else(|| self.adopt_slab(heap, class, lane)).or_else(|| self.add_slab(heap, class, lane))
+            else {
+                break;
+            };
             let slab = &mut self.slabs[id];
             let holes = slab.holes;
             taken += slab.take(class, count - taken, &mut receive);
             filled += (holes ^ slab.holes).count_ones() as usize * GRANULE;
             slab.used_at = heap.now();
             if slab.free_blocks == 0 {
-                self.partial.remove(&mut self.slabs, id);
+                self.unlist(id);
             }
         }
         self.out += taken;
@@ -129,14 +127,26 @@ impl Central {
         taken
     }
 
+    /// Takes over the oldest slab of another lane, if that lane has more and is not busy filling this one.
+    fn adopt_slab(&mut self, heap: &Heap, class: &Class, lane: usize) -> Option<Id> {
+        let is_spare = |slab: &Slab| slab.used_at != heap.now() || slab.free_blocks as usize >= class.blocks / 2;
+        let others = self.lanes.iter().filter(|other| other.partial.len() > 1);
+        let id = others.filter_map(|other| other.partial.back(&self.slabs)).find(|&id| is_spare(&self.slabs[id]))?;
+        self.unlist(id);
+        self.slabs[id].lane = lane as u8;
+        self.lanes[lane].partial.push_front(&mut self.slabs, id);
+        Some(id)
+    }
+
     #[cold]
-    fn add_slab(&mut self, heap: &Heap, class: &Class) -> Option<Id> {
+    fn add_slab(&mut self, heap: &Heap, class: &Class, lane: usize) -> Option<Id> {
         self.slabs.reserve(1).then_some(())?;
         let mut pages = heap.pages.lock();
         let Placed { span, pieces } = pages.place(Shape::new(class.slab_bytes, GRANULE), Purpose::Slab, Span::EMPTY)?;
         let mut slab = Slab::new(class, span.start, self.generation);
+        slab.lane = lane as u8;
         // Fresh small pages become resident only as blocks are taken.
-        let fresh = pieces.spans(State::Released).flat_map(|piece| piece.pieces(crate::heap::map::CHUNK));
+        let fresh = pieces.spans(State::Released).flat_map(|piece| piece.pieces(CHUNK));
         slab.holes =
             fresh.filter(|piece| !chunks::is_huge(piece.start)).fold(0, |holes, piece| holes | slab.mask(piece));
         let holes = slab.holes.count_ones() as usize * GRANULE;
@@ -145,7 +155,7 @@ impl Central {
         self.must_settle |= pages.is_unsettled();
         let id = self.slabs.insert(slab);
         MAP.set(span, class.index as u8, id);
-        self.partial.push_front(&mut self.slabs, id);
+        self.lanes[lane].partial.push_front(&mut self.slabs, id);
         self.touched.push_back(&mut self.slabs, id);
         Some(id)
     }
@@ -183,12 +193,17 @@ impl Central {
                 self.touched.push_back(&mut self.slabs, id);
             }
             if was_full && self.belongs_in_partial(id) {
-                self.partial.push_front(&mut self.slabs, id);
+                self.lanes[self.slabs[id].lane as usize].partial.push_front(&mut self.slabs, id);
             }
             if is_unused && !self.slabs[id].in_flight {
                 self.remove_slab(heap, class, id);
             }
         }
+    }
+
+    /// Takes a slab off its lane's list.
+    pub(super) fn unlist(&mut self, id: Id) {
+        self.lanes[self.slabs[id].lane as usize].partial.remove(&mut self.slabs, id);
     }
 
     pub(super) fn belongs_in_partial(&self, id: Id) -> bool {
@@ -199,7 +214,7 @@ impl Central {
     #[cold]
     pub(super) fn remove_slab(&mut self, heap: &Heap, class: &Class, id: Id) {
         if self.belongs_in_partial(id) {
-            self.partial.remove(&mut self.slabs, id);
+            self.unlist(id);
         }
         if self.slabs[id].link(TOUCHED).is_listed() {
             self.touched.remove(&mut self.slabs, id);

@@ -46,7 +46,7 @@ impl Central {
         }
         let start = slab.start;
         if self.belongs_in_partial(id) {
-            self.partial.remove(&mut self.slabs, id);
+            self.unlist(id);
         }
         self.slabs[id].in_flight = true;
         Some(Punch { id, start, granules })
@@ -62,7 +62,7 @@ impl Central {
         heap.pages.lock().add_holes(bytes);
         if self.belongs_in_partial(id) {
             // At the back, since its blocks now cost a fault.
-            self.partial.push_back(&mut self.slabs, id);
+            self.lanes[self.slabs[id].lane as usize].partial.push_back(&mut self.slabs, id);
         }
         if self.slabs[id].is_unused(class) {
             self.remove_slab(heap, class, id);
@@ -84,8 +84,12 @@ impl Heap {
             return 0;
         }
         let mut pages = self.pages.lock();
-        punches.iter().for_each(|punch| pages.before_hole(Span::at(punch.start, class.slab_bytes)));
+        let mut to_split = [[Span::EMPTY; 2]; BATCH];
+        for (edges, punch) in to_split.iter_mut().zip(&*punches) {
+            *edges = pages.before_hole(Span::at(punch.start, class.slab_bytes));
+        }
         drop(pages);
+        to_split.as_flattened().iter().copied().for_each(memory::split_huge_page);
         for punch in punches.iter_mut() {
             // SAFETY: rule 1 (one owner). No block that is out touches these pages, and the slab gives out none.
             if !granule_runs(punch.start, punch.granules).all(|run| unsafe { memory::release(run) }) {

@@ -4,6 +4,7 @@ mod cache;
 mod caches;
 mod central;
 mod holes;
+mod lane;
 #[cfg(test)]
 mod scan;
 
@@ -16,6 +17,7 @@ use crate::space::classes::Class;
 use crate::sync::{AtomicUsize, Lock, Relaxed, const_fn, plain};
 use cache::Bin;
 use central::Central;
+use lane::LANES;
 
 /// How many of a bin's newest blocks a slow `free` compares with its own.
 const RECENT: usize = 16;
@@ -38,6 +40,10 @@ fn addresses(slots: &[AtomicUsize]) -> impl ExactSizeIterator<Item = usize> + Do
     slots.iter().map(|slot| slot.load(Relaxed))
 }
 
+fn fill(slots: &[AtomicUsize], blocks: impl Iterator<Item = usize>) {
+    slots.iter().zip(blocks).for_each(|(slot, block)| slot.store(block, Relaxed));
+}
+
 impl Heap {
     #[inline]
     fn with_central<T>(&self, class: &Class, work: impl FnOnce(&mut Central) -> T) -> T {
@@ -56,7 +62,7 @@ impl Heap {
             let mut block = None;
             match cache {
                 Some(cache) => block = self.refill(central, class, cache.bin(class)),
-                None => _ = central.take_from_slabs(self, class, 1, |taken| block = Some(taken)),
+                None => _ = central.take_from_slabs(self, class, 0, 1, |taken| block = Some(taken)),
             }
             (block, core::mem::take(&mut central.must_settle))
         });
@@ -73,17 +79,15 @@ impl Heap {
         if len == 0 {
             bin.note_miss();
             let batch = (bin.capacity() / 2).max(1);
-            len = central.take_from_store(batch, |index, block| room[index].store(block, Relaxed));
+            len = central.lanes[bin.lane()].store.take(batch, |blocks| fill(room, blocks.iter().copied()));
             if len == 0 {
                 // Downwards, so that blocks are popped in the order of their addresses.
                 let mut slots = room[..batch].iter().rev();
-                len = central.take_from_slabs(self, class, batch, |block| {
+                len = central.take_from_slabs(self, class, bin.lane(), batch, |block| {
                     _ = slots.next().map(|slot| slot.store(block, Relaxed))
                 });
                 if len < batch {
-                    room.iter()
-                        .zip(addresses(&room[batch - len..batch]))
-                        .for_each(|(slot, block)| slot.store(block, Relaxed));
+                    fill(room, addresses(&room[batch - len..batch]));
                 }
             }
         }
@@ -116,7 +120,7 @@ impl Heap {
             len = bin.capacity() / 2;
             let batch = &blocks[len..];
             // Only busy bins use the store, so that a quiet class holds nothing back.
-            if !(bin.has_earned() && central.put_in_store(class, addresses(batch))) {
+            if !(bin.has_earned() && central.home_store(class, block).put(class, addresses(batch))) {
                 central.put_in_slabs(self, class, addresses(batch), self.now());
             }
         }
@@ -131,13 +135,7 @@ impl Heap {
     /// Puts back in their slabs the stored blocks that nobody needed since the last call, or `all` of them.
     pub(super) fn drain_store(&self, class: &Class, all: bool) {
         self.with_central(class, |central| {
-            let count = if all { central.store.len() } else { central.unneeded };
-            let mut store = core::mem::replace(&mut central.store, crate::os::Table::new());
-            central.put_in_slabs(self, class, store[..count].iter().copied(), self.now().wrapping_sub(1));
-            store.copy_within(count.., 0);
-            store.truncate(store.len() - count);
-            central.unneeded = store.len();
-            central.store = store;
+            (0..LANES).for_each(|lane| central.drain_store(self, class, lane, all));
         });
     }
 }
