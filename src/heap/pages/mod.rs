@@ -4,6 +4,8 @@ mod choice;
 pub(super) mod chunks;
 mod flight;
 mod regions;
+#[cfg(test)]
+mod scan;
 mod trust;
 
 pub(super) use choice::Sweep;

@@ -1,0 +1,85 @@
+//! Finding `libmillpond.so`, or writing out the embedded one.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rustix::fs::{StatVfsMountFlags, statvfs};
+use std::fs::{self, DirBuilder, Permissions};
+use std::hash::{DefaultHasher, Hasher};
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+const NAME: &str = "libmillpond.so";
+static EMBEDDED: &[u8] = include_bytes!(env!("EMBEDDED_LIBRARY"));
+
+/// A library that the loader will accept: the one beside the command, or else the embedded one in a cache.
+pub fn locate() -> Result<PathBuf> {
+    if let Some(path) = beside_command().filter(|path| check_path(path).is_ok()) {
+        return Ok(path);
+    }
+    let xdg = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let cache = xdg.or_else(|| Some(std::env::home_dir()?.join(".cache"))).map(|cache| cache.join("millpond"));
+    let temporary = std::env::temp_dir().join(format!("millpond-{}", rustix::process::geteuid().as_raw()));
+    let mut reasons = String::new();
+    for folder in cache.into_iter().chain([temporary]) {
+        match unpack(&folder) {
+            Ok(path) => return Ok(path),
+            Err(error) => reasons += &format!("{folder:?}: {error:#}; "),
+        }
+    }
+    Err(anyhow!("nowhere to put {NAME}: {reasons}set XDG_CACHE_HOME to a folder that will do"))
+}
+
+/// Copies the library into `folder`.
+pub fn install(folder: &Path) -> Result<PathBuf> {
+    let copy = || {
+        let path = std::path::absolute(folder)?.join(NAME);
+        check_path(&path)?;
+        write(&path, &beside_command().map_or_else(|| Ok(EMBEDDED.to_vec()), fs::read)?)?;
+        anyhow::Ok(path)
+    };
+    copy().with_context(|| format!("cannot install into {folder:?}"))
+}
+
+fn beside_command() -> Option<PathBuf> {
+    Some(std::env::current_exe().ok()?.with_file_name(NAME)).filter(|path| path.is_file())
+}
+
+/// The loader splits `LD_PRELOAD` at spaces and colons and expands `$`, and runs the program even if that breaks it.
+fn check_path(path: &Path) -> Result<()> {
+    let is_plain = !path.as_os_str().as_bytes().iter().any(|byte| b" :$".contains(byte));
+    ensure!(is_plain, "LD_PRELOAD cannot name a path with a space, a colon or a dollar sign");
+    Ok(())
+}
+
+fn unpack(cache: &Path) -> Result<PathBuf> {
+    let mut hash = DefaultHasher::new();
+    hash.write(EMBEDDED);
+    let path = std::path::absolute(cache)?.join(format!("{:016x}", hash.finish())).join(NAME);
+    check_path(&path)?;
+    make_folder(cache)?;
+    // Whoever can write here could run code in the user's programs.
+    let (link, folder) = (fs::symlink_metadata(cache)?, fs::metadata(cache)?);
+    let user = rustix::process::geteuid().as_raw();
+    ensure!(link.uid() == user && folder.uid() == user && folder.mode() & 0o022 == 0, "other users can write to it");
+    ensure!(!statvfs(cache)?.f_flag.contains(StatVfsMountFlags::NOEXEC), "it is mounted noexec");
+    if !fs::read(&path).is_ok_and(|found| found == EMBEDDED) {
+        write(&path, EMBEDDED)?;
+    }
+    Ok(path)
+}
+
+fn make_folder(folder: &Path) -> std::io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o755).create(folder)
+}
+
+/// By renaming, so that running programs keep the old file and starting ones never see half of the new.
+fn write(path: &Path, library: &[u8]) -> Result<()> {
+    let folder = path.parent().context("the path has no folder")?;
+    make_folder(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(library)?;
+    file.as_file().set_permissions(Permissions::from_mode(0o755))?;
+    file.persist(path)?;
+    Ok(())
+}
