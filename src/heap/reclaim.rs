@@ -3,6 +3,7 @@
 use super::map::CHUNK;
 use super::pages::{Flight, Pages, Sweep};
 use super::{Cache, Heap};
+use crate::os::memory;
 use crate::space::classes;
 use crate::sync::{Guard, Relaxed};
 
@@ -87,6 +88,8 @@ impl Heap {
         let holes: usize = classes::all().iter().map(|class| self.release_holes(class, age)).sum();
         let released = holes + self.sweep(Sweep::new(age, 0));
         self.pages.lock().lower_ceiling(released);
+        // Also those that trades have broken since the last tick, which spares the allocating threads the work.
+        core::iter::from_fn(|| self.pages.lock().next_broken_chunk()).for_each(memory::split_huge_page);
         released
     }
 

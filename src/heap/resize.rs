@@ -6,7 +6,7 @@ use super::pages::Purpose;
 use super::{Cache, Heap};
 use crate::os::Span;
 use crate::os::memory::{self, Replaced};
-use crate::space::{GRANULE, Shape};
+use crate::space::Shape;
 
 /// With fewer bytes in whole chunks, copying is no slower than moving.
 const MOVE_FROM: usize = 2 * CHUNK;
@@ -94,13 +94,10 @@ impl Heap {
         let target = |part: Span| Span::at(part.start - old.start + new.start, part.len());
 
         large::reset(old);
-        // One call for each chunk: before Linux 6.17 a call cannot cross a seam, and a failure costs one chunk only.
-        // SAFETY: rule 1 (one owner). Both blocks are ours, and the chunk is needed at its target only.
-        let mut moves = middle.pieces(CHUNK).map(|chunk| (chunk, unsafe { memory::move_pages(chunk, target(chunk)) }));
-        let failure = moves.find(|(_, outcome)| *outcome != Replaced::Done);
-        let moved = failure.map_or(middle, |(chunk, _)| Span { end: chunk.start, ..middle });
-
-        if let Some((chunk, Replaced::Lost)) = failure {
+        // SAFETY: rule 1 (one owner). Both blocks are ours, and the middle is needed at its target only.
+        let (moved, outcome) = unsafe { memory::move_chunks(middle, target(middle).start) };
+        if outcome == Replaced::Lost {
+            let chunk = Span::at(moved.end, CHUNK);
             // SAFETY: both blocks are ours, and what was moved lies below the lost chunk.
             unsafe { copy(target(moved), new, old) };
             let mut pages = self.pages.lock();
@@ -116,7 +113,7 @@ impl Heap {
         large::enter(new, MAP.stamp(old.start));
         large::strike(old);
         pages.end_block();
-        if failure.is_some() {
+        if outcome == Replaced::Refused {
             pages.fail_move(Span::EMPTY);
         }
         if !moved.is_empty() {
@@ -127,5 +124,3 @@ impl Heap {
         Some(new)
     }
 }
-
-const _: () = assert!(MOVE_FROM >= RESET_FROM && CHUNK.is_multiple_of(GRANULE));

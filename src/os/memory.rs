@@ -75,13 +75,13 @@ pub(crate) fn advise_huge(span: Span, huge: bool) -> bool {
     unsafe { advise(span, if huge { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE }) }
 }
 
-/// Splits the huge page under the first page of `span`, if there is one.
+/// Splits a huge page that has holes.
 ///
-/// A huge page that is released in part leaves the process's resident size, but the kernel frees none of it, and
-/// keeps charging the cgroup, until memory runs short. Advice on a part of it splits it now.
+/// Released parts of a huge page leave the process's resident size at once. But the kernel frees none of them, and
+/// keeps charging the cgroup, until memory runs short or advice like this makes it split the page.
 pub(crate) fn split_huge_page(span: Span) {
     // SAFETY: this advice leaves contents alone.
-    let _ = span.is_empty() || unsafe { advise(Span::at(span.start, page_size()), libc::MADV_COLD) };
+    unsafe { advise(span, libc::MADV_COLD) };
 }
 
 /// Undoes what a block's user may have done to its pages with `mprotect` and `madvise`.
@@ -132,15 +132,25 @@ pub(crate) unsafe fn renew(span: Span) -> Replaced {
     after_replacing(span, unsafe { mmap(span, libc::MAP_FIXED) }.map(drop))
 }
 
-/// Moves pages, and leaves zeroed ones mapped behind them. The result speaks of the destination.
+/// Moves whole huge pages' worth of pages to the address `to`, and leaves zeroed ones mapped behind them.
+///
+/// Returns the part of `from` that moved. A failure speaks of the destination of the next huge page's worth: each is
+/// a call of its own, because before Linux 6.17 one call cannot take pages from two mappings.
 ///
 /// # Safety
-/// Rule 1 (own pages) for `to`. The same for `from`, whose contents are needed at `to` only.
-pub(crate) unsafe fn move_pages(from: Span, to: Span) -> Replaced {
-    let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP;
-    // SAFETY: the caller's promise.
-    let call = || unsafe { libc::mremap(from.as_ptr(), from.len(), to.len(), flags, to.as_ptr::<u8>()) } as isize;
-    after_replacing(to, checked(call).map(drop))
+/// Rule 1 (own pages) for the destination. The same for `from`, whose contents are needed at `to` only.
+pub(crate) unsafe fn move_chunks(from: Span, to: usize) -> (Span, Replaced) {
+    const FLAGS: c_int = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP;
+    for chunk in from.pieces(HUGE_PAGE) {
+        let target = Span::at(to + (chunk.start - from.start), chunk.len());
+        // SAFETY: the caller's promise.
+        let call = || unsafe { libc::mremap(chunk.as_ptr(), chunk.len(), chunk.len(), FLAGS, target.as_ptr::<u8>()) };
+        let outcome = after_replacing(target, checked(|| call() as isize).map(drop));
+        if outcome != Replaced::Done {
+            return (Span { end: chunk.start, ..from }, outcome);
+        }
+    }
+    (from, Replaced::Done)
 }
 
 /// Makes a whole mapping `len` bytes long, wherever there is room.

@@ -74,6 +74,10 @@ impl<T: Copy> Table<T> {
         self.len = self.len.min(len);
     }
 
+    pub(crate) fn pop(&mut self) -> Option<T> {
+        Some(self.swap_remove(self.len.checked_sub(1)?))
+    }
+
     pub(crate) fn swap_remove(&mut self, index: usize) -> T {
         let (item, last) = (self[index], self.len - 1);
         self[index] = self[last];

@@ -42,6 +42,11 @@ impl<T: Tags> Extents<T> {
         })
     }
 
+    /// Like [`Self::find`], but on no idle page.
+    pub(crate) fn find_released(&self, shape: Shape) -> Option<(Extent, Span)> {
+        self.begin_in(self.best_fit(State::Released, shape)?, shape)
+    }
+
     fn best_fit(&self, state: State, shape: Shape) -> Option<Extent> {
         let fits = |extent: &Extent| shape.lowest_from(extent.span.start).end <= extent.span.end;
         self.bins_from(state, shape.len).find_map(|bin| {

@@ -27,30 +27,40 @@ impl Sweep {
 }
 
 impl Pages {
+    /// Up to `wanted` bytes of whole idle chunks, from the top of the longest extent that has any.
+    pub(super) fn idle_chunks(&self, wanted: usize) -> Option<(Extent, Span)> {
+        self.top_of_longest(wanted, CHUNK, |idle| idle.inner(CHUNK))
+    }
+
+    fn top_of_longest(&self, wanted: usize, min_len: usize, usable: impl Fn(Span) -> Span) -> Option<(Extent, Span)> {
+        let long = self.extents.longest(State::Idle).take(VISITS).take_while(|idle| idle.span.len() >= min_len);
+        let (idle, span) = long.map(|idle| (idle, usable(idle.span))).find(|(_, span)| !span.is_empty())?;
+        // Rounded up, since what was left of a short extent would only be a worse gap.
+        let len = wanted.next_multiple_of(CHUNK).min(span.len());
+        Some((idle, Span::at(span.end - len, len)))
+    }
+
     /// Chooses about `wanted` bytes of whole idle chunks, which cost no huge page that is partly in use.
     pub(in crate::heap) fn choose_chunks(&mut self, wanted: usize, flight: &mut Flight) {
-        self.choose(wanted, flight, CHUNK, |_, idle| idle.inner(CHUNK));
+        self.choose(wanted, flight, Self::idle_chunks);
     }
 
     /// Chooses about `wanted` bytes of any idle pages, if too many lie between the blocks.
     pub(in crate::heap) fn choose_gaps(&mut self, wanted: usize, flight: &mut Flight) {
         if self.extents.bytes(State::Idle) > self.slack() {
-            self.choose(wanted, flight, GRANULE, |pages, idle| {
-                let [below, above] = idle.around(pages.frontier);
-                if below.len() > above.len() { below } else { above }
+            self.choose(wanted, flight, |pages, wanted| {
+                pages.top_of_longest(wanted, GRANULE, |idle| {
+                    let [below, above] = idle.around(pages.frontier);
+                    if below.len() > above.len() { below } else { above }
+                })
             });
         }
     }
 
-    /// Takes the top of the `usable` part of the longest extents, in multiples of `unit`.
-    fn choose(&mut self, wanted: usize, flight: &mut Flight, unit: usize, usable: impl Fn(&Self, Span) -> Span) {
+    fn choose(&mut self, wanted: usize, flight: &mut Flight, next: impl Fn(&Self, usize) -> Option<(Extent, Span)>) {
         while flight.bytes() < wanted && flight.room() > 0 {
-            let long = self.extents.longest(State::Idle).take(VISITS).take_while(|idle| idle.span.len() >= unit);
-            let found = long.map(|idle| (idle, usable(self, idle.span))).find(|(_, span)| !span.is_empty());
-            let Some((idle, span)) = found else { return };
-            // Whole extents below a chunk, since the rest of one would only be a worse gap.
-            let len = (wanted - flight.bytes()).min(flight.room()).next_multiple_of(CHUNK).min(span.len());
-            if !self.detach(idle, Span::at(span.end - len, len), flight) {
+            let found = next(self, (wanted - flight.bytes()).min(flight.room()));
+            if !found.is_some_and(|(idle, span)| self.detach(idle, span, flight)) {
                 return;
             }
         }

@@ -4,7 +4,7 @@
 //! small, or `khugepaged` would fill the hole again.
 
 use crate::heap::map::{CHUNK, MAP};
-use crate::os::{Span, memory};
+use crate::os::{Span, Table, memory};
 use crate::settings;
 
 const OURS: u32 = 1;
@@ -42,12 +42,13 @@ pub(in crate::heap) fn restore_advice(mut span: Span) {
 pub(super) struct Chunks {
     seams: usize,
     moves: u32,
+    broken: Table<Span>,
     kernel_has_huge_pages: Option<bool>,
 }
 
 impl Chunks {
     pub(super) const fn new() -> Self {
-        Self { seams: 0, moves: 0, kernel_has_huge_pages: None }
+        Self { seams: 0, moves: 0, broken: Table::new(), kernel_has_huge_pages: None }
     }
 
     pub(super) fn can_be_huge(&mut self) -> bool {
@@ -56,6 +57,11 @@ impl Chunks {
 
     pub(super) fn is_crowded(&self) -> bool {
         self.seams >= MAX_SEAMS
+    }
+
+    /// Whether seams may be spent on mere speed.
+    pub(super) fn has_seams_to_spare(&self) -> bool {
+        self.seams < MAX_SEAMS / 2
     }
 
     fn update(&mut self, chunks: Span, change: impl Fn(usize) -> u32) {
@@ -80,20 +86,35 @@ impl Chunks {
         self.update(span.inner(CHUNK), |_| FORMER);
     }
 
-    /// Asks for huge pages on chunks that have no resident page.
-    pub(super) fn promote(&mut self, chunks: Span) {
+    /// Asks for huge pages on chunks that have no resident page, and if that takes a call, `ahead` more such bytes.
+    pub(super) fn promote(&mut self, chunks: Span, ahead: usize) {
         let is_needed = chunks.pieces(CHUNK).any(|chunk| !is_huge(chunk.start));
         let has_room = !self.is_crowded() || is_huge(chunks.start.wrapping_sub(CHUNK));
+        let chunks = Span::at(chunks.start, chunks.len() + ahead);
         if is_needed && has_room && memory::advise_huge(chunks, true) {
             self.update(chunks, |chunk| MAP.chunk(chunk) | HUGE);
         }
     }
 
-    /// Forbids new huge pages on the chunks that `span` touches. Returns whether any of them was huge.
-    pub(super) fn demote(&mut self, span: Span) -> bool {
+    /// Demotes the chunks that `hole` touches, and notes them for splitting.
+    pub(super) fn break_up(&mut self, hole: Span) {
+        for piece in hole.pieces(CHUNK).filter(|piece| is_huge(piece.start)) {
+            if self.broken.reserve(self.broken.len() + 1) {
+                self.broken.push(piece.outer(CHUNK));
+            }
+        }
+        self.demote(hole);
+    }
+
+    pub(super) fn next_broken(&mut self) -> Option<Span> {
+        core::iter::from_fn(|| self.broken.pop()).find(|chunk| is_ours(chunk.start) && !is_huge(chunk.start))
+    }
+
+    /// Forbids new huge pages on the chunks that `span` touches.
+    pub(super) fn demote(&mut self, span: Span) {
         let mut chunks = span.outer(CHUNK);
         if span.is_empty() || !chunks.pieces(CHUNK).any(|chunk| is_huge(chunk.start)) {
-            return false;
+            return;
         }
         // Demoting a whole run makes no new seam.
         while self.is_crowded() && is_huge(chunks.start.wrapping_sub(CHUNK)) {
@@ -104,7 +125,6 @@ impl Chunks {
         }
         memory::advise_huge(chunks, false);
         self.update(chunks, |chunk| MAP.chunk(chunk) & !HUGE);
-        true
     }
 
     /// Records a move. Advice travels with pages, and so do the seams between them.

@@ -22,7 +22,7 @@ enum Outcome {
 #[derive(Default)]
 pub(in crate::heap) struct Flight {
     spans: [(Span, Outcome); MAX_SPANS],
-    to_split: [[Span; 2]; MAX_SPANS],
+
     count: usize,
     bytes: usize,
     may_renew: bool,
@@ -39,7 +39,6 @@ impl Flight {
     }
 
     pub(in crate::heap) fn release(&mut self) {
-        self.to_split.as_flattened().iter().copied().for_each(memory::split_huge_page);
         for (span, outcome) in &mut self.spans[..self.count] {
             // SAFETY: rule 1 (one owner). The span is in flight, and `detach` made it whole pages.
             if unsafe { memory::release(*span) } {
@@ -65,7 +64,7 @@ impl Pages {
             return false;
         }
         self.trust.iter_mut().for_each(|trust| trust.before_release(span));
-        flight.to_split[flight.count] = self.before_hole(span);
+        self.before_hole(span);
         self.extents.take(idle, span);
         self.spans_out += 1;
         self.in_flight += span.len();

@@ -1,5 +1,6 @@
 //! The process-wide space that slabs and large blocks are cut from, and the accounts of its pages.
 
+mod backing;
 mod choice;
 pub(super) mod chunks;
 mod flight;
@@ -17,8 +18,6 @@ use crate::space::{Extent, Extents, GRANULE, Pieces, Shape, State, granule_runs}
 use chunks::Chunks;
 use trust::Trust;
 
-/// A smaller heap gets no huge page: one would be a large share of it.
-const HUGE_PAGES_FROM: usize = 8 << 20;
 /// A smaller heap gets no helper thread, and keeps what it has.
 const HELPER_FROM: usize = 12 << 20;
 /// Growth that finds nothing to trade raises the ceiling by this much extra, so that it does not ask again at once.
@@ -117,7 +116,7 @@ impl Pages {
 
     /// How much may lie unused in partly used chunks before it is worth breaking huge pages for.
     pub(super) fn slack(&self) -> usize {
-        CHUNK + self.in_use() / 32
+        CHUNK + self.in_use() / 16
     }
 
     fn has_room(&mut self) -> bool {
@@ -129,16 +128,15 @@ impl Pages {
         if !self.extents.reserve(self.spans_out + SPARE_EXTENTS) {
             return None;
         }
-        let (first, span) = self.extents.find(shape).or_else(|| {
+        // Pages that move in would destroy idle ones.
+        let find = if moving_in.is_empty() { Extents::find } else { Extents::find_released };
+        let (first, span) = find(&self.extents, shape).or_else(|| {
             self.grow(shape.worst_len())?;
-            self.extents.find(shape)
+            find(&self.extents, shape)
         })?;
-        self.spans_out += 1;
-        let pieces = self.claim(first, span, purpose);
         let moving_in = Span::at(span.start + moving_in.start, moving_in.len());
-        for fresh in pieces.spans(State::Released).flat_map(|piece| piece.around(moving_in)) {
-            self.commit(fresh, span.len(), purpose);
-        }
+        let pieces = self.claim(first, span, span.len(), purpose, moving_in)?;
+        self.spans_out += 1;
         Some(Placed { span, pieces })
     }
 
@@ -146,56 +144,33 @@ impl Pages {
     pub(super) fn extend(&mut self, tail: Span, block_len: usize) -> bool {
         let first = self.extents.starting_at(tail.start).filter(|&first| self.extents.holds(first, tail));
         let Some(first) = first.filter(|_| self.has_room()) else { return false };
-        for fresh in self.claim(first, tail, Purpose::Block).spans(State::Released) {
-            self.commit(fresh, block_len, Purpose::Block);
-        }
-        true
+        self.claim(first, tail, block_len, Purpose::Block, Span::EMPTY).is_some()
     }
 
-    fn claim(&mut self, first: Extent, span: Span, purpose: Purpose) -> Pieces {
+    fn claim(
+        &mut self,
+        first: Extent,
+        span: Span,
+        block_len: usize,
+        purpose: Purpose,
+        moving_in: Span,
+    ) -> Option<Pieces> {
         *if purpose == Purpose::Slab { &mut self.slabs } else { &mut self.large } += span.len();
-        self.extents.take(first, span)
-    }
-
-    /// Chooses the page size under `fresh`, a released span that was just taken.
-    fn commit(&mut self, fresh: Span, block_len: usize, purpose: Purpose) {
-        if fresh.is_empty() {
-            return;
-        }
-        let released = |extent: Option<Extent>| extent.filter(|extent| extent.state == State::Released);
-        let below = released(self.extents.ending_at(fresh.start));
-        let above = released(self.extents.starting_at(fresh.end));
-        let run = Span { start: below.map_or(fresh, |e| e.span).start, end: above.map_or(fresh, |e| e.span).end };
-        let empty_chunks = run.inner(CHUNK).overlap(fresh.outer(CHUNK));
-        let committed = self.committed();
-        if committed < HUGE_PAGES_FROM / 2 || !self.chunks.can_be_huge() {
-            self.chunks.demote(empty_chunks);
-            return;
-        }
-
-        let trust = self.trust.get_mut(purpose as usize);
-        let small = match trust {
-            _ if empty_chunks.is_empty() => fresh,
-            _ if committed < HUGE_PAGES_FROM => empty_chunks,
-            Some(trust) => trust.small_part(empty_chunks, block_len, committed),
-            None => Span::at(empty_chunks.end, 0),
-        };
-        if let Some(trust) = self.trust.get_mut(purpose as usize) {
-            trust.watch(small.overlap(fresh), block_len);
-        }
-        self.chunks.demote(small);
-        for huge in empty_chunks.around(small).into_iter().filter(|huge| !huge.is_empty()) {
-            self.chunks.promote(huge);
-        }
-
-        // The first write to a huge chunk brings in the rest of it too.
-        for (neighbour, rest) in [below, above].into_iter().zip(empty_chunks.around(fresh)) {
-            if let Some(neighbour) = neighbour.filter(|_| !rest.is_empty() && chunks::is_huge(rest.start)) {
-                self.extents.take(neighbour, rest);
-                self.put_idle(rest, self.now);
-                self.frontier = rest.outer(CHUNK);
+        let pieces = self.extents.take(first, span);
+        let (mut purpose, mut lost) = (purpose, None);
+        for fresh in
+            pieces.spans(State::Released).flat_map(|piece| piece.around(moving_in)).filter(|fresh| !fresh.is_empty())
+        {
+            if let Some(chunk) = self.back(fresh, block_len, purpose) {
+                // Nothing is moved for this purpose, so no second chunk is lost.
+                (purpose, lost) = (Purpose::Zeroed, Some(chunk));
             }
         }
+        let Some(lost) = lost else { return Some(pieces) };
+        self.large -= span.overlap(lost).len();
+        self.lose(lost);
+        span.around(lost).into_iter().for_each(|part| _ = self.put_part(part));
+        None
     }
 
     /// `None` if no record can be had, which the reserve all but rules out. The span is then written off.
@@ -266,9 +241,14 @@ impl Pages {
         granule_runs(span.start, holes).for_each(|run| self.put_released(run));
     }
 
-    /// Readies the chunks at the edges of `span` for its release. Returns the edges whose huge pages need splitting.
-    pub(super) fn before_hole(&mut self, span: Span) -> [Span; 2] {
-        span.around(span.inner(CHUNK)).map(|edge| if self.chunks.demote(edge) { edge } else { Span::EMPTY })
+    /// Readies the chunks at the edges of `span` for its release.
+    pub(super) fn before_hole(&mut self, span: Span) {
+        span.around(span.inner(CHUNK)).into_iter().for_each(|edge| self.chunks.break_up(edge));
+    }
+
+    /// A chunk whose huge page has holes by now, and should be split.
+    pub(super) fn next_broken_chunk(&mut self) -> Option<Span> {
+        self.chunks.next_broken()
     }
 
     pub(super) fn add_holes(&mut self, bytes: usize) {

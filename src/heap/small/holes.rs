@@ -84,12 +84,8 @@ impl Heap {
             return 0;
         }
         let mut pages = self.pages.lock();
-        let mut to_split = [[Span::EMPTY; 2]; BATCH];
-        for (edges, punch) in to_split.iter_mut().zip(&*punches) {
-            *edges = pages.before_hole(Span::at(punch.start, class.slab_bytes));
-        }
+        punches.iter().for_each(|punch| pages.before_hole(Span::at(punch.start, class.slab_bytes)));
         drop(pages);
-        to_split.as_flattened().iter().copied().for_each(memory::split_huge_page);
         for punch in punches.iter_mut() {
             // SAFETY: rule 1 (one owner). No block that is out touches these pages, and the slab gives out none.
             if !granule_runs(punch.start, punch.granules).all(|run| unsafe { memory::release(run) }) {

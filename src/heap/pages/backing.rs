@@ -1,0 +1,101 @@
+//! What goes under a released span that was just taken: idle chunks from elsewhere, huge pages or small ones.
+
+use super::{Pages, Purpose, chunks};
+use crate::heap::map::CHUNK;
+use crate::os::Span;
+use crate::os::memory::{self, Replaced};
+use crate::space::{Extent, State};
+
+/// A smaller heap gets no huge page: one would be a large share of it.
+const HUGE_PAGES_FROM: usize = 8 << 20;
+/// Advice is given this far ahead. Each call waits for the faults of all threads in the range that it extends.
+const ADVISE_AHEAD: usize = 16 * CHUNK;
+/// The most that is moved for one span, since the lock is held meanwhile.
+const MAX_GATHERED: usize = 64 * CHUNK;
+
+impl Pages {
+    /// Backs `fresh`, a part of a block of `block_len` bytes. Returns a chunk that a failed move has cost, if any.
+    pub(super) fn back(&mut self, fresh: Span, block_len: usize, purpose: Purpose) -> Option<Span> {
+        let released = |extent: Option<Extent>| extent.filter(|extent| extent.state == State::Released);
+        let below = released(self.extents.ending_at(fresh.start));
+        let above = released(self.extents.starting_at(fresh.end));
+        let run = Span { start: below.map_or(fresh, |e| e.span).start, end: above.map_or(fresh, |e| e.span).end };
+        let empty = run.inner(CHUNK).overlap(fresh.outer(CHUNK));
+
+        // The neighbours' shares of those chunks share their fate, and must not merge with a source meanwhile.
+        let rests = empty.around(fresh);
+        for (neighbour, rest) in [below, above].into_iter().zip(rests) {
+            if let Some(neighbour) = neighbour.filter(|_| !rest.is_empty()) {
+                self.extents.take(neighbour, rest);
+            }
+        }
+        let (gathered, lost) = if purpose == Purpose::Block { self.gather(empty) } else { (0, None) };
+        let unbacked = Span { start: empty.start + gathered, ..empty };
+        if lost.is_some() {
+            self.chunks.demote(unbacked);
+        } else if gathered == 0 || !unbacked.is_empty() {
+            self.choose_page_size(fresh, unbacked, block_len, purpose);
+        }
+        for rest in
+            rests.into_iter().filter(|rest| !rest.is_empty() && lost.is_none_or(|lost| !lost.contains(rest.start)))
+        {
+            // The first write to a huge chunk brings in all of it.
+            if rest.start < unbacked.start || chunks::is_huge(rest.start) {
+                self.put_idle(rest, self.now);
+                self.frontier = rest.outer(CHUNK);
+            } else {
+                self.put(rest, State::Released);
+            }
+        }
+        lost
+    }
+
+    /// Moves idle chunks to the start of `empty`, which is far cheaper than releasing them and faulting in new ones.
+    /// Returns how many bytes it filled, and a chunk that was lost in the attempt.
+    fn gather(&mut self, empty: Span) -> (usize, Option<Span>) {
+        let mut gathered = 0;
+        loop {
+            let wanted = empty.len().min(MAX_GATHERED) - gathered;
+            let is_allowed = wanted > 0 && self.may_replace() && self.chunks.has_seams_to_spare() && self.has_room();
+            let source = if is_allowed { self.idle_chunks(wanted) } else { None };
+            let Some((idle, from)) = source else { return (gathered, None) };
+            self.trust.iter_mut().for_each(|trust| trust.before_release(from));
+            // SAFETY: rule 1 (one owner). The source is free, the target holds nothing yet, and we hold the lock.
+            let (moved, outcome) = unsafe { memory::move_chunks(from, empty.start + gathered) };
+            if !moved.is_empty() {
+                self.chunks.note_move(moved, Span::at(empty.start + gathered, moved.len()));
+                self.extents.take(idle, moved);
+                self.put_released(moved);
+                gathered += moved.len();
+            }
+            if outcome != Replaced::Done {
+                self.failed_replacements += 1;
+                return (gathered, (outcome == Replaced::Lost).then_some(Span::at(empty.start + gathered, CHUNK)));
+            }
+        }
+    }
+
+    /// `empty` is the chunks under `fresh` that have no resident page.
+    fn choose_page_size(&mut self, fresh: Span, empty: Span, block_len: usize, purpose: Purpose) {
+        let committed = self.committed();
+        if committed < HUGE_PAGES_FROM / 2 || !self.chunks.can_be_huge() {
+            self.chunks.demote(empty);
+            return;
+        }
+        let small = match self.trust.get_mut(purpose as usize) {
+            _ if empty.is_empty() => fresh,
+            _ if committed < HUGE_PAGES_FROM => empty,
+            Some(trust) => trust.small_part(empty, block_len, committed),
+            None => Span::at(empty.end, 0),
+        };
+        if let Some(trust) = self.trust.get_mut(purpose as usize) {
+            trust.watch(small.overlap(fresh), block_len);
+        }
+        self.chunks.demote(small);
+        let next = self.extents.starting_at(empty.end).filter(|next| next.state == State::Released);
+        let ahead = next.map_or(0, |next| next.span.inner(CHUNK).len().min(ADVISE_AHEAD));
+        for huge in empty.around(small).into_iter().filter(|huge| !huge.is_empty()) {
+            self.chunks.promote(huge, if huge.end == empty.end { ahead } else { 0 });
+        }
+    }
+}
