@@ -1,7 +1,7 @@
 //! Blocks above the size classes, each cut to size from the pages.
 
 use super::map::{CHUNK, LARGE, MAP};
-use super::pages::{Placed, Purpose, chunks};
+use super::pages::{Followup, Placed, Purpose, chunks};
 use super::{Heap, bad_free};
 use crate::os::{Span, memory};
 use crate::settings;
@@ -72,7 +72,7 @@ impl Heap {
         let purpose = if zeroed { Purpose::Zeroed } else { Purpose::Block };
         let Placed { span, pieces } = pages.place(shape, purpose, Span::EMPTY)?;
         enter(span, self.forks.load(Relaxed));
-        self.unlock_and_settle(pages);
+        self.unlock_and_follow_up(pages, Followup::NONE);
         if zeroed {
             pieces.spans(State::Idle).for_each(clear);
         }

@@ -1,7 +1,7 @@
 //! Giving memory back: in trade for growth, with time, on request, and when the kernel has no more.
 
 use super::map::CHUNK;
-use super::pages::{Flight, Pages, Sweep};
+use super::pages::{Flight, Followup, Pages, Sweep};
 use super::{Cache, Heap};
 use crate::os::memory;
 use crate::space::classes;
@@ -33,17 +33,26 @@ impl Heap {
         self.pages.lock().land(&flight)
     }
 
-    pub(super) fn unlock_and_settle(&self, pages: Guard<'_, Pages>) {
-        let is_unsettled = pages.is_unsettled();
+    pub(super) fn unlock_and_follow_up(&self, mut pages: Guard<'_, Pages>, earlier: Followup) {
+        let followup = pages.followup(earlier);
         drop(pages);
-        if is_unsettled {
+        self.follow_up(followup);
+    }
+
+    #[inline]
+    pub(super) fn follow_up(&self, Followup { must_settle, prefault }: Followup) {
+        if must_settle {
             self.settle();
+        }
+        if let Some(prefault) = prefault {
+            let nanoseconds = prefault.run();
+            self.pages.lock().record_price(prefault, nanoseconds);
         }
     }
 
     /// Follows growth, before the new pages are written: trades idle ones for them, then accepts the new size.
     #[cold]
-    pub(super) fn settle(&self) {
+    fn settle(&self) {
         let mut budget = self.pages.lock().excess();
         while budget > 0 {
             let released = self.trade(budget);

@@ -2,7 +2,7 @@
 
 use super::large::{self, RESET_FROM};
 use super::map::{CHUNK, MAP};
-use super::pages::Purpose;
+use super::pages::{Followup, Purpose};
 use super::{Cache, Heap};
 use crate::os::Span;
 use crate::os::memory::{self, Replaced};
@@ -68,7 +68,7 @@ impl Heap {
             return false;
         }
         large::enter(grown, MAP.stamp(block.start));
-        self.unlock_and_settle(pages);
+        self.unlock_and_follow_up(pages, Followup::NONE);
         true
     }
 
@@ -90,6 +90,7 @@ impl Heap {
         let mut pages = self.pages.lock();
         pages.begin_move(old).then_some(())?;
         let new = pages.place(shape, Purpose::Block, Span::at(middle.start - old.start, middle.len()))?.span;
+        let followup = pages.followup(Followup::NONE);
         drop(pages);
         let target = |part: Span| Span::at(part.start - old.start + new.start, part.len());
 
@@ -120,7 +121,7 @@ impl Heap {
             pages.end_move(moved, target(moved));
         }
         old.around(moved).into_iter().for_each(|part| _ = pages.put_part(part));
-        self.unlock_and_settle(pages);
+        self.unlock_and_follow_up(pages, followup);
         Some(new)
     }
 }

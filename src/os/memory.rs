@@ -75,6 +75,12 @@ pub(crate) fn advise_huge(span: Span, huge: bool) -> bool {
     unsafe { advise(span, if huge { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE }) }
 }
 
+/// Makes pages resident as if each were written, at about half the cost. Needs Linux 5.14.
+pub(crate) fn populate(span: Span) -> bool {
+    // SAFETY: this advice leaves contents alone.
+    unsafe { advise(span, libc::MADV_POPULATE_WRITE) }
+}
+
 /// Splits a huge page that has holes.
 ///
 /// Released parts of a huge page leave the process's resident size at once. But the kernel frees none of them, and

@@ -30,10 +30,19 @@ fn checked(call: impl FnOnce() -> isize) -> Result<usize, Errno> {
     }
 }
 
-/// Milliseconds on a cheap, monotonic clock that moves in steps of a few.
-pub(crate) fn now_ms() -> u64 {
+fn clock_ns(clock: libc::clockid_t) -> u64 {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `time` is valid for writing.
-    keeping_errno(|| unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut time) });
-    time.tv_sec as u64 * 1000 + time.tv_nsec as u64 / 1_000_000
+    keeping_errno(|| unsafe { libc::clock_gettime(clock, &mut time) });
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// Milliseconds on a cheap, monotonic clock that moves in steps of a few.
+pub(crate) fn now_ms() -> u64 {
+    clock_ns(libc::CLOCK_MONOTONIC_COARSE) / 1_000_000
+}
+
+/// The processor time that this thread has used, in nanoseconds.
+pub(crate) fn thread_time_ns() -> u64 {
+    clock_ns(libc::CLOCK_THREAD_CPUTIME_ID)
 }

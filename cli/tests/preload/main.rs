@@ -1,1 +1,61 @@
-fn main() {}
+//! `libmillpond.so` from outside. Each case runs in a process of its own, on its main thread, with the library
+//! preloaded. The cases' own collections allocate through it too.
+
+mod faults;
+mod footprint;
+mod fork;
+mod interface;
+mod kernel;
+mod misuse;
+mod programs;
+mod support;
+mod threads;
+
+use libtest_mimic::{Arguments, Completion, Failed, Trial};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, Stdio};
+use support::{CASE_VARIABLE, Case, LIBRARY, SKIPPED};
+
+/// A case that hangs is ended by `SIGALRM`.
+const TIME_LIMIT_SECONDS: u32 = 120;
+
+fn cases() -> impl Iterator<Item = &'static Case> {
+    let topics = [
+        faults::CASES,
+        footprint::CASES,
+        fork::CASES,
+        interface::CASES,
+        kernel::CASES,
+        misuse::CASES,
+        programs::CASES,
+        threads::CASES,
+    ];
+    topics.into_iter().flatten()
+}
+
+fn run_apart(case: &Case) -> Result<Completion, Failed> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.env(CASE_VARIABLE, case.name).env("LD_PRELOAD", LIBRARY).envs(case.settings.iter().copied());
+    let output = command.stdin(Stdio::null()).output()?;
+    let errors = String::from_utf8_lossy(&output.stderr);
+    match case.aborts_with {
+        _ if output.status.code() == Some(SKIPPED) => Ok(Completion::ignored_with(errors.trim())),
+        None if output.status.success() => Ok(Completion::Completed),
+        Some(line) if output.status.signal() == Some(libc::SIGABRT) && errors.contains(line) => {
+            Ok(Completion::Completed)
+        }
+        _ => Err(format!("{}\n{errors}", output.status).into()),
+    }
+}
+
+fn main() {
+    if let Ok(name) = std::env::var(CASE_VARIABLE) {
+        assert!(support::is_ours(c"malloc"), "the library is not preloaded");
+        support::limit(rustix::process::Resource::Core, Some(0));
+        // SAFETY: the call takes no pointers.
+        unsafe { libc::alarm(TIME_LIMIT_SECONDS) };
+        return (cases().find(|case| case.name == name).unwrap().body)();
+    }
+    let trials = cases().map(|case| Trial::ignorable_test(case.name, move || run_apart(case)));
+    libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit();
+}

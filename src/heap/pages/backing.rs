@@ -1,10 +1,11 @@
 //! What goes under a released span that was just taken: idle chunks from elsewhere, huge pages or small ones.
 
-use super::{Pages, Purpose, chunks};
+use super::{Pages, Prefault, Purpose, chunks};
 use crate::heap::map::CHUNK;
 use crate::os::Span;
 use crate::os::memory::{self, Replaced};
-use crate::space::{Extent, State};
+use crate::settings;
+use crate::space::{Extent, GRANULE, State};
 
 /// A smaller heap gets no huge page: one would be a large share of it.
 const HUGE_PAGES_FROM: usize = 8 << 20;
@@ -12,6 +13,9 @@ const HUGE_PAGES_FROM: usize = 8 << 20;
 const ADVISE_AHEAD: usize = 16 * CHUNK;
 /// The most that is moved for one span, since the lock is held meanwhile.
 const MAX_GATHERED: usize = 64 * CHUNK;
+
+/// The most that is brought in on small pages before a block is handed out.
+const MAX_PREFAULTED: usize = 4 * CHUNK;
 
 impl Pages {
     /// Backs `fresh`, a part of a block of `block_len` bytes. Returns a chunk that a failed move has cost, if any.
@@ -39,8 +43,7 @@ impl Pages {
         for rest in
             rests.into_iter().filter(|rest| !rest.is_empty() && lost.is_none_or(|lost| !lost.contains(rest.start)))
         {
-            // The first write to a huge chunk brings in all of it.
-            if rest.start < unbacked.start || chunks::is_huge(rest.start) {
+            if rest.start < unbacked.start || self.is_backed(rest.start) {
                 self.put_idle(rest, self.now);
                 self.frontier = rest.outer(CHUNK);
             } else {
@@ -78,24 +81,41 @@ impl Pages {
     /// `empty` is the chunks under `fresh` that have no resident page.
     fn choose_page_size(&mut self, fresh: Span, empty: Span, block_len: usize, purpose: Purpose) {
         let committed = self.committed();
-        if committed < HUGE_PAGES_FROM / 2 || !self.chunks.can_be_huge() {
-            self.chunks.demote(empty);
-            return;
+        if committed < HUGE_PAGES_FROM / 2 || !settings::huge_pages() {
+            return self.chunks.demote(empty);
         }
-        let small = match self.trust.get_mut(purpose as usize) {
+        let untrusted = match self.trust.get_mut(purpose as usize) {
             _ if empty.is_empty() => fresh,
             _ if committed < HUGE_PAGES_FROM => empty,
-            Some(trust) => trust.small_part(empty, block_len, committed),
+            Some(trust) => trust.untrusted_part(empty, block_len, committed),
             None => Span::at(empty.end, 0),
         };
         if let Some(trust) = self.trust.get_mut(purpose as usize) {
-            trust.watch(small.overlap(fresh), block_len);
+            trust.watch(untrusted.overlap(fresh), block_len);
         }
-        self.chunks.demote(small);
-        let next = self.extents.starting_at(empty.end).filter(|next| next.state == State::Released);
-        let ahead = next.map_or(0, |next| next.span.inner(CHUNK).len().min(ADVISE_AHEAD));
-        for huge in empty.around(small).into_iter().filter(|huge| !huge.is_empty()) {
-            self.chunks.promote(huge, if huge.end == empty.end { ahead } else { 0 });
+        self.chunks.demote(untrusted);
+        let trusted = || empty.around(untrusted).into_iter().filter(|part| !part.is_empty());
+        let Some(first) = trusted().next() else { return };
+
+        let prefault = if self.chunks.can_be_huge() && (purpose == Purpose::Zeroed || self.prices.choose_huge()) {
+            let next = self.extents.starting_at(empty.end).filter(|next| next.state == State::Released);
+            let ahead = next.map_or(0, |next| next.span.inner(CHUNK).len().min(ADVISE_AHEAD));
+            trusted().for_each(|part| self.chunks.promote(part, if part.end == empty.end { ahead } else { 0 }));
+            Prefault::Huge(Span::at(first.overlap(fresh).start, GRANULE))
+        } else {
+            self.chunks.demote(empty);
+            // Probes vouch for a block up to its middle. Unlike a huge page, this does not wait for a first write.
+            let vouched_for = Span::at(first.start, (block_len / 2).clamp(CHUNK, MAX_PREFAULTED));
+            Prefault::Small(first.overlap(vouched_for.outer(CHUNK)))
+        };
+        // `calloc` promises to leave fresh pages untouched.
+        if purpose != Purpose::Zeroed && self.prices.can_prefault() {
+            self.prefault.get_or_insert(prefault);
         }
+    }
+
+    /// Whether the chunk at `address` is about to be resident as a whole.
+    pub(in crate::heap) fn is_backed(&self, address: usize) -> bool {
+        chunks::is_huge(address) || matches!(self.prefault, Some(Prefault::Small(span)) if span.contains(address))
     }
 }

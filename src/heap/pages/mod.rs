@@ -4,6 +4,7 @@ mod backing;
 mod choice;
 pub(super) mod chunks;
 mod flight;
+mod prices;
 mod regions;
 #[cfg(test)]
 mod scan;
@@ -11,11 +12,13 @@ mod trust;
 
 pub(super) use choice::Sweep;
 pub(super) use flight::Flight;
+pub(super) use prices::Prefault;
 
 use super::map::{BYTES_PER_GRANULE, CHUNK, MAP, MapTags};
 use crate::os::Span;
 use crate::space::{Extent, Extents, GRANULE, Pieces, Shape, State, granule_runs};
 use chunks::Chunks;
+use prices::Prices;
 use trust::Trust;
 
 /// A smaller heap gets no helper thread, and keeps what it has.
@@ -37,6 +40,9 @@ pub(super) struct Pages {
     extents: Extents<MapTags>,
     chunks: Chunks,
     trust: [Trust; 2],
+    prices: Prices,
+    /// Set while pages are taken, and handed to the taker before the lock is left.
+    prefault: Option<Prefault>,
     /// The range in which new regions are sought.
     base: usize,
     top: usize,
@@ -63,6 +69,18 @@ pub(super) struct Pages {
     pub(super) peak_idle: usize,
 }
 
+/// What a thread that has taken pages still has to do, once it holds no lock.
+#[derive(Clone, Copy)]
+#[must_use]
+pub(super) struct Followup {
+    pub(super) must_settle: bool,
+    pub(super) prefault: Option<Prefault>,
+}
+
+impl Followup {
+    pub(super) const NONE: Self = Self { must_settle: false, prefault: None };
+}
+
 /// A span that was just taken.
 pub(super) struct Placed {
     pub(super) span: Span,
@@ -75,6 +93,8 @@ impl Pages {
             extents: Extents::new(MapTags),
             chunks: Chunks::new(),
             trust: [Trust::new(), Trust::new()],
+            prices: Prices::new(),
+            prefault: None,
             base: 0,
             top: 0,
             mapped: 0,
@@ -167,6 +187,7 @@ impl Pages {
             }
         }
         let Some(lost) = lost else { return Some(pieces) };
+        self.prefault = None;
         self.large -= span.overlap(lost).len();
         self.lose(lost);
         span.around(lost).into_iter().for_each(|part| _ = self.put_part(part));
@@ -259,9 +280,14 @@ impl Pages {
         self.holes -= bytes;
     }
 
-    /// Whether the thread that just took pages has to call `Heap::settle`.
-    pub(super) fn is_unsettled(&self) -> bool {
-        self.excess() > 0 || self.in_use() > self.sample_at || self.deserves_helper()
+    /// Adds to `earlier` what the pages that were just taken call for.
+    pub(super) fn followup(&mut self, earlier: Followup) -> Followup {
+        let must_settle = self.excess() > 0 || self.in_use() > self.sample_at || self.deserves_helper();
+        Followup { must_settle, prefault: self.prefault.take().or(earlier.prefault) }
+    }
+
+    pub(super) fn record_price(&mut self, prefault: Prefault, nanoseconds: Option<u64>) {
+        self.prices.record(prefault, nanoseconds);
     }
 
     pub(super) fn excess(&self) -> usize {

@@ -38,7 +38,7 @@ impl Trust {
     }
 
     /// Which of `chunks`, all empty, have to stay on small pages for a new block of `block_len` bytes.
-    pub(super) fn small_part(&mut self, chunks: Span, block_len: usize, committed: usize) -> Span {
+    pub(super) fn untrusted_part(&mut self, chunks: Span, block_len: usize, committed: usize) -> Span {
         self.limit = BASE_LIMIT + committed.saturating_sub(block_len);
         (0..self.probes.len()).for_each(|index| self.judge(index, false));
         if self.credit == 0 || block_len > UNPROVEN_BLOCK.max(4 * self.longest_filled) {

@@ -2,7 +2,7 @@
 
 use super::lane::{LANES, Lane, Store};
 use crate::heap::map::{CHUNK, MAP};
-use crate::heap::pages::{Placed, Purpose, chunks};
+use crate::heap::pages::{Followup, Placed, Purpose};
 use crate::heap::{Heap, bad_free};
 use crate::metrics::ClassStats;
 use crate::os::Span;
@@ -22,8 +22,8 @@ pub(in crate::heap) struct Central {
     abandoned: usize,
     pub(super) holes: usize,
     generation: u32,
-    /// Set when taking blocks has left the pages unsettled.
-    pub(super) must_settle: bool,
+    /// Set while blocks are taken, and handed to the taker before the lock is left.
+    pub(super) followup: Followup,
 }
 
 impl Central {
@@ -37,7 +37,7 @@ impl Central {
             abandoned: 0,
             holes: 0,
             generation: 0,
-            must_settle: false,
+            followup: Followup::NONE,
         }
     }
 
@@ -122,7 +122,7 @@ impl Central {
             self.holes -= filled;
             let mut pages = heap.pages.lock();
             pages.fill_holes(filled);
-            self.must_settle |= pages.is_unsettled();
+            self.followup = pages.followup(self.followup);
         }
         taken
     }
@@ -148,11 +148,11 @@ impl Central {
         // Fresh small pages become resident only as blocks are taken.
         let fresh = pieces.spans(State::Released).flat_map(|piece| piece.pieces(CHUNK));
         slab.holes =
-            fresh.filter(|piece| !chunks::is_huge(piece.start)).fold(0, |holes, piece| holes | slab.mask(piece));
+            fresh.filter(|piece| !pages.is_backed(piece.start)).fold(0, |holes, piece| holes | slab.mask(piece));
         let holes = slab.holes.count_ones() as usize * GRANULE;
         pages.add_holes(holes);
         self.holes += holes;
-        self.must_settle |= pages.is_unsettled();
+        self.followup = pages.followup(self.followup);
         let id = self.slabs.insert(slab);
         MAP.set(span, class.index as u8, id);
         self.lanes[lane].partial.push_front(&mut self.slabs, id);

@@ -11,6 +11,7 @@ mod scan;
 pub(super) use cache::Cache;
 pub(super) use caches::Caches;
 
+use super::pages::Followup;
 use super::{Heap, bad_free};
 use crate::space::BadFree;
 use crate::space::classes::Class;
@@ -58,17 +59,15 @@ impl Heap {
     }
 
     pub(super) fn alloc_small(&self, cache: Option<&Cache>, class: &Class) -> Option<usize> {
-        let (block, must_settle) = self.with_central(class, |central| {
+        let (block, followup) = self.with_central(class, |central| {
             let mut block = None;
             match cache {
                 Some(cache) => block = self.refill(central, class, cache.bin(class)),
                 None => _ = central.take_from_slabs(self, class, 0, 1, |taken| block = Some(taken)),
             }
-            (block, core::mem::take(&mut central.must_settle))
+            (block, core::mem::replace(&mut central.followup, Followup::NONE))
         });
-        if must_settle {
-            self.settle();
-        }
+        self.follow_up(followup);
         block
     }
 

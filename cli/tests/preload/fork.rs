@@ -1,0 +1,58 @@
+//! `fork` from a threaded parent.
+
+use crate::support::*;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+cases! {
+    fn no_child_deadlocks_or_sees_a_changed_block() {
+        let (is_done, kept) = (AtomicBool::new(false), SIZES.map(Block::new));
+        std::thread::scope(|scope| {
+            for bits in [8, 16, 23] {
+                let is_done = &is_done;
+                scope.spawn(move || {
+                    while !is_done.load(Relaxed) {
+                        churn(50, bits);
+                        c!(malloc_trim(0));
+                    }
+                });
+            }
+            for _ in 0..100 {
+                in_child(|| {
+                    churn(20, 22);
+                    std::thread::spawn(|| churn(200, 12)).join().unwrap();
+                    c!(malloc_trim(0));
+                    kept.iter().for_each(Block::check);
+                });
+            }
+            is_done.store(true, Relaxed);
+        });
+    }
+
+    fn a_child_gets_a_helper_only_when_it_grows() {
+        burst();
+        in_child(|| {
+            churn(100, 12);
+            assert_eq!(status().threads, 1);
+            assert!(resident_mib() < 24, "it kept its parent's idle pages");
+            burst();
+            eventually("memory went back", || resident_mib() < 24);
+        });
+    }
+
+    fn a_child_writes_to_none_of_its_parents_pages() {
+        let mut blocks = fill(100 * MIB, 400);
+        blocks.retain(|_| fastrand::u8(..10) != 0);
+        in_child(|| {
+            let _own = fill(8 * MIB, 400);
+            blocks.drain(..).step_by(2).for_each(drop);
+            assert!(rollup_mib("Private_Dirty") < 20, "{} MiB", rollup_mib("Private_Dirty"));
+        });
+    }
+
+    fn a_large_block_from_before_a_fork_is_released_when_freed() {
+        let block = Block::new(64 * MIB);
+        in_child(|| ());
+        drop(block);
+        assert!(resident_mib() < 8);
+    }
+}
