@@ -9,6 +9,7 @@ use crate::sync::Relaxed;
 impl Heap {
     /// Waits until no other thread is in a slow path, and keeps them out.
     pub(super) fn freeze(&self) {
+        self.working_ahead.freeze();
         self.flight.freeze();
         self.caches.freeze();
         self.classes.iter().for_each(|class| class.central.freeze());
@@ -28,11 +29,13 @@ impl Heap {
         self.classes.iter().for_each(|class| class.central.thaw());
         self.caches.thaw();
         self.flight.thaw();
+        self.working_ahead.thaw();
     }
 
     /// Stops a child from reusing the free memory that it inherited: each write there would copy a page, on
     /// whichever side of the fork it happened.
     pub(super) fn become_child(&self, cache: Option<&Cache>) {
+        self.set_has_helper(false);
         self.abandon_inherited_blocks(cache);
         self.sweep(Sweep::new(0, WORTH_RELEASING));
         self.pages.lock().start_afresh();

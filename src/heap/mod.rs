@@ -3,7 +3,7 @@
 //! Rule 1 (one owner): every byte of the heap belongs to one of a block that is out, a thread's bin, a class's
 //! store, a slab's free blocks, a free extent or a range in flight. Only its owner reads, writes or releases it.
 //!
-//! Rule 2 (lock order): `flight`, then `caches`, then one class, then `pages`.
+//! Rule 2 (lock order): `working_ahead`, then `flight`, then `caches`, then one class, then `pages`.
 //!
 //! Rule 3 (flight): whoever takes pages away to release them holds `flight` until they are back. So `fork` and the
 //! out-of-memory path, which take it too, never find a range missing.
@@ -27,11 +27,14 @@ use crate::os::{Span, fatal};
 use crate::space::classes::{self, CLASSES, Class, ROWS};
 use crate::space::{BadFree, GRANULE};
 use crate::sync::{Lock, Relaxed, array_of, const_fn, plain};
+use activity::Activity;
 use map::{LARGE, MAP};
 use pages::Pages;
 use small::{Cache, Caches, SharedClass};
 
 pub(crate) struct Heap {
+    /// Held by the helper while it brings in pages ahead of growth.
+    working_ahead: Lock<()>,
     flight: Lock<()>,
     caches: Lock<Caches>,
     classes: [SharedClass; ROWS],
@@ -43,6 +46,8 @@ pub(crate) struct Heap {
     forks: plain::AtomicU8,
     /// Set when the heap has grown enough to be worth a helper thread.
     wants_helper: plain::AtomicBool,
+    /// Wakes the helper between two ticks, to work ahead of growth.
+    bell: Activity,
 }
 
 /// What an address is the start of.
@@ -84,14 +89,14 @@ impl Heap {
     const_fn! {
         fn new() -> Self {
             Self {
-                flight: Lock::new(()),
+                working_ahead: Lock::new(()), flight: Lock::new(()),
                 caches: Lock::new(Caches::new()),
                 classes: array_of![SharedClass::new(); ROWS],
                 pages: Lock::new(Pages::new()),
                 peak: Lock::new(Usage::ZERO),
                 tick: plain::AtomicU32::new(0),
                 forks: plain::AtomicU8::new(0),
-                wants_helper: plain::AtomicBool::new(false),
+                wants_helper: plain::AtomicBool::new(false), bell: Activity::new(),
             }
         }
     }

@@ -3,7 +3,7 @@
 use super::map::CHUNK;
 use super::pages::{Flight, Followup, Pages, Sweep};
 use super::{Cache, Heap};
-use crate::os::memory;
+use crate::os::{Span, memory};
 use crate::space::classes;
 use crate::sync::{Guard, Relaxed};
 
@@ -40,7 +40,10 @@ impl Heap {
     }
 
     #[inline]
-    pub(super) fn follow_up(&self, Followup { must_settle, prefault }: Followup) {
+    pub(super) fn follow_up(&self, Followup { must_settle, prefault, must_ring }: Followup) {
+        if must_ring {
+            self.bell.wake();
+        }
         if must_settle {
             self.settle();
         }
@@ -48,6 +51,21 @@ impl Heap {
             let nanoseconds = prefault.run();
             self.pages.lock().record_price(prefault, nanoseconds);
         }
+    }
+
+    /// For the helper: brings in the chunks that were planned ahead of growth.
+    pub(super) fn work_ahead(&self) {
+        let _working = self.working_ahead.lock();
+        let span = self.pages.lock().ahead;
+        if !span.is_empty() {
+            memory::populate(span);
+            self.pages.lock().ahead = Span::EMPTY;
+        }
+    }
+
+    pub(super) fn set_has_helper(&self, has_helper: bool) {
+        let mut pages = self.pages.lock();
+        (pages.has_helper, pages.ahead) = (has_helper, Span::EMPTY);
     }
 
     /// Follows growth, before the new pages are written: trades idle ones for them, then accepts the new size.
@@ -120,6 +138,9 @@ impl Heap {
 
     /// Gives back everything that is free, and returns the bytes.
     pub(super) fn trim(&self, cache: Option<&Cache>) -> usize {
+        let working = self.working_ahead.lock();
+        self.pages.lock().ahead = Span::EMPTY;
+        drop(working);
         if let Some(cache) = cache {
             self.empty_cache(cache);
         }

@@ -129,7 +129,7 @@ cases! {
 
     fn control_calls_describe_this_heap() {
         let before = live_bytes();
-        let _block = Block::new(5 * MIB);
+        c!(malloc(5 * MIB));
         assert_eq!(live_bytes() - before, 5 * MIB);
         assert_eq!(c!(mallinfo()).uordblks as usize, live_bytes());
         assert_eq!(c!(mallopt(libc::M_ARENA_MAX, 1)), 1);

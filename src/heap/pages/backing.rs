@@ -17,6 +17,10 @@ const MAX_GATHERED: usize = 64 * CHUNK;
 /// The most that is brought in on small pages before a block is handed out.
 const MAX_PREFAULTED: usize = 4 * CHUNK;
 
+/// How much the helper brings in ahead of a growing heap, and the size from which that is a small share of the heap.
+const AHEAD: usize = 2 * CHUNK;
+const AHEAD_FROM: usize = 16 * AHEAD;
+
 impl Pages {
     /// Backs `fresh`, a part of a block of `block_len` bytes. Returns a chunk that a failed move has cost, if any.
     pub(super) fn back(&mut self, fresh: Span, block_len: usize, purpose: Purpose) -> Option<Span> {
@@ -45,7 +49,9 @@ impl Pages {
         {
             if rest.start < unbacked.start || self.is_backed(rest.start) {
                 self.put_idle(rest, self.now);
-                self.frontier = rest.outer(CHUNK);
+                let chunk = rest.outer(CHUNK);
+                self.frontier =
+                    if chunk.end == self.frontier.start { Span { start: chunk.start, ..self.frontier } } else { chunk };
             } else {
                 self.put(rest, State::Released);
             }
@@ -62,7 +68,7 @@ impl Pages {
             let is_allowed = wanted > 0 && self.may_replace() && self.chunks.has_seams_to_spare() && self.has_room();
             let source = if is_allowed { self.idle_chunks(wanted) } else { None };
             let Some((idle, from)) = source else { return (gathered, None) };
-            self.trust.iter_mut().for_each(|trust| trust.before_release(from));
+            self.before_release(from);
             // SAFETY: rule 1 (one owner). The source is free, the target holds nothing yet, and we hold the lock.
             let (moved, outcome) = unsafe { memory::move_chunks(from, empty.start + gathered) };
             if !moved.is_empty() {
@@ -97,8 +103,8 @@ impl Pages {
         let trusted = || empty.around(untrusted).into_iter().filter(|part| !part.is_empty());
         let Some(first) = trusted().next() else { return };
 
+        let next = self.extents.starting_at(empty.end).filter(|next| next.state == State::Released);
         let prefault = if self.chunks.can_be_huge() && (purpose == Purpose::Zeroed || self.prices.choose_huge()) {
-            let next = self.extents.starting_at(empty.end).filter(|next| next.state == State::Released);
             let ahead = next.map_or(0, |next| next.span.inner(CHUNK).len().min(ADVISE_AHEAD));
             trusted().for_each(|part| self.chunks.promote(part, if part.end == empty.end { ahead } else { 0 }));
             Prefault::Huge(Span::at(first.overlap(fresh).start, GRANULE))
@@ -111,7 +117,27 @@ impl Pages {
         // `calloc` promises to leave fresh pages untouched.
         if purpose != Purpose::Zeroed && self.prices.can_prefault() {
             self.prefault.get_or_insert(prefault);
+            if let Some(next) = next {
+                self.plan_ahead(next, matches!(prefault, Prefault::Huge(_)));
+            }
         }
+    }
+
+    /// Makes the first chunks of `next` idle, for the helper to bring in while the program fills those before them.
+    fn plan_ahead(&mut self, next: Extent, is_huge: bool) {
+        let span = Span::at(next.span.start, AHEAD);
+        let is_wanted = self.has_helper && self.in_use() >= AHEAD_FROM && settings::idle_ms() > 0;
+        if !is_wanted || !self.ahead.is_empty() || next.span.len() < AHEAD {
+            return;
+        }
+        if is_huge {
+            self.chunks.promote(span, 0)
+        } else {
+            self.chunks.demote(span)
+        }
+        self.extents.take(next, span);
+        self.put_idle(span, self.now);
+        (self.ahead, self.frontier) = (span, span);
     }
 
     /// Whether the chunk at `address` is about to be resident as a whole.

@@ -26,10 +26,14 @@ impl Sweep {
     }
 }
 
+fn longer([below, above]: [Span; 2]) -> Span {
+    if below.len() > above.len() { below } else { above }
+}
+
 impl Pages {
     /// Up to `wanted` bytes of whole idle chunks, from the top of the longest extent that has any.
     pub(super) fn idle_chunks(&self, wanted: usize) -> Option<(Extent, Span)> {
-        self.top_of_longest(wanted, CHUNK, |idle| idle.inner(CHUNK))
+        self.top_of_longest(wanted, CHUNK, |idle| longer(idle.around(self.ahead)).inner(CHUNK))
     }
 
     fn top_of_longest(&self, wanted: usize, min_len: usize, usable: impl Fn(Span) -> Span) -> Option<(Extent, Span)> {
@@ -50,8 +54,7 @@ impl Pages {
         if self.extents.bytes(State::Idle) > self.slack() {
             self.choose(wanted, flight, |pages, wanted| {
                 pages.top_of_longest(wanted, GRANULE, |idle| {
-                    let [below, above] = idle.around(pages.frontier);
-                    if below.len() > above.len() { below } else { above }
+                    longer(longer(idle.around(pages.frontier)).around(pages.ahead))
                 })
             });
         }

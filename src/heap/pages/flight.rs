@@ -60,10 +60,10 @@ impl Pages {
     /// Moves the whole pages of `span`, a part of the extent `idle`, into a flight that has room. False if none went.
     pub(in crate::heap) fn detach(&mut self, idle: Extent, span: Span, flight: &mut Flight) -> bool {
         let span = span.inner(memory::page_size());
-        if span.is_empty() || !self.has_room() {
+        if span.is_empty() || !span.overlap(self.ahead).is_empty() || !self.has_room() {
             return false;
         }
-        self.trust.iter_mut().for_each(|trust| trust.before_release(span));
+
         self.before_hole(span);
         self.extents.take(idle, span);
         self.spans_out += 1;

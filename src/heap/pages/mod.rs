@@ -58,8 +58,11 @@ pub(super) struct Pages {
     in_flight: usize,
     /// The recent peak of committed bytes. Growth past it first trades idle pages.
     ceiling: usize,
-    /// The newest huge chunk, which is about to be used and must not be traded.
+    /// The newest chunks, which are about to be used and must not be traded.
     frontier: Span,
+    /// Idle chunks that the helper is bringing in. They may be handed out meanwhile, but are not chosen for release.
+    pub(super) ahead: Span,
+    pub(super) has_helper: bool,
     /// The bytes in use at which the peaks are sampled next.
     sample_at: usize,
     /// The committed bytes from which growth counts towards a helper thread, until it has been asked for.
@@ -75,10 +78,11 @@ pub(super) struct Pages {
 pub(super) struct Followup {
     pub(super) must_settle: bool,
     pub(super) prefault: Option<Prefault>,
+    pub(super) must_ring: bool,
 }
 
 impl Followup {
-    pub(super) const NONE: Self = Self { must_settle: false, prefault: None };
+    pub(super) const NONE: Self = Self { must_settle: false, prefault: None, must_ring: false };
 }
 
 /// A span that was just taken.
@@ -106,6 +110,8 @@ impl Pages {
             in_flight: 0,
             ceiling: 0,
             frontier: Span::EMPTY,
+            ahead: Span::EMPTY,
+            has_helper: false,
             sample_at: 0,
             helper_base: Some(0),
             now: 0,
@@ -227,9 +233,9 @@ impl Pages {
         self.spans_out -= 1;
     }
 
-    /// Whether pages may be moved out of `block`. If so, the probes in it are judged first.
+    /// Whether pages may be moved out of `block`.
     pub(super) fn begin_move(&mut self, block: Span) -> bool {
-        self.trust.iter_mut().for_each(|trust| trust.before_release(block));
+        self.before_release(block);
         self.may_replace() && !self.chunks.is_crowded()
     }
 
@@ -262,8 +268,17 @@ impl Pages {
         granule_runs(span.start, holes).for_each(|run| self.put_released(run));
     }
 
+    /// Judges the probes in `span`, and calls off the helper, before its pages go.
+    fn before_release(&mut self, span: Span) {
+        self.trust.iter_mut().for_each(|trust| trust.before_release(span));
+        if !span.overlap(self.ahead).is_empty() {
+            self.ahead = Span::EMPTY;
+        }
+    }
+
     /// Readies the chunks at the edges of `span` for its release.
     pub(super) fn before_hole(&mut self, span: Span) {
+        self.before_release(span);
         span.around(span.inner(CHUNK)).into_iter().for_each(|edge| self.chunks.break_up(edge));
     }
 
@@ -283,7 +298,8 @@ impl Pages {
     /// Adds to `earlier` what the pages that were just taken call for.
     pub(super) fn followup(&mut self, earlier: Followup) -> Followup {
         let must_settle = self.excess() > 0 || self.in_use() > self.sample_at || self.deserves_helper();
-        Followup { must_settle, prefault: self.prefault.take().or(earlier.prefault) }
+        let prefault = self.prefault.take().or(earlier.prefault);
+        Followup { must_settle, prefault, must_ring: prefault.is_some() && !self.ahead.is_empty() }
     }
 
     pub(super) fn record_price(&mut self, prefault: Prefault, nanoseconds: Option<u64>) {

@@ -11,7 +11,7 @@ const HUGE_PAGE_WORTH: u64 = 2;
 /// Stands for the price of small pages until it has been measured, and is the least that counts afterwards.
 const MIN_SMALL_NS: u64 = 500_000;
 /// While huge pages are dear, one choice in this many goes to the dearer kind, to see whether it still is.
-const RETRY_EVERY: u32 = 24;
+const RETRY_EVERY: u32 = 32;
 
 /// Pages that the thread which took them brings in, after it has left the locks.
 #[derive(Clone, Copy)]
@@ -60,7 +60,7 @@ impl Prices {
         let price = if matches!(prefault, Prefault::Huge(_)) { &mut self.huge } else { &mut self.small };
         match nanoseconds {
             // Quick to fall, so that a retry that finds a bargain takes effect.
-            Some(paid) if paid < *price => *price = price.midpoint(paid),
+            Some(paid) if paid < *price => *price = price.midpoint(paid).min(4 * paid),
             Some(paid) => *price += (paid - *price) / 4,
             None => self.cannot_prefault = true,
         }

@@ -4,7 +4,7 @@ use super::HEAP;
 use crate::heap::activity::Activity;
 use crate::heap::reclaim::AGE;
 use crate::sync::plain::{AtomicBool, AtomicU64};
-use crate::sync::{Acquire, Futex, Relaxed, Release};
+use crate::sync::{Acquire, Relaxed, Release};
 use crate::{os, settings};
 use core::ffi::c_void;
 use core::time::Duration;
@@ -81,6 +81,7 @@ pub(super) fn forget_in_child() {
 
 pub(super) fn set_anchored(is_anchored: bool) {
     IS_ANCHORED.store(is_anchored, Release);
+    HEAP.bell.wake();
     ACTIVITY.wake();
 }
 
@@ -88,20 +89,25 @@ fn is_alone() -> bool {
     !IS_ANCHORED.load(Acquire) && !HEAP.caches.lock().has_living_owner()
 }
 
-/// Sleeps for a tick. False as soon as the helper finds itself alone.
+/// Lets a tick go by, working ahead of growth when asked. False as soon as the helper finds itself alone.
 fn wait_for_tick() -> bool {
-    let mut left = Duration::from_millis(tick_ms());
-    while !left.is_zero() && !is_alone() {
-        Futex::new().wait(0, Some(left.min(CENSUS)));
-        left = left.saturating_sub(CENSUS);
+    let end = os::now_ms() + tick_ms();
+    while !is_alone() {
+        HEAP.bell.take();
+        HEAP.work_ahead();
+        match end.saturating_sub(os::now_ms()) {
+            0 => return true,
+            left => HEAP.bell.sleep(Some(Duration::from_millis(left).min(CENSUS))),
+        }
     }
-    left.is_zero()
+    false
 }
 
 extern "C" fn run(_: *mut c_void) -> *mut c_void {
     os::thread::set_name(c"millpond");
     // The first one takes milliseconds, so it is made here, with no lock held.
     crate::sync::heavy_fence();
+    HEAP.set_has_helper(true);
     let mut ticks_left = TICKS_TO_FINISH;
     loop {
         if ACTIVITY.take() {
@@ -117,6 +123,7 @@ extern "C" fn run(_: *mut c_void) -> *mut c_void {
         }
     }
     // Threads that we do not know of may go on. What the others freed goes back now, and theirs gets a new helper.
+    HEAP.set_has_helper(false);
     HEAP.trim(None);
     hand_over();
     HEAP.wants_helper.store(true, Relaxed);

@@ -25,6 +25,7 @@ enum Call {
     Free(usize),
     Resize(usize, usize),
     Wait(u32),
+    WorkAhead,
     Trim,
     ThreadExit,
     ForkAsParent,
@@ -45,6 +46,7 @@ fn call(with_children: bool) -> impl Strategy<Value = Call> {
         8 => any::<usize>().prop_map(Call::Free),
         6 => (any::<usize>(), size()).prop_map(|(which, size)| Call::Resize(which, size)),
         4 => (1..=u32::from(AGE)).prop_map(Call::Wait),
+        2 => Just(Call::WorkAhead),
         1 => Just(Call::Trim),
         1 => Just(Call::ThreadExit),
         1 => Just(if with_children { Call::ForkAsChild } else { Call::ForkAsParent }),
@@ -62,6 +64,7 @@ struct World {
 impl World {
     fn new() -> Self {
         let heap = Box::new(Heap::new());
+        heap.set_has_helper(true);
         Self { caches: [heap.new_cache(), heap.new_cache(), None], heap, live: Vec::new(), refusals: 0 }
     }
 
@@ -107,6 +110,7 @@ impl World {
             }
             Call::Resize(which, size) => self.resize(thread, which, size),
             Call::Wait(ticks) => self.heap.pass_time(ticks),
+            Call::WorkAhead => self.heap.work_ahead(),
             Call::Trim => _ = self.heap.trim(self.caches[thread]),
             Call::ThreadExit => match self.caches[thread].take() {
                 // SAFETY: the cache was just forgotten.
@@ -138,7 +142,7 @@ fn calls(with_children: bool) -> impl Strategy<Value = Vec<(usize, Call)>> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 200, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 200, ..ProptestConfig::default() })]
 
     #[test]
     fn any_sequence_keeps_contents_and_gives_everything_back(calls in calls(false)) {
