@@ -19,6 +19,8 @@ const ALWAYS_CLEAR: usize = 256 << 10;
 
 /// `None` for a request that can never be met.
 pub(super) fn shape(size: usize, align: usize) -> Option<Shape> {
+    // Where every free releases, a chunk that two blocks share is never empty, and so never gets a huge page.
+    let align = if settings::idle_ms() == 0 && size >= CHUNK { align.max(CHUNK) } else { align };
     (size <= MAX_LEN && align <= MAX_LEN).then(|| Shape::new(size.max(1).next_multiple_of(GRANULE), align))
 }
 

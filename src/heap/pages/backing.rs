@@ -28,7 +28,12 @@ impl Pages {
         let below = released(self.extents.ending_at(fresh.start));
         let above = released(self.extents.starting_at(fresh.end));
         let run = Span { start: below.map_or(fresh, |e| e.span).start, end: above.map_or(fresh, |e| e.span).end };
-        let empty = run.inner(CHUNK).overlap(fresh.outer(CHUNK));
+        let mut empty = run.inner(CHUNK).overlap(fresh.outer(CHUNK));
+        if settings::idle_ms() == 0 && block_len >= CHUNK {
+            // Nothing is to be idle, not even the rest of the last chunk.
+            empty.around(fresh.inner(CHUNK)).into_iter().for_each(|edge| self.chunks.demote(edge));
+            empty = fresh.inner(CHUNK);
+        }
 
         // The neighbours' shares of those chunks share their fate, and must not merge with a source meanwhile.
         let rests = empty.around(fresh);
