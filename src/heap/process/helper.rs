@@ -1,6 +1,6 @@
 //! Who lets time pass: a helper thread once the heap is worth one, or else the slow paths.
 
-use super::HEAP;
+use super::{HEAP, thread};
 use crate::heap::activity::Activity;
 use crate::heap::reclaim::AGE;
 use crate::sync::plain::{AtomicBool, AtomicU64};
@@ -56,7 +56,14 @@ pub(super) fn start_if_wanted() {
 
 #[cold]
 fn start() {
-    if HEAP.is_frozen_here() || !HEAP.wants_helper.swap(false, Relaxed) {
+    // A thread whose cache is not registered may be inside the `calloc` that registers it, called from `free`.
+    if HEAP.is_frozen_here() || thread::own_cache().is_none() {
+        if LAST_TICK_MS.load(Relaxed) == 0 && HEAP.wants_helper.load(Relaxed) {
+            hand_over();
+        }
+        return;
+    }
+    if !HEAP.wants_helper.swap(false, Relaxed) {
         return;
     }
     LAST_TICK_MS.store(0, Relaxed);
