@@ -74,7 +74,7 @@ impl Stats {
         (cached + stranded + idle) as f64 / committed.max(1) as f64
     }
 
-    /// A row for each size class, smallest first. Larger blocks belong to no class.
+    /// A row for each size class, smallest first. Blocks that were cut to size belong to no class.
     pub fn classes(&self) -> &[ClassStats] {
         &self.classes
     }

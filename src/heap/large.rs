@@ -9,7 +9,7 @@ use crate::space::{BadFree, GRANULE, Shape, State};
 use crate::sync::Relaxed;
 
 /// A block's length in granules has to fit the page map's word.
-const MAX_LEN: usize = u32::MAX as usize * GRANULE;
+pub(super) const MAX_LEN: usize = u32::MAX as usize * GRANULE;
 /// A freed block of this size has its protection and advice reset. The calls cost little beside filling it.
 pub(super) const RESET_FROM: usize = 2 << 20;
 /// A shorter span is not worth a system call of its own on the path of `free` or `fork`.

@@ -107,11 +107,13 @@ impl Heap {
 
     /// The slow path of every allocation. `cache` is the calling thread's, here and below.
     fn alloc(&self, cache: Option<&Cache>, size: usize, align: usize, zeroed: bool) -> Option<usize> {
-        let Some(class) = classes::index_for(size, align) else {
+        // A zeroed block is never medium, since only the path of large blocks can leave its pages untouched.
+        let medium = || self.earned_class(cache.filter(|_| !zeroed)?, size, align);
+        let Some(class) = classes::index_for(size, align).map(|index| &CLASSES[index as usize]).or_else(medium) else {
             let shape = large::shape(size, align)?;
             return self.with_room(cache, || self.alloc_large(shape, zeroed));
         };
-        let block = self.with_room(cache, || self.alloc_small(cache, &CLASSES[class as usize]))?;
+        let block = self.with_room(cache, || self.alloc_small(cache, class))?;
         if zeroed {
             // SAFETY: rule 1 (one owner). The block is ours until we return it.
             unsafe { Span::at(block, size).as_ptr::<u8>().write_bytes(0, size) };
@@ -126,7 +128,10 @@ impl Heap {
     unsafe fn free(&self, cache: Option<&Cache>, address: usize) {
         match Block::at(address) {
             Block::Small(class) => self.free_small(cache, class, address),
-            Block::Large(span) => self.free_large(span),
+            Block::Large(span) => {
+                cache.inspect(|cache| cache.note_large_free(span.len()));
+                self.free_large(span);
+            }
         }
     }
 }

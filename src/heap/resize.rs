@@ -6,10 +6,15 @@ use super::pages::{Followup, Purpose};
 use super::{Cache, Heap};
 use crate::os::Span;
 use crate::os::memory::{self, Replaced};
-use crate::space::Shape;
+use crate::space::{GRANULE, Shape};
 
 /// With fewer bytes in whole chunks, copying is no slower than moving.
 const MOVE_FROM: usize = 2 * CHUNK;
+
+/// What a block that grows in small steps takes ahead, so that most steps need no lock.
+fn spare(len: usize) -> usize {
+    (len / 32).min(CHUNK / 4) / GRANULE * GRANULE
+}
 
 /// Copies `part` of the block `from` to the same offset of the block `to`.
 ///
@@ -35,10 +40,13 @@ impl Heap {
     ) -> Option<usize> {
         let shape = large::shape(size, align)?;
         if shape.len <= block.len() {
-            self.shrink(block, shape.len);
+            if block.len() - shape.len > 2 * spare(block.len()) {
+                self.shrink(block, shape.len);
+            }
             return Some(block.start);
         }
-        if self.grow_in_place(block, shape.len) {
+        let ahead = (block.len() + spare(block.len())).min(large::MAX_LEN);
+        if (ahead > shape.len && self.grow_in_place(block, ahead)) || self.grow_in_place(block, shape.len) {
             return Some(block.start);
         }
         // A block that grows in small steps gets a place with room for the next ones.

@@ -155,7 +155,7 @@ mod tests {
                 let mut out = Vec::new();
                 assert_eq!(slab.take(class, usize::MAX, |block| out.push(block)), class.blocks);
                 random.shuffle(&mut out);
-                for block in out.split_off(random.usize(..4)) {
+                for block in out.split_off(random.usize(..4).min(class.blocks)) {
                     slab.put(class, block).unwrap();
                 }
                 let untouched = |span: &Span| out.iter().all(|&at| Span::at(at, class.size).overlap(*span).is_empty());

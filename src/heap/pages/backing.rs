@@ -1,6 +1,6 @@
 //! What goes under a released span that was just taken: idle chunks from elsewhere, huge pages or small ones.
 
-use super::{Pages, Prefault, Purpose, chunks};
+use super::{Pages, Prefault, Purpose, Trust, chunks};
 use crate::heap::map::CHUNK;
 use crate::os::Span;
 use crate::os::memory::{self, Replaced};
@@ -89,19 +89,28 @@ impl Pages {
         }
     }
 
+    /// `None` for slabs of small blocks, which are packed densely whatever the program does.
+    fn trust_for(&mut self, purpose: Purpose) -> Option<&mut Trust> {
+        match purpose {
+            Purpose::Block | Purpose::Medium => Some(&mut self.trust[0]),
+            Purpose::Zeroed => Some(&mut self.trust[1]),
+            Purpose::Slab => None,
+        }
+    }
+
     /// `empty` is the chunks under `fresh` that have no resident page.
     fn choose_page_size(&mut self, fresh: Span, empty: Span, block_len: usize, purpose: Purpose) {
         let committed = self.committed();
         if committed < HUGE_PAGES_FROM / 2 || !settings::huge_pages() {
             return self.chunks.demote(empty);
         }
-        let untrusted = match self.trust.get_mut(purpose as usize) {
+        let untrusted = match self.trust_for(purpose) {
             _ if empty.is_empty() => fresh,
             _ if committed < HUGE_PAGES_FROM => empty,
             Some(trust) => trust.untrusted_part(empty, block_len, committed),
             None => Span::at(empty.end, 0),
         };
-        if let Some(trust) = self.trust.get_mut(purpose as usize) {
+        if let Some(trust) = self.trust_for(purpose) {
             trust.watch(untrusted.overlap(fresh), block_len);
         }
         self.chunks.demote(untrusted);

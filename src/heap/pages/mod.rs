@@ -34,6 +34,8 @@ pub(super) enum Purpose {
     /// Judged apart from other blocks, since sparse tables come from `calloc`.
     Zeroed,
     Slab,
+    /// A slab of one medium block, which is no likelier to be filled than any other block.
+    Medium,
 }
 
 pub(super) struct Pages {
@@ -181,7 +183,8 @@ impl Pages {
         purpose: Purpose,
         moving_in: Span,
     ) -> Option<Pieces> {
-        *if purpose == Purpose::Slab { &mut self.slabs } else { &mut self.large } += span.len();
+        *if matches!(purpose, Purpose::Slab | Purpose::Medium) { &mut self.slabs } else { &mut self.large } +=
+            span.len();
         let pieces = self.extents.take(first, span);
         let (mut purpose, mut lost) = (purpose, None);
         for fresh in
@@ -261,7 +264,7 @@ impl Pages {
         if holes != 0 && !self.extents.reserve(self.spans_out + SPARE_EXTENTS) {
             holes = 0;
         }
-        let resident = !holes & !(u64::MAX << (span.len() / GRANULE));
+        let resident = !holes & !u64::MAX.unbounded_shl((span.len() / GRANULE) as u32);
         for run in granule_runs(span.start, resident) {
             self.put_idle(run, tick);
         }

@@ -49,7 +49,7 @@ unsafe impl GlobalAlloc for Millpond {
 
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // The layout gives the class without the page map, since `realloc` never keeps a block across classes.
+        // The layout gives the class without the page map, since `realloc` never keeps a block across small classes.
         let cached = thread::cache::<StdSlot>().zip(classes::index_for(layout.size(), layout.align()));
         if !cached.is_some_and(|(cache, class)| cache.push(class, block.expose_provenance())) {
             // SAFETY: the caller of `dealloc` gives up a block of ours.

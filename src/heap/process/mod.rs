@@ -101,6 +101,9 @@ pub unsafe fn realloc<S: Slot>(block: *mut u8, size: usize, align: usize) -> *mu
     let old = Block::at(block.addr());
     match (&old, classes::index_for(size, align)) {
         (Block::Small(class), Some(index)) if class.index == index as usize => return block,
+        (Block::Small(class), None) if classes::medium_for(size, align).is_some_and(|new| new.index == class.index) => {
+            return block;
+        }
         // SAFETY: the caller's promise.
         (&Block::Large(span), None) => return unsafe { resize_large::<S>(span, size, align) },
         _ => {}

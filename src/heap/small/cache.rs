@@ -62,6 +62,8 @@ struct Ledger {
     earned: plain::AtomicU32,
     misses: plain::AtomicU32,
     misses_since_ms: plain::AtomicU32,
+    /// For a medium class: whether the owner's last call in its range of sizes was a free. Needs no lock.
+    freed_last: plain::AtomicBool,
     is_closed: plain::AtomicBool,
     closed_at: plain::AtomicU32,
 }
@@ -244,6 +246,13 @@ impl<'a> Bin<'a> {
             earned.store((4 * self.capacity() as u32).clamp(2, self.layout.max_capacity), Relaxed);
             self.open();
         }
+    }
+
+    /// Notes the owner's latest call, and returns whether the one before was a free.
+    pub(super) fn note_call(self, is_free: bool) -> bool {
+        let freed_last = self.ledger.freed_last.load(Relaxed);
+        self.ledger.freed_last.store(is_free, Relaxed);
+        freed_last
     }
 
     /// Whether it holds blocks, or could come to hold some without a slow path.

@@ -142,7 +142,8 @@ impl Central {
     fn add_slab(&mut self, heap: &Heap, class: &Class, lane: usize) -> Option<Id> {
         self.slabs.reserve(1).then_some(())?;
         let mut pages = heap.pages.lock();
-        let Placed { span, pieces } = pages.place(Shape::new(class.slab_bytes, GRANULE), Purpose::Slab, Span::EMPTY)?;
+        let purpose = if class.blocks == 1 { Purpose::Medium } else { Purpose::Slab };
+        let Placed { span, pieces } = pages.place(Shape::new(class.slab_bytes, GRANULE), purpose, Span::EMPTY)?;
         let mut slab = Slab::new(class, span.start, self.generation);
         slab.lane = lane as u8;
         // Fresh small pages become resident only as blocks are taken.

@@ -5,6 +5,7 @@ mod caches;
 mod central;
 mod holes;
 mod lane;
+mod medium;
 #[cfg(test)]
 mod scan;
 
@@ -59,6 +60,10 @@ impl Heap {
     }
 
     pub(super) fn alloc_small(&self, cache: Option<&Cache>, class: &Class) -> Option<usize> {
+        // The callers' fast paths know the small classes only.
+        if let Some(block) = cache.and_then(|cache| cache.pop(class.index as u8)) {
+            return Some(block);
+        }
         let (block, followup) = self.with_central(class, |central| {
             let mut block = None;
             match cache {
@@ -96,6 +101,9 @@ impl Heap {
     }
 
     pub(super) fn free_small(&self, cache: Option<&Cache>, class: &Class, block: usize) {
+        if cache.is_some_and(|cache| cache.push(class.index as u8, block)) {
+            return;
+        }
         self.with_central(class, |central| {
             central.check(class, block);
             if !cache.is_some_and(|cache| self.flush_and_push(central, class, cache.bin(class), block)) {

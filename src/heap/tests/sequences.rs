@@ -22,6 +22,8 @@ enum Call {
         count: usize,
         keep: usize,
     },
+    /// Frees and allocates one size in turns, as with a scratch buffer, and keeps the last.
+    Churn(usize),
     Free(usize),
     Resize(usize, usize),
     Wait(u32),
@@ -43,6 +45,7 @@ fn call(with_children: bool) -> impl Strategy<Value = Call> {
     prop_oneof![
         10 => (size(), align, any::<bool>()).prop_map(|(size, shift, zeroed)| Call::Alloc { size, align: 1 << shift, zeroed }),
         3 => (magnitude(4..=18), magnitude(1..=12), magnitude(3..=8)).prop_map(|(size, count, keep)| Call::Burst { size, count: count.min((16 << 20) / size), keep }),
+        2 => magnitude(14..=18).prop_map(Call::Churn),
         8 => any::<usize>().prop_map(Call::Free),
         6 => (any::<usize>(), size()).prop_map(|(which, size)| Call::Resize(which, size)),
         4 => (1..=u32::from(AGE)).prop_map(Call::Wait),
@@ -75,7 +78,7 @@ impl World {
     }
 
     fn resize(&mut self, thread: usize, which: usize, size: usize) {
-        let is_large = |held: &&mut Held| classes::index_for(held.size, held.align).is_none();
+        let is_large = |held: &&mut Held| matches!(Block::at(held.address), Block::Large(_));
         let mut large: Vec<_> = self.live.iter_mut().filter(is_large).collect();
         let Some(index) = which.checked_rem(large.len()) else { return };
         let (held, size) = (&mut *large[index], size.max(classes::MAX_SMALL + 1));
@@ -101,6 +104,14 @@ impl World {
                 for (index, held) in blocks.into_iter().enumerate() {
                     if index % keep == 1 { self.live.push(held) } else { held.free(&self.heap, self.caches[count % 3]) }
                 }
+            }
+            Call::Churn(size) => {
+                let (heap, cache) = (&self.heap, self.caches[thread]);
+                for block in (0..150).filter_map(|_| heap.alloc(cache, size, 16, false)) {
+                    // SAFETY: the block is ours.
+                    unsafe { heap.free(cache, block) };
+                }
+                self.apply(thread, &Call::Alloc { size, align: 16, zeroed: false });
             }
             Call::Free(which) => {
                 // One of the newest, or the survivors of bursts would crowd out the large blocks.
@@ -193,6 +204,18 @@ fn light_use_does_not_keep_a_large_extent_resident() {
         world.heap.pass_time(1);
     }
     assert!(world.heap.stats().current.idle <= 2 * CHUNK);
+    assert_eq!(world.heap.wind_up(world.live), 0);
+}
+
+#[test]
+fn only_a_thread_that_churns_gets_rounded_medium_blocks() {
+    let mut world = World::new();
+    let size = 129 << 10;
+    world.apply(0, &Call::Burst { size, count: 300, keep: 2 });
+    assert!(world.live.iter().all(|held| Block::at(held.address).size() == 132 << 10));
+    // More than once, since earning needs speed and the machine may stall.
+    (0..20).for_each(|_| world.apply(0, &Call::Churn(size)));
+    assert_eq!(Block::at(world.live.last().unwrap().address).size(), 144 << 10);
     assert_eq!(world.heap.wind_up(world.live), 0);
 }
 
