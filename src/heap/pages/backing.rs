@@ -13,10 +13,8 @@ const HUGE_PAGES_FROM: usize = 8 << 20;
 const ADVISE_AHEAD: usize = 16 * CHUNK;
 /// The most that is moved for one span, since the lock is held meanwhile.
 const MAX_GATHERED: usize = 64 * CHUNK;
-
 /// The most that is brought in on small pages before a block is handed out.
 const MAX_PREFAULTED: usize = 4 * CHUNK;
-
 /// How much the helper brings in ahead of a growing heap, and the size from which that is a small share of the heap.
 const AHEAD: usize = 2 * CHUNK;
 const AHEAD_FROM: usize = 16 * AHEAD;
@@ -49,14 +47,12 @@ impl Pages {
         } else if gathered == 0 || !unbacked.is_empty() {
             self.choose_page_size(fresh, unbacked, block_len, purpose);
         }
-        for rest in
-            rests.into_iter().filter(|rest| !rest.is_empty() && lost.is_none_or(|lost| !lost.contains(rest.start)))
-        {
+        let is_left = |rest: &Span| !rest.is_empty() && lost.is_none_or(|lost| !lost.contains(rest.start));
+        for rest in rests.into_iter().filter(is_left) {
             if rest.start < unbacked.start || self.is_backed(rest.start) {
                 self.put_idle(rest, self.now);
-                let chunk = rest.outer(CHUNK);
-                self.frontier =
-                    if chunk.end == self.frontier.start { Span { start: chunk.start, ..self.frontier } } else { chunk };
+                // With the chunks that may have been planned ahead of it.
+                self.frontier = Span::at(rest.outer(CHUNK).start, CHUNK + AHEAD);
             } else {
                 self.put(rest, State::Released);
             }
@@ -145,13 +141,13 @@ impl Pages {
             return;
         }
         if is_huge {
-            self.chunks.promote(span, 0)
+            self.chunks.promote(span, 0);
         } else {
-            self.chunks.demote(span)
+            self.chunks.demote(span);
         }
         self.extents.take(next, span);
         self.put_idle(span, self.now);
-        (self.ahead, self.frontier) = (span, span);
+        self.ahead = span;
     }
 
     /// Whether the chunk at `address` is about to be resident as a whole.

@@ -93,7 +93,9 @@ impl Pages {
     /// The highest run of pages in `idle` that should go, cut to about `room` bytes.
     fn old_part(&self, idle: Extent, age: u8, room: usize) -> Span {
         let age_of = |granule: usize| (self.now as u8).wrapping_sub(MAP.stamp(granule));
-        let is_frugal = age == 0 || self.extents.bytes(State::Idle) > self.slack();
+        // A heap that has stopped taking pages has less use for gaps than a busy one.
+        let is_quiet = self.now.wrapping_sub(self.taken_at) >= age.into();
+        let is_frugal = age == 0 || self.extents.bytes(State::Idle) > self.slack() / if is_quiet { 8 } else { 1 };
         let stride = if idle.span.len() < CHUNK { GRANULE } else { WORTH_A_HUGE_PAGE };
         let mut end = idle.span.end;
         while end > idle.span.start {

@@ -238,7 +238,7 @@ impl<'a> Bin<'a> {
             return;
         }
         let count = misses.load(Relaxed) + 1;
-        misses.store(count % EARN_MISSES, Relaxed);
+        misses.store(if count == EARN_MISSES { 0 } else { count }, Relaxed);
         if count == 1 {
             misses_since_ms.store(os::now_ms() as u32, Relaxed);
         }
