@@ -33,12 +33,13 @@ pub fn run(mut command: Command) -> io::Result<Outcome> {
     end_with_this_process(&mut command);
     let started = Instant::now();
     let program = command.spawn()?.id();
+    // The other end of a pipe has to notice when the program closes it.
+    let null = File::open("/dev/null");
+    if let Ok(null) = &null {
+        let _ = (rustix::stdio::dup2_stdin(null), rustix::stdio::dup2_stdout(null));
+    }
     // After the program, so that no signal can have reached the witness and missed the program.
     let mut witness = Witness::start().ok();
-    // The other end of a pipe has to notice when the program closes it.
-    if let Ok(null) = File::open("/dev/null") {
-        let _ = (rustix::stdio::dup2_stdin(&null), rustix::stdio::dup2_stdout(&null));
-    }
 
     let (mut peak, mut last, mut next_sample) = (0, None, started + FIRST_SAMPLE);
     let (mut is_stopped, mut stop_request) = (false, None);

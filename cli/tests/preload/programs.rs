@@ -1,6 +1,8 @@
-//! What only a C or C++ program can show. The programs check themselves, and inherit the preload.
+//! What only another program can show. The C and C++ ones check themselves, and inherit the preload.
 
 use crate::support::*;
+use rustix::fs::StatVfsMountFlags;
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 /// Builds `fixtures/{name}` with each of `builds`' flags in turn, and runs the file `program` that results.
@@ -36,6 +38,23 @@ cases! {
 
     fn a_programs_own_operator_new_serves_the_other_forms() {
         build_and_run("operators.cpp", &[&["-std=c++17", "-DREPLACED", "-oprogram"]], &[]);
+    }
+
+    fn strict_run_refuses_a_setuid_program() {
+        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let program = if rustix::process::getuid().is_root() { folder.path().join("true") } else { "/usr/bin/passwd".into() };
+        if program.starts_with(&folder) {
+            std::fs::copy("/bin/true", &program).unwrap();
+            std::os::unix::fs::chown(&program, Some(65534), None).unwrap_or_else(|_| skip("there is no second user"));
+            std::fs::set_permissions(&program, PermissionsExt::from_mode(0o4755)).unwrap();
+        }
+        let is_honoured = rustix::fs::statvfs(&program).is_ok_and(|mount| !mount.f_flag.contains(StatVfsMountFlags::NOSUID));
+        if !is_honoured || program.metadata().unwrap().permissions().mode() & libc::S_ISUID == 0 {
+            skip("no setuid program at hand");
+        }
+        let mut command = Command::new(env!("CARGO_BIN_EXE_millpond"));
+        let output = command.args(["run", "--strict"]).arg(program).arg("--help").output().unwrap();
+        assert!(output.status.code() == Some(125) && String::from_utf8_lossy(&output.stderr).contains("setuid"));
     }
 
     /// As under Python.
