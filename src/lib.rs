@@ -18,9 +18,21 @@ mod metrics;
 
 mod heap;
 
+mod error;
+
+#[cfg(feature = "cuda")]
+mod cuda;
+
+mod pool;
+
+pub use error::{Error, ErrorKind};
+
 #[cfg(not(all(test, loom)))]
 pub use heap::process::{Millpond, stats, trim};
-pub use metrics::{ClassStats, Stats, Usage};
+pub use metrics::{ClassStats, PoolStats, Stats, Usage};
+pub use pool::{Buffer, Builder, Frozen, Host, Memory, Pool, Row, Token};
+#[cfg(feature = "cuda")]
+pub use pool::{Device, DeviceBuffer};
 
 /// For `libmillpond.so` and the `millpond` command, which are released in step with this crate. Not part of its API.
 #[doc(hidden)]

@@ -2,6 +2,7 @@
 
 use crate::space::classes::ROWS;
 use core::fmt::{self, Display};
+use core::time::Duration;
 
 /// Bytes by what they are used for: `committed = live + cached + stranded + idle + metadata`.
 ///
@@ -62,12 +63,19 @@ pub struct ClassStats {
 pub struct Stats {
     /// The terms as they are now.
     pub current: Usage,
-    /// The highest value seen of each term. Peaks are sampled as the heap grows and as it reclaims.
+    /// The highest value seen of each term. Peaks are sampled as the allocator grows and as it reclaims.
     pub peak: Usage,
-    pub(crate) classes: [ClassStats; ROWS - 1],
+    classes: [ClassStats; ROWS - 1],
+    class_count: usize,
 }
 
 impl Stats {
+    pub(crate) fn new(current: Usage, peak: Usage, rows: &[ClassStats]) -> Self {
+        let mut classes = [ClassStats::default(); ROWS - 1];
+        classes[..rows.len()].copy_from_slice(rows);
+        Self { current, peak, classes, class_count: rows.len() }
+    }
+
     /// The share of committed memory that is free but held (cached, stranded or idle), from 0 to 1.
     pub fn fragmentation(&self) -> f64 {
         let Usage { committed, cached, stranded, idle, .. } = self.current;
@@ -76,7 +84,7 @@ impl Stats {
 
     /// A row for each size class, smallest first. Blocks that were cut to size belong to no class.
     pub fn classes(&self) -> &[ClassStats] {
-        &self.classes
+        &self.classes[..self.class_count]
     }
 }
 
@@ -91,5 +99,38 @@ impl Display for Stats {
             writeln!(f)?;
         }
         write!(f, "fragmentation {:.1}%", 100.0 * self.fragmentation())
+    }
+}
+
+/// A snapshot of a [`Pool`](crate::Pool).
+///
+/// `Display` prints it as a short table, whose layout may change.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// The pool's own memory. `cached` includes buffers that a CUDA stream has yet to finish with. `metadata` is 0,
+    /// since a pool keeps its tables in ordinary memory.
+    pub memory: Stats,
+    /// Requests that were served from memory that the pool already had.
+    pub hits: u64,
+    /// Requests for which it had to add or move pages.
+    pub misses: u64,
+    /// Requests that had to wait.
+    pub waits: u64,
+    /// The length of the waits that have ended, summed.
+    pub waited: Duration,
+}
+
+impl Default for PoolStats {
+    fn default() -> Self {
+        let memory = Stats::new(Usage::ZERO, Usage::ZERO, &[]);
+        Self { memory, hits: 0, misses: 0, waits: 0, waited: Duration::ZERO }
+    }
+}
+
+impl Display for PoolStats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { memory, hits, misses, waits, waited } = self;
+        write!(f, "{memory}, {hits} hits, {misses} misses, {waits} waits ({waited:.2?})")
     }
 }

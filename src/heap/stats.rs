@@ -34,6 +34,6 @@ impl Heap {
 
         let mut peak = self.peak.lock();
         *peak = peak.max(current).max(between_samples);
-        Stats { current, peak: *peak, classes: rows }
+        Stats::new(current, *peak, &rows)
     }
 }

@@ -81,6 +81,19 @@ pub(crate) fn populate(span: Span) -> bool {
     unsafe { advise(span, libc::MADV_POPULATE_WRITE) }
 }
 
+/// Enters a file's pages in this process's tables, many to each fault. Needs Linux 5.14.
+pub(crate) fn populate_shared(span: Span) {
+    // SAFETY: this advice leaves contents alone.
+    unsafe { advise(span, libc::MADV_POPULATE_READ) };
+}
+
+/// Leaves the span out of forked children.
+#[cfg(feature = "cuda")]
+pub(crate) fn keep_from_children(span: Span) {
+    // SAFETY: this advice leaves contents alone.
+    unsafe { advise(span, libc::MADV_DONTFORK) };
+}
+
 /// Splits a huge page that has holes.
 ///
 /// Released parts of a huge page leave the process's resident size at once. But the kernel frees none of them, and

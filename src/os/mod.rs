@@ -1,15 +1,19 @@
-//! Every system call, apart from the two that `sync` is made of. Nothing here allocates, changes the caller's
-//! `errno` or is a cancellation point.
+//! Every system call, apart from the two that `sync` is made of. Nothing here changes the caller's `errno`. Nothing
+//! that the heap uses allocates or is a cancellation point.
 
+pub(crate) mod descriptor;
 #[cfg(test)]
 pub(crate) mod faults;
+pub(crate) mod memfd;
 pub(crate) mod memory;
 pub(crate) mod process;
 mod report;
+pub(crate) mod socket;
 mod span;
 mod table;
 pub(crate) mod thread;
 
+pub(crate) use descriptor::{Descriptor, Generation};
 pub use report::fatal;
 pub(crate) use report::report;
 pub(crate) use span::Span;
@@ -27,6 +31,16 @@ fn checked(call: impl FnOnce() -> isize) -> Result<usize, Errno> {
     match keeping_errno(call) {
         (-1, errno) => Err(errno),
         (value, _) => Ok(value as usize),
+    }
+}
+
+/// The same, again after each signal.
+fn restarting(mut call: impl FnMut() -> isize) -> Result<usize, Errno> {
+    loop {
+        match checked(&mut call) {
+            Err(libc::EINTR) => {}
+            result => return result,
+        }
     }
 }
 

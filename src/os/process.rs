@@ -46,3 +46,27 @@ fn object_at(address: *const c_void) -> Option<libc::Dl_info> {
     // SAFETY: `dladdr` fills `info` when it succeeds.
     unsafe { (libc::dladdr(address, info.as_mut_ptr()) != 0).then(|| info.assume_init()) }
 }
+
+/// A shared library that stays loaded.
+#[cfg(feature = "cuda")]
+pub(crate) struct Library(core::ptr::NonNull<c_void>);
+
+#[cfg(feature = "cuda")]
+pub(crate) fn open_library(name: &CStr) -> Option<Library> {
+    // SAFETY: `name` is a C string, and names a system library.
+    core::ptr::NonNull::new(keeping_errno(|| unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY) }).0).map(Library)
+}
+
+#[cfg(feature = "cuda")]
+impl Library {
+    pub(crate) fn symbol(&self, name: &CStr) -> Option<core::ptr::NonNull<c_void>> {
+        // SAFETY: the handle is open, and `name` is a C string.
+        core::ptr::NonNull::new(unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr()) })
+    }
+}
+
+#[cfg(feature = "cuda")]
+pub(crate) fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the handler is a safe function, and `stay_loaded` keeps it mapped.
+    unsafe { libc::atexit(handler) };
+}

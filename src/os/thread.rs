@@ -1,6 +1,6 @@
 //! Starting a thread, and learning that one has ended.
 
-use super::checked;
+use super::{Errno, checked};
 use crate::sync::keeping_errno;
 use core::ffi::{CStr, c_void};
 use core::mem::MaybeUninit;
@@ -9,8 +9,14 @@ use core::ptr::{null_mut, without_provenance_mut};
 /// A thread that ends last runs the program's exit handlers, and static TLS is cut from its stack too.
 const STACK_BYTES: usize = 4 << 20;
 
+type Body = extern "C" fn(*mut c_void) -> *mut c_void;
+
 /// Starts a detached thread that receives no signals. It calls `calloc`, and takes glibc's thread-stack lock.
-pub(crate) fn spawn(body: extern "C" fn(*mut c_void) -> *mut c_void) -> bool {
+pub(crate) fn spawn(body: Body) -> bool {
+    create(body, null_mut(), libc::PTHREAD_CREATE_DETACHED).is_ok()
+}
+
+fn create(body: Body, argument: *mut c_void, detach_state: libc::c_int) -> Result<libc::pthread_t, Errno> {
     let mut attributes = MaybeUninit::uninit();
     let (mut all, mut old, mut thread) = (MaybeUninit::uninit(), MaybeUninit::uninit(), MaybeUninit::uninit());
     let attributes = attributes.as_mut_ptr();
@@ -19,15 +25,47 @@ pub(crate) fn spawn(body: extern "C" fn(*mut c_void) -> *mut c_void) -> bool {
     let start = || unsafe {
         libc::pthread_attr_init(attributes);
         libc::pthread_attr_setstacksize(attributes, STACK_BYTES);
-        libc::pthread_attr_setdetachstate(attributes, libc::PTHREAD_CREATE_DETACHED);
+        libc::pthread_attr_setdetachstate(attributes, detach_state);
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), old.as_mut_ptr());
-        let error = libc::pthread_create(thread.as_mut_ptr(), attributes, body, null_mut());
+        let error = libc::pthread_create(thread.as_mut_ptr(), attributes, body, argument);
         libc::pthread_sigmask(libc::SIG_SETMASK, old.as_ptr(), null_mut());
         libc::pthread_attr_destroy(attributes);
-        error == 0
+        if error == 0 { Ok(thread.assume_init()) } else { Err(error) }
     };
     keeping_errno(start).0
+}
+
+/// A thread that receives no signals, and that is waited for on drop. Unlike the standard library's, it can be
+/// started in the child of a threaded process: that takes locks which a `fork` may have left held.
+pub(crate) struct Thread(libc::pthread_t);
+
+impl Thread {
+    pub(crate) fn start<F: FnOnce() + Send + 'static>(name: &'static CStr, work: F) -> Result<Self, Errno> {
+        extern "C" fn run<F: FnOnce()>(parcel: *mut c_void) -> *mut c_void {
+            // SAFETY: `start` boxed the parcel for this thread alone.
+            let (name, work) = *unsafe { Box::from_raw(parcel.cast::<(&CStr, F)>()) };
+            set_name(name);
+            work();
+            null_mut()
+        }
+        let parcel = Box::into_raw(Box::new((name, work)));
+        // SAFETY: after a failure no thread has the parcel.
+        let take_back = |_: &Errno| drop(unsafe { Box::from_raw(parcel) });
+        create(run::<F>, parcel.cast(), libc::PTHREAD_CREATE_JOINABLE).map(Self).inspect_err(take_back)
+    }
+}
+
+impl Drop for Thread {
+    /// Its owner has told the thread to end, and is in the process that started it.
+    fn drop(&mut self) {
+        // SAFETY: the thread is joinable, and this is its only handle. Joining fails only on the thread itself.
+        unsafe {
+            if libc::pthread_join(self.0, null_mut()) != 0 {
+                libc::pthread_detach(self.0);
+            }
+        }
+    }
 }
 
 pub(crate) fn set_name(name: &CStr) {

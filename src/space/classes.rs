@@ -41,6 +41,10 @@ impl Class {
         while slab_bytes % size > slab_bytes / 128 {
             slab_bytes += GRANULE;
         }
+        Self::with_slabs(index, size, slab_bytes)
+    }
+
+    pub(crate) const fn with_slabs(index: usize, size: usize, slab_bytes: usize) -> Self {
         let class =
             Self { index, size, blocks: slab_bytes / size, slab_bytes, reciprocal: (1usize << 40).div_ceil(size) };
         assert!(class.blocks <= MAX_BLOCKS && slab_bytes / GRANULE <= u64::BITS as usize);

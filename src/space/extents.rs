@@ -1,7 +1,7 @@
 //! The free parts of an address space. What is not listed here is live, in flight or not ours.
 //!
 //! Neighbours in the same state are always merged. An extent is found from its edges, through a tag on its first
-//! and last granule. Tags are never cleared: one counts only if the record that it names agrees.
+//! and last granule. Tags need not be cleared: one counts only if the record that it names agrees.
 
 use super::bins::{BINS, Bins, bin_of};
 use super::{Arena, GRANULE, Id, Link, Linked};
@@ -11,6 +11,8 @@ use crate::os::Span;
 pub(crate) trait Tags {
     fn get(&self, granule: usize) -> Id;
     fn set(&mut self, granule: usize, id: Id);
+    /// Says that a tag is no longer needed.
+    fn clear(&mut self, _granule: usize) {}
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -128,6 +130,8 @@ impl<T: Tags> Extents<T> {
         let id = self.tags.get(span.start);
         self.bins[state as usize].remove(&mut self.nodes, id, span.len());
         self.nodes.remove(id);
+        self.tags.clear(span.start);
+        self.tags.clear(span.end - GRANULE);
         self.bytes[state as usize] -= span.len();
     }
 
@@ -161,7 +165,7 @@ impl<T: Tags> Extents<T> {
     }
 
     /// The extents of each filled bin that could hold `len` bytes, shortest bin first.
-    pub(super) fn bins_from(&self, state: State, len: usize) -> impl Iterator<Item = impl Iterator<Item = Extent>> {
+    pub(crate) fn bins_from(&self, state: State, len: usize) -> impl Iterator<Item = impl Iterator<Item = Extent>> {
         let bins = &self.bins[state as usize];
         let mut from = bin_of(len);
         core::iter::from_fn(move || {

@@ -32,14 +32,19 @@ impl Shape {
 impl<T: Tags> Extents<T> {
     /// A free span of this shape, and the extent in which it begins.
     pub(crate) fn find(&self, shape: Shape) -> Option<(Extent, Span)> {
-        if let Some(extent) = self.best_fit(State::Idle, shape) {
-            return Some((extent, shape.lowest_from(extent.span.start)));
+        if let Some(found) = self.find_idle(shape) {
+            return Some(found);
         }
         self.longest(State::Idle).take(CANDIDATES).find_map(|idle| self.covering(idle, shape)).or_else(|| {
             let extent = self.best_fit(State::Released, shape)?;
             let with_idle_neighbour = self.ending_at(extent.span.start).and_then(|idle| self.begin_in(idle, shape));
             with_idle_neighbour.or_else(|| self.begin_in(extent, shape))
         })
+    }
+
+    /// Like [`Self::find`], but on idle pages only.
+    pub(crate) fn find_idle(&self, shape: Shape) -> Option<(Extent, Span)> {
+        self.best_fit(State::Idle, shape).map(|extent| (extent, shape.lowest_from(extent.span.start)))
     }
 
     /// Like [`Self::find`], but on no idle page.

@@ -1,14 +1,18 @@
 //! Atomics, fences and the lock. Under `--cfg loom` the same names stand for loom's checked types.
 
+mod biased;
 mod lock;
 #[cfg_attr(all(test, loom), path = "model.rs")]
 #[cfg_attr(not(all(test, loom)), path = "native.rs")]
 mod primitives;
+mod signal;
 
+pub(crate) use biased::Biased;
 pub(crate) use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 pub(crate) use lock::{Guard, Lock};
 pub use primitives::keeping_errno;
 pub(crate) use primitives::*;
+pub(crate) use signal::Signal;
 
 /// Atomics that loom does not see: counters that order nothing, and tables in zeroed mappings whose entries are
 /// published by a lock or by the hand-over of a block.

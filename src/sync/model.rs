@@ -18,7 +18,14 @@ macro_rules! array_of {
     };
 }
 
-pub(crate) use {array_of, const_fn};
+macro_rules! per_thread {
+    (static $name:ident: $type:ty = $value:expr;) => {
+        loom::thread_local!(static $name: $type = $value);
+    };
+}
+
+pub(super) use loom::thread::yield_now;
+pub(crate) use {array_of, const_fn, per_thread};
 
 pub(super) struct Shared<T>(loom::cell::UnsafeCell<T>);
 

@@ -21,7 +21,15 @@ macro_rules! array_of {
     };
 }
 
-pub(crate) use {array_of, const_fn};
+/// Declares a thread-local value with a constant start.
+macro_rules! per_thread {
+    (static $name:ident: $type:ty = $value:expr;) => {
+        std::thread_local!(static $name: $type = const { $value });
+    };
+}
+
+pub(super) use std::thread::yield_now;
+pub(crate) use {array_of, const_fn, per_thread};
 
 pub(super) struct Shared<T>(core::cell::UnsafeCell<T>);
 

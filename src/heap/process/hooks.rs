@@ -1,7 +1,7 @@
 //! What runs when this code is loaded, and around `fork`. The heap works before either, without thread caches.
 
 use super::{HEAP, helper, thread};
-use crate::os::process;
+use crate::os::{descriptor, process};
 use crate::settings;
 use crate::sync::{Relaxed, plain::AtomicBool};
 
@@ -29,15 +29,18 @@ pub fn register_fork_handlers() {
 }
 
 extern "C" fn before_fork() {
+    descriptor::before_fork();
     HEAP.freeze();
 }
 
 extern "C" fn in_parent() {
     HEAP.thaw();
+    descriptor::in_parent();
 }
 
 extern "C" fn in_child() {
     HEAP.thaw();
+    descriptor::in_child();
     HEAP.become_child(thread::own_cache());
     helper::forget_in_child();
     thread::watch_main_thread();

@@ -1,0 +1,68 @@
+//! Pinned and device pools beside the driver's own calls.
+
+use crate::{compare, time_each};
+use cudarc::driver::{CudaStream, HostSlice, result};
+use millpond::{DeviceBuffer, Pool};
+use std::sync::Arc;
+
+const MIB: usize = 1 << 20;
+
+/// Times `call` with lengths from 1 to 64 MiB, after a first pass over the same ones.
+fn warm(count: usize, mut call: impl FnMut(usize)) -> (f64, String) {
+    let len = |index: usize| fastrand::Rng::with_seed(index as u64).usize(MIB..=64 * MIB);
+    (0..count).map(len).for_each(&mut call);
+    time_each(count, |index| call(len(index)))
+}
+
+fn uploads(stream: &Arc<CudaStream>, from: &impl HostSlice<u8>, mut to: DeviceBuffer) -> (f64, String) {
+    let (time, _) =
+        time_each(20, |_| stream.memcpy_htod(from, &mut to).and_then(|()| stream.synchronize()).expect("a copy"));
+    (time / 1e6, format!("{:.1} GB/s", from.len() as f64 / time))
+}
+
+pub fn all(rounds: usize) {
+    let device = match Pool::builder().device(0) {
+        Ok(device) => device,
+        Err(error) => return println!("\nskipped the GPU: {error}"),
+    };
+    let stream = device.stream().context().new_stream().expect("a stream");
+    let (device, pinned) = (device.on(&stream).expect("a stream"), Pool::builder().pinned(0).expect("a pool"));
+
+    // SAFETY: the memory is freed once, and is never used.
+    let host_alloc = |len| unsafe { result::malloc_host(len, 0).and_then(|start| result::free_host(start)) };
+    compare(
+        "pinned: take and drop",
+        "ns",
+        rounds,
+        &[
+            ("millpond", &|| warm(10_000, |len| drop(pinned.take(len).expect("a buffer")))),
+            ("cuMemHostAlloc", &|| warm(20, |len| host_alloc(len).expect("pinned memory"))),
+        ],
+    );
+
+    let target = || device.take(64 * MIB).expect("a buffer");
+    // SAFETY: it is only copied to the device, where nothing reads it.
+    let drivers = unsafe { stream.context().alloc_pinned_with_flags::<u8>(64 * MIB, 0) }.expect("pinned memory");
+    compare(
+        "pinned: upload 64 MiB",
+        "ms",
+        rounds,
+        &[
+            ("millpond", &|| uploads(&stream, &pinned.take_zeroed(64 * MIB).expect("a buffer"), target())),
+            ("cuMemHostAlloc", &|| uploads(&stream, &drivers, target())),
+        ],
+    );
+
+    let raw = stream.cu_stream();
+    // SAFETY: the stream is alive, and the memory is freed once, on it.
+    let alloc_async = |len| unsafe { result::malloc_async(raw, len).and_then(|start| result::free_async(start, raw)) };
+    compare(
+        "device: take and drop",
+        "ns",
+        rounds,
+        &[
+            ("millpond", &|| warm(10_000, |len| drop(device.take(len).expect("a buffer")))),
+            ("cuMemAllocAsync", &|| warm(10_000, |len| alloc_async(len).expect("device memory"))),
+        ],
+    );
+}

@@ -1,0 +1,59 @@
+//! A point in a stream's work that others can wait for.
+
+use super::{Guarded, Scope, failed};
+use crate::error::Error;
+use cudarc::driver::result::{event, stream};
+use cudarc::driver::{CudaEvent, CudaStream, DriverError, sys};
+
+/// Handles are used again after a stream is destroyed, and this number is not.
+pub(crate) fn stream_id(scope: &Scope, stream: &CudaStream) -> Result<u64, Error> {
+    let mut id = 0;
+    // SAFETY: rule 1 (in scope). The stream is alive, and `id` is valid for writing.
+    unsafe { (scope.permit.0.stream_get_id)(stream.cu_stream(), &mut id) }.result().map_err(failed("name a stream"))?;
+    Ok(id)
+}
+
+/// Until it is recorded, it has been passed.
+pub(crate) struct Fence(pub(crate) Guarded<CudaEvent>);
+
+impl Fence {
+    /// For streams of the same context as `stream`.
+    pub(crate) fn new(_: &Scope, stream: &CudaStream) -> Result<Self, Error> {
+        stream.context().new_event(None).map(|event| Self(Guarded::new(event))).map_err(failed("make an event"))
+    }
+
+    pub(crate) fn is_capturing(_: &Scope, stream: &CudaStream) -> bool {
+        // SAFETY: rule 1 (in scope), and the stream is alive.
+        let status = unsafe { stream::is_capturing(stream.cu_stream()) };
+        status.is_ok_and(|status| status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    /// Moves it to the end of the work that `stream` has now. The scope is that of the stream's context.
+    pub(crate) fn record(&self, _: &Scope, stream: &CudaStream) -> Result<(), Error> {
+        // SAFETY: rule 1 (in scope), and both are alive.
+        unsafe { event::record(self.0.cu_event(), stream.cu_stream()) }.map_err(failed("record an event"))
+    }
+
+    /// Makes later work on `stream` wait for it. The scope is that of the stream's context.
+    pub(crate) fn hold_up(_: &Scope, stream: &CudaStream, event: &CudaEvent) -> Result<(), Error> {
+        let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
+        // SAFETY: rule 1 (in scope), and both are alive.
+        unsafe { stream::wait_event(stream.cu_stream(), event.cu_event(), flags) }.map_err(failed("order two streams"))
+    }
+
+    /// A context that has failed runs nothing more, so its fences count as passed.
+    pub(crate) fn is_passed(&self) -> bool {
+        Scope::of(self.0.context()).is_ok_and(|_scope| {
+            // SAFETY: rule 1 (in scope), and the event is alive.
+            let answer = unsafe { event::query(self.0.cu_event()) };
+            answer != Err(DriverError(sys::CUresult::CUDA_ERROR_NOT_READY))
+        })
+    }
+
+    pub(crate) fn wait(&self) {
+        if let Ok(_scope) = Scope::of(self.0.context()) {
+            // SAFETY: rule 1 (in scope), and the event is alive.
+            let _ = unsafe { event::synchronize(self.0.cu_event()) };
+        }
+    }
+}

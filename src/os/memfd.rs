@@ -1,0 +1,47 @@
+//! A file of shared pages that has no name, and goes with its last holder.
+
+use super::{Descriptor, Errno, Span, checked, memory, restarting};
+
+pub(crate) fn create() -> Result<Descriptor, Errno> {
+    let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
+    // SAFETY: the name is a C string.
+    let file = Descriptor::from_call(|| unsafe { libc::memfd_create(c"millpond".as_ptr(), flags) })?;
+    // Otherwise one holder could make the others' mappings fault.
+    // SAFETY: the call takes no pointers.
+    checked(|| unsafe { libc::fcntl(file.number, libc::F_ADD_SEALS, libc::F_SEAL_SHRINK) } as isize)?;
+    Ok(file)
+}
+
+pub(crate) fn lengthen(file: &Descriptor, len: usize) -> Result<(), Errno> {
+    // SAFETY: the call takes no pointers.
+    restarting(|| unsafe { libc::ftruncate(file.number, len as libc::off_t) } as isize).map(drop)
+}
+
+/// Maps the part of the file at `offsets`.
+pub(crate) fn map(file: &Descriptor, offsets: Span) -> Result<Span, Errno> {
+    let (len, offset) = (offsets.len(), offsets.start as libc::off_t);
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    // SAFETY: without `MAP_FIXED` nothing is replaced.
+    let map = || unsafe { libc::mmap(core::ptr::null_mut(), len, access, libc::MAP_SHARED, file.number, offset) };
+    Ok(Span::at(checked(|| map() as isize)?, len))
+}
+
+/// Sets pages aside, so that a shortage is an error here and not a `SIGBUS` later.
+pub(crate) fn allocate(file: &Descriptor, offsets: Span) -> Result<(), Errno> {
+    // A signal undoes a whole call, so a long one might never end.
+    offsets.pieces(memory::HUGE_PAGE).try_for_each(|piece| fallocate(file, 0, piece))
+}
+
+/// Takes the pages away from every process that maps them.
+///
+/// # Safety
+/// No process still needs their contents.
+pub(crate) unsafe fn punch(file: &Descriptor, offsets: Span) {
+    let _ = fallocate(file, libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE, offsets);
+}
+
+fn fallocate(file: &Descriptor, mode: libc::c_int, offsets: Span) -> Result<(), Errno> {
+    let (offset, len) = (offsets.start as libc::off_t, offsets.len() as libc::off_t);
+    // SAFETY: the call takes no pointers.
+    restarting(|| unsafe { libc::fallocate(file.number, mode, offset, len) } as isize).map(drop)
+}

@@ -1,0 +1,193 @@
+//! Buffers that the processor can reach.
+
+#[cfg(feature = "cuda")]
+mod copies;
+mod frozen;
+mod interop;
+mod rows;
+
+pub use frozen::Frozen;
+pub use rows::Row;
+
+use super::block::{Block, Supplier};
+use super::remote::Token;
+use super::request::Request;
+use crate::error::{Error, ErrorKind};
+use core::fmt;
+use core::mem::ManuallyDrop;
+use core::ops::{Deref, DerefMut};
+use core::panic::{RefUnwindSafe, UnwindSafe};
+
+/// Bytes from a host, shared or pinned [`Pool`](crate::Pool). They go back to it when this is dropped, on any thread,
+/// and may outlive every handle to it.
+///
+/// It is a `[u8]` that starts at a multiple of 64, or of 4096 if it was taken with at least that length. A new buffer
+/// holds whatever the pool's earlier buffers left there, or zeros, but never uninitialised memory.
+pub struct Buffer {
+    /// Taken only when the buffer ends.
+    block: ManuallyDrop<Block>,
+    len: usize,
+    #[cfg(feature = "cuda")]
+    copies: copies::Copies,
+}
+
+impl Buffer {
+    #[inline(always)]
+    pub(super) fn new(block: Block, len: usize) -> Self {
+        debug_assert!(len <= block.span.len());
+        Self {
+            block: ManuallyDrop::new(block),
+            len,
+            #[cfg(feature = "cuda")]
+            copies: Default::default(),
+        }
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the length is 0.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Cuts it to at most `len` bytes, and gives the pages beyond them back to the pool. In a worker process they go
+    /// back only with the buffer.
+    pub fn truncate(&mut self, len: usize) {
+        self.settle();
+        self.len = self.len.min(len);
+        self.block.shorten(self.len);
+    }
+
+    /// Changes the length, and keeps the contents. Added bytes are like those of a new buffer.
+    ///
+    /// It grows in place where it can. Otherwise it waits like [`Pool::take`](crate::Pool::take) for a second buffer
+    /// and copies itself there, so the budget needs room for both, and threads that all wait here can deadlock.
+    ///
+    /// # Errors
+    /// As for `take`, and [`ErrorKind::OverBudget`] if the two can never fit. The buffer is then as it was.
+    pub fn resize(&mut self, len: usize) -> Result<(), Error> {
+        if len < self.len {
+            self.truncate(len);
+        }
+        self.settle();
+        let held = self.block.span.len();
+        if len > held && !self.block.lengthen(len) {
+            let supplier = self.block.supplier()?;
+            let budget = match &supplier {
+                Supplier::Local(engine) => engine.config.budget,
+                Supplier::Remote(worker) => worker.budget,
+            };
+            let pages = |len: usize| len.next_multiple_of(crate::os::memory::page_size());
+            if len <= budget && pages(held) + pages(len) > pages(budget) {
+                let message = format_args!("moving {held} bytes to {len} takes more than the budget of {budget} bytes");
+                return Err(Error::new(ErrorKind::OverBudget, message));
+            }
+            let mut longer = Self::new(Request::new(&supplier, len).wait(None)?, len);
+            longer[..self.len].copy_from_slice(self);
+            *self = longer;
+        }
+        self.len = len;
+        Ok(())
+    }
+
+    /// Hands a buffer of a shared pool to another process. `deliver` passes the token on, by any means, and the other
+    /// side calls [`Pool::receive`](crate::Pool::receive).
+    ///
+    /// Until `deliver` has succeeded the buffer is this process's, and goes back to the pool if that fails or the
+    /// process dies. From then on it waits for its receiver, even if this process ends.
+    ///
+    /// ```
+    /// use std::io::{Read, Write};
+    /// let pool = millpond::Pool::builder().shared()?;
+    /// let (mut reader, mut writer) = std::io::pipe()?;
+    ///
+    /// let mut batch = pool.take(5)?;
+    /// batch.copy_from_slice(b"hello");
+    /// batch.send(|token| writer.write_all(&token.to_bytes()))?;
+    ///
+    /// let mut bytes = [0; millpond::Token::LEN];
+    /// reader.read_exact(&mut bytes)?;
+    /// assert_eq!(*pool.receive(millpond::Token::from_bytes(bytes))?, *b"hello");
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// That of `deliver`, or [`ErrorKind::InvalidInput`] if the pool is not shared.
+    pub fn send<T, E: From<Error>>(mut self, deliver: impl FnOnce(Token) -> Result<T, E>) -> Result<T, E> {
+        self.settle();
+        let mut buffer = ManuallyDrop::new(self);
+        // SAFETY: the buffer is never dropped, and when settled it owns nothing else.
+        unsafe { ManuallyDrop::take(&mut buffer.block) }.send(buffer.len, deliver)
+    }
+
+    /// Waits for the CUDA copies that use it.
+    #[inline(always)]
+    fn settle(&mut self) {
+        #[cfg(feature = "cuda")]
+        self.copies.wait_for_all();
+    }
+
+    #[inline(always)]
+    fn bytes(&self) -> *mut [u8] {
+        core::ptr::slice_from_raw_parts_mut(self.block.span.as_ptr(), self.len)
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline(always)]
+    fn deref(&self) -> &[u8] {
+        #[cfg(feature = "cuda")]
+        self.copies.wait_for_writes();
+        // SAFETY: rule 1 (one holder), and no copy is writing to it.
+        unsafe { &*self.bytes() }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        self.settle();
+        // SAFETY: rule 1 (one holder), and no copy is using it.
+        unsafe { &mut *self.bytes() }
+    }
+}
+
+impl Drop for Buffer {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: the buffer ends here.
+        let _block = unsafe { ManuallyDrop::take(&mut self.block) };
+        #[cfg(feature = "cuda")]
+        if let Some(copies) = self.copies.take() {
+            copies.outlast(_block);
+        }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer").field("len", &self.len).finish_non_exhaustive()
+    }
+}
+
+impl UnwindSafe for Buffer {}
+impl RefUnwindSafe for Buffer {}

@@ -1,0 +1,98 @@
+//! Making a pool.
+
+use super::engine::{Config, UNLIMITED};
+use super::handle::{Handle, Heir, Host, Link, Pool};
+use super::source::SharedSource;
+use crate::error::Error;
+use crate::settings;
+use core::time::Duration;
+#[cfg(feature = "cuda")]
+use {
+    super::gpu::Device,
+    super::source::{DeviceSource, HostSource, PinnedSource},
+    crate::cuda::Context,
+};
+
+/// The settings of a new [`Pool`]. The last call chooses its memory.
+///
+/// Each of those calls fails if the budget is 0, or if the system refuses a thread or a descriptor.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    budget: usize,
+    idle_time: Duration,
+}
+
+impl Pool {
+    /// Starts with no budget, and with the idle time of `MILLPOND_IDLE_MS`, one second by default.
+    pub fn builder() -> Builder {
+        Builder { budget: UNLIMITED, idle_time: Duration::from_millis(settings::idle_ms().into()) }
+    }
+
+    fn on_host(link: Link, heir: Heir) -> Self {
+        Self { handle: Handle::new(link, heir), memory: Host }
+    }
+
+    fn served(link: Link) -> Self {
+        let address = link.address().expect("a shared pool has a server");
+        Self::on_host(link, Heir::Worker(address))
+    }
+}
+
+impl Builder {
+    /// Bounds the pool's resident memory, in whole pages. Requests beyond it wait for buffers to come back.
+    pub fn budget(self, bytes: usize) -> Self {
+        Self { budget: bytes.min(UNLIMITED), ..self }
+    }
+
+    /// How long a quiet pool keeps idle pages. While it is in use, it keeps them ten times as long.
+    pub fn idle_time(self, idle_time: Duration) -> Self {
+        Self { idle_time, ..self }
+    }
+
+    fn config(self) -> Result<Config, Error> {
+        match self {
+            Self { budget: 0, .. } => Err(Error::invalid("a pool's budget cannot be 0 bytes")),
+            Self { budget, idle_time } => Ok(Config { budget, idle_time }),
+        }
+    }
+
+    /// Ordinary memory of this process.
+    pub fn host(self) -> Result<Pool, Error> {
+        Pool::from_heir(Heir::Host(self.config()?))
+    }
+
+    /// Memory that forked and spawned processes share, under one budget. See [`Buffer::send`](crate::Buffer::send).
+    ///
+    /// This process is the pool's owner. Once it has dropped the pool, the others keep their buffers but get no more.
+    pub fn shared(self) -> Result<Pool, Error> {
+        let source = SharedSource::new()?;
+        let file = source.file.clone();
+        Link::open(source, Some(file), self.config()?).map(Pool::served)
+    }
+}
+
+/// These need the feature `cuda`. Each loads the driver and uses the primary context of the device numbered `ordinal`.
+/// Without a driver or such a device it fails with [`NoDriver`](crate::ErrorKind::NoDriver).
+#[cfg(feature = "cuda")]
+impl Builder {
+    /// Page-locked memory, which every device copies to and from at full speed, while the processor goes on.
+    pub fn pinned(self, ordinal: usize) -> Result<Pool, Error> {
+        let source = PinnedSource::new(HostSource::new(), Context::open(ordinal)?);
+        Link::open(source, None, self.config()?).map(|link| Pool::on_host(link, Heir::Nothing))
+    }
+
+    /// [`Self::shared`] memory that is [`Self::pinned`] in this process. Workers make no CUDA call.
+    pub fn shared_pinned(self, ordinal: usize) -> Result<Pool, Error> {
+        let (context, source) = (Context::open(ordinal)?, SharedSource::new()?);
+        let file = source.file.clone();
+        Link::open(PinnedSource::new(source, context), Some(file), self.config()?).map(Pool::served)
+    }
+
+    /// A device's own memory, on its default stream. See [`Pool::on`] for other streams.
+    pub fn device(self, ordinal: usize) -> Result<Pool<Device>, Error> {
+        let source = DeviceSource::new(Context::open(ordinal)?)?;
+        let memory = Device::new(source.fences.clone())?;
+        Ok(Pool { handle: Handle::new(Link::open(source, None, self.config()?)?, Heir::Nothing), memory })
+    }
+}

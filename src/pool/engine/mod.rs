@@ -1,0 +1,213 @@
+//! A pool in the process that made it: its stock and its source, the budget, and the threads that use them.
+//!
+//! Two locks, taken in this order: `source` is held across system calls, by one growth or sweep at a time, and `state`
+//! never is. Wakers and fences are foreign code, and run under neither.
+
+mod cache;
+mod grow;
+mod leases;
+mod queue;
+mod reclaim;
+mod state;
+
+pub(super) use leases::Holder;
+pub(super) use queue::{MakeWaker, Ticket};
+pub(super) use reclaim::Unfinished;
+
+use super::source::{Source, Traits};
+use super::stock::classes;
+use crate::error::{Error, ErrorKind};
+use crate::metrics::PoolStats;
+use crate::os::{Generation, Span};
+use crate::space::GRANULE;
+use crate::sync::{Lock, Signal, plain};
+use core::time::Duration;
+use leases::Leases;
+use queue::Grant;
+use state::State;
+use std::sync::Arc;
+
+/// Stands for no budget, and keeps sums of sizes far from overflow.
+pub(super) const UNLIMITED: usize = 1 << 56;
+
+#[derive(Clone, Copy)]
+pub(super) struct Config {
+    pub(super) budget: usize,
+    pub(super) idle_time: Duration,
+}
+
+pub(super) struct Engine {
+    pub(super) config: Config,
+    pub(super) generation: Generation,
+    /// For a shared pool.
+    leases: Option<Lock<Leases>>,
+    traits: Traits,
+    /// `None` once the engine has ended.
+    source: Lock<Option<Box<dyn Source>>>,
+    state: Lock<State>,
+    /// Whether `state` may list unfinished blocks.
+    has_unfinished: plain::AtomicBool,
+    /// Wakes the helper.
+    bell: Signal,
+}
+
+impl Engine {
+    /// It lives until [`Self::close`], and until no block is out.
+    pub(super) fn new(source: Box<dyn Source>, config: Config, is_shared: bool) -> Arc<Self> {
+        let traits = source.traits();
+        let engine = Arc::new(Self {
+            config,
+            generation: Generation::current(),
+            leases: is_shared.then(|| Lock::new(Leases::new())),
+            traits,
+            source: Lock::new(Some(source)),
+            state: Lock::new(State::new(traits, config.budget)),
+            has_unfinished: plain::AtomicBool::new(false),
+            bell: Signal::new(),
+        });
+        engine.state.lock().itself = Some(engine.clone());
+        engine
+    }
+
+    /// Changes the state, and then does what the change calls for. The caller holds no lock.
+    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        state.serve();
+        state.sample_peak();
+        let must_ring = core::mem::take(&mut state.must_ring);
+        let (woken, spent) = state.queue.take_wakers();
+        let itself = if state.is_closed && state.blocks_out == 0 { state.itself.take() } else { None };
+        drop(state);
+        if must_ring {
+            self.bell.raise();
+        }
+        if itself.is_some() {
+            self.end();
+        }
+        drop(spent);
+        woken.into_iter().for_each(|waker| waker.wake());
+        result
+    }
+
+    /// The size of the block for `len` bytes.
+    fn size_for(&self, len: usize) -> Result<usize, Error> {
+        match self.config.budget {
+            budget if len <= budget => Ok(classes::round_up(len.max(1).next_multiple_of(self.traits.align))),
+            UNLIMITED => Err(Error::new(ErrorKind::OutOfMemory, format_args!("no memory holds {len} bytes"))),
+            budget => {
+                let message = format_args!("a request for {len} bytes is above the pool's budget of {budget} bytes");
+                Err(Error::new(ErrorKind::OverBudget, message))
+            }
+        }
+    }
+
+    /// A block from this thread's cache, if one is at hand.
+    #[inline(always)]
+    pub(super) fn take_cached(&self, len: usize) -> Option<Span> {
+        let class = classes::class_of(len).filter(|_| len <= self.config.budget)?;
+        cache::pop(self, class).map(|start| Span::at(start, classes::size_of(class)))
+    }
+
+    /// Tries for a block. With `waker`, a request that gets none keeps its place in the queue, under `ticket`, and is
+    /// woken when it is worth trying again. Without, this is its last try.
+    pub(super) fn attempt(&self, ticket: &mut Ticket, len: usize, waker: MakeWaker<'_>) -> Result<Option<Span>, Error> {
+        let size = self.size_for(len)?;
+        self.collect_finished(false);
+        let cache = self.cache_for(size);
+        let grant = self.update(|state| {
+            let grant = state.request(ticket, size, waker);
+            if let (Some(Grant::Block(_)), Some((cache, class))) = (grant, &cache) {
+                state.refill(cache, *class);
+            }
+            grant
+        });
+        match grant {
+            None => Ok(None),
+            Some(Grant::Block(span)) => Ok(Some(span)),
+            Some(Grant::Promise(_)) => self.grow(size).map(Some),
+        }
+    }
+
+    /// Ends a request, and takes back what was set aside for it.
+    pub(super) fn cancel(&self, ticket: Ticket) {
+        self.update(|state| state.cancel(ticket));
+    }
+
+    fn cache_for(&self, size: usize) -> Option<(Arc<cache::Cache>, usize)> {
+        // The caches know the host's alignment only.
+        let class = classes::class_of(size).filter(|_| self.traits.align == Traits::HOST_ALIGN)?;
+        Some((cache::own(self)?, class))
+    }
+
+    /// Takes back a block into this thread's cache, if there is room. After that the engine may be gone at any time.
+    ///
+    /// # Safety
+    /// The caller gives up `block`, which `engine` has handed out.
+    #[inline(always)]
+    pub(super) unsafe fn put_cached(engine: *const Self, block: Span) -> bool {
+        classes::class_of(block.len()).is_some_and(|class| cache::push(engine, class, block))
+    }
+
+    /// # Safety
+    /// The caller gives up `block`, which this engine has handed out.
+    pub(super) unsafe fn put(&self, block: Span) {
+        let cache = self.cache_for(block.len());
+        self.update(|state| match &cache {
+            Some((cache, class)) if state.may_cache() => state.spill(cache, *class, block),
+            _ => state.put(block),
+        });
+    }
+
+    /// Takes back the end of a block that need hold only `len` bytes, and returns what is left.
+    ///
+    /// # Safety
+    /// The caller holds `block`, which this engine has handed out, and uses only what is returned.
+    pub(super) unsafe fn shorten(&self, block: Span, len: usize) -> Span {
+        let kept = Span::at(block.start, len.max(1).next_multiple_of(GRANULE).min(block.len()));
+        let tail = Span { start: kept.end, ..block };
+        if !tail.is_empty() {
+            self.update(|state| {
+                state.stock.pages.regroup(&[block], &[kept, tail]);
+                state.blocks_out += 1;
+                state.put(tail);
+            });
+        }
+        kept
+    }
+
+    pub(super) fn stats(&self) -> PoolStats {
+        self.collect_finished(true);
+        self.update(State::stats)
+    }
+
+    /// For the last handle. Blocks that other processes hold stay theirs for good.
+    pub(super) fn close(&self) {
+        let abandoned = self.leases.as_ref().map_or(0, |leases| leases.lock().close());
+        self.update(|state| {
+            state.blocks_out -= abandoned;
+            state.is_closed = true;
+            state.must_ring = true;
+            state.empty_caches();
+        });
+        self.trim();
+    }
+
+    /// Checks the accounts of an engine at rest, with empty caches, and returns its idle and its released extents.
+    #[cfg(test)]
+    pub(super) fn scan(&self, blocks_out: usize) -> (Vec<Span>, Vec<Span>) {
+        let state = self.state.lock();
+        assert_eq!((state.blocks_out, state.stock.pages.promised), (blocks_out, 0));
+        state.stock.pages.scan()
+    }
+
+    fn end(&self) {
+        // Dropping a shared source would leave its idle pages to the workers that are still there.
+        self.sweep(0);
+        let source = self.source.lock().take();
+        drop(source);
+        let helper = self.state.lock().helper.take();
+        self.bell.raise();
+        drop(helper);
+    }
+}

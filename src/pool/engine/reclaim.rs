@@ -1,0 +1,141 @@
+//! What time brings: blocks that streams have finished with, and pages that nobody needed. The helper thread.
+
+use super::Engine;
+use crate::error::Error;
+use crate::os::Span;
+use crate::os::thread::Thread;
+use crate::sync::{Relaxed, heavy_fence};
+use core::time::Duration;
+use std::sync::Arc;
+use std::time::Instant;
+
+/// The ticks in a pool's idle time.
+const AGE: u32 = 5;
+/// A pool that is in use keeps pages longer: its next peak may be many slow steps away.
+const BUSY_AGE: u32 = 10 * AGE;
+const MIN_TICK: Duration = Duration::from_millis(10);
+const MAX_TICK: Duration = Duration::from_secs(1 << 30);
+/// How often unfinished blocks are looked at while someone waits for them.
+const POLL: Duration = Duration::from_micros(200);
+
+/// Work that still uses a block which its holder has dropped.
+pub(in crate::pool) trait Unfinished: Send {
+    /// Does not block.
+    fn has_finished(&mut self) -> bool;
+}
+
+impl Engine {
+    /// Takes back a block once `work` has finished.
+    ///
+    /// # Safety
+    /// The caller gives up `block`, which this engine has handed out.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub(in crate::pool) unsafe fn put_after(&self, block: Span, work: Box<dyn Unfinished>) {
+        self.update(|state| {
+            state.note_activity();
+            state.unfinished.push_back((block, work));
+            state.unfinished_bytes += block.len();
+            state.must_ring |= state.is_closed || !state.queue.is_empty();
+            self.has_unfinished.store(true, Relaxed);
+        });
+    }
+
+    /// Takes back the blocks whose work has finished. Unless it is thorough, it stops at the first that is in use.
+    pub(super) fn collect_finished(&self, is_thorough: bool) {
+        if !self.has_unfinished.load(Relaxed) {
+            return;
+        }
+        let count = self.state.lock().unfinished.len();
+        for _ in 0..count {
+            let Some((block, mut work)) = self.state.lock().unfinished.pop_front() else { return };
+            if !work.has_finished() {
+                let unfinished = &mut self.state.lock().unfinished;
+                if !is_thorough {
+                    return unfinished.push_front((block, work));
+                }
+                unfinished.push_back((block, work));
+                continue;
+            }
+            drop(work);
+            self.update(|state| {
+                state.unfinished_bytes -= block.len();
+                self.has_unfinished.store(state.unfinished_bytes > 0, Relaxed);
+                state.put(block);
+            });
+        }
+    }
+
+    /// Gives back every free page, and returns how many bytes went.
+    pub(in crate::pool) fn trim(&self) -> usize {
+        self.collect_finished(true);
+        self.update(|state| state.empty_caches());
+        self.sweep(0)
+    }
+
+    /// Releases the pages that have been idle for `age` ticks.
+    pub(super) fn sweep(&self, age: u32) -> usize {
+        let mut sweep = self.state.lock().stock.pages.begin_sweep(age);
+        let mut released = 0;
+        loop {
+            let mut source = self.source.lock();
+            let Some(source) = source.as_deref_mut() else { return released };
+            let Some(spans) = self.state.lock().stock.pages.choose_old(&mut sweep) else { return released };
+            // SAFETY: rule 3 (free pages). The spans were idle, and are out of the extents.
+            spans.iter().for_each(|&span| unsafe { source.release(span) });
+            released += self.state.lock().stock.pages.land_old(spans);
+        }
+    }
+
+    pub(in crate::pool) fn tick(&self) {
+        let quiet_for = self.update(|state| {
+            let pages = &mut state.stock.pages;
+            pages.now = pages.now.wrapping_add(1);
+            let quiet_for = pages.now.wrapping_sub(state.busy_at);
+            state.empty_caches();
+            // What the caches held was stamped one tick after the last activity.
+            state.is_dormant = quiet_for > AGE && state.unfinished_bytes == 0;
+            quiet_for
+        });
+        self.sweep(if quiet_for >= AGE { AGE } else { BUSY_AGE });
+    }
+
+    /// The first fence of a process takes milliseconds.
+    pub(in crate::pool) fn allow_caches(&self) {
+        let has_fence = heavy_fence();
+        self.state.lock().can_close_caches = has_fence;
+    }
+
+    pub(in crate::pool) fn start_helper(self: &Arc<Self>) -> Result<(), Error> {
+        let engine = self.clone();
+        let helper = Thread::start(c"millpond-pool", move || engine.help()).map_err(Error::system("start a thread"))?;
+        self.state.lock().helper = Some(helper);
+        Ok(())
+    }
+
+    fn help(&self) {
+        self.allow_caches();
+        let period = (self.config.idle_time / AGE).clamp(MIN_TICK, MAX_TICK);
+        let mut next_tick = None;
+        loop {
+            self.collect_finished(true);
+            let now = Instant::now();
+            if next_tick.take_if(|due| *due <= now).is_some() {
+                self.tick();
+            }
+            // Serves a waiter whose patience had ended by `now`.
+            self.update(|_| ());
+            let state = self.state.lock();
+            if state.itself.is_none() {
+                return;
+            }
+            if !state.is_dormant {
+                next_tick.get_or_insert(now + period);
+            }
+            let is_awaited = state.unfinished_bytes > 0 && (state.is_closed || !state.queue.is_empty());
+            let patience = state.queue.patient_until().filter(|&end| end > now);
+            drop(state);
+            let due = [next_tick, patience, is_awaited.then(|| now + POLL)].into_iter().flatten().min();
+            self.bell.wait(due.map(|due| due.saturating_duration_since(Instant::now())));
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! All that the engine's short lock guards.
+
+use super::Unfinished;
+use super::cache::Cache;
+use super::queue::Queue;
+use crate::metrics::{PoolStats, Stats, Usage};
+use crate::os::Span;
+use crate::os::thread::Thread;
+use crate::pool::source::Traits;
+use crate::pool::stock::Stock;
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+pub(super) struct State {
+    pub(super) stock: Stock,
+    pub(super) queue: Queue,
+    /// The threads' caches that are open. The others are empty.
+    pub(super) caches: Vec<Arc<Cache>>,
+    /// Whether the kernel has the fence that closing a cache needs.
+    pub(super) can_close_caches: bool,
+    /// Dropped blocks that something still uses, oldest first.
+    pub(super) unfinished: VecDeque<(Span, Box<dyn Unfinished>)>,
+    pub(super) unfinished_bytes: usize,
+    /// Blocks that are not in the stock, and promises of blocks.
+    pub(super) blocks_out: usize,
+    pub(super) hits: u64,
+    pub(super) misses: u64,
+    peak: Usage,
+    /// The tick at which a block last came or went.
+    pub(super) busy_at: u32,
+    /// Whether the helper has stopped ticking.
+    pub(super) is_dormant: bool,
+    /// Whether the helper has to look at the state again.
+    pub(super) must_ring: bool,
+    pub(super) helper: Option<Thread>,
+    pub(super) is_closed: bool,
+    /// Rule 2 (the engine outlives its blocks).
+    pub(super) itself: Option<Arc<super::Engine>>,
+}
+
+impl State {
+    pub(super) fn new(traits: Traits, budget: usize) -> Self {
+        Self {
+            stock: Stock::new(traits, budget),
+            queue: Queue::default(),
+            caches: Vec::new(),
+            can_close_caches: false,
+            unfinished: VecDeque::new(),
+            unfinished_bytes: 0,
+            blocks_out: 0,
+            hits: 0,
+            misses: 0,
+            peak: Usage::ZERO,
+            busy_at: 0,
+            is_dormant: true,
+            must_ring: false,
+            helper: None,
+            is_closed: false,
+            itself: None,
+        }
+    }
+
+    pub(super) fn note_activity(&mut self) {
+        self.busy_at = self.stock.pages.now;
+        self.must_ring |= core::mem::take(&mut self.is_dormant);
+    }
+
+    pub(super) fn put(&mut self, block: Span) {
+        self.note_activity();
+        self.blocks_out -= 1;
+        self.stock.put(block);
+    }
+
+    /// Blocks in open caches count as live.
+    pub(super) fn usage(&self) -> Usage {
+        self.stock.usage(self.unfinished_bytes)
+    }
+
+    pub(super) fn sample_peak(&mut self) {
+        self.peak = self.peak.max(self.usage());
+    }
+
+    pub(super) fn stats(&mut self) -> PoolStats {
+        self.close_caches();
+        self.sample_peak();
+        let memory = Stats::new(self.usage(), self.peak, &self.stock.class_stats());
+        PoolStats { memory, hits: self.hits, misses: self.misses, waits: self.queue.waits, waited: self.queue.waited }
+    }
+}

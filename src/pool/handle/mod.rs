@@ -1,0 +1,178 @@
+//! The pool as its users hold it.
+
+mod link;
+mod memory;
+
+pub(super) use link::{Handle, Heir, Link};
+#[cfg(feature = "cuda")]
+pub(super) use memory::Sealed;
+pub use memory::{Host, Memory};
+
+use super::block::{Block, Supplier};
+use super::buffer::Buffer;
+use super::engine::Holder;
+use super::remote::Token;
+use super::request::Request;
+use crate::error::Error;
+use crate::metrics::PoolStats;
+use core::fmt;
+use core::panic::{RefUnwindSafe, UnwindSafe};
+use core::time::Duration;
+use std::sync::Arc;
+
+/// A pool of buffers of any size, on host, shared, pinned or device memory, within a budget.
+///
+/// ```
+/// let pool = millpond::Pool::builder().budget(512 << 20).host()?;
+/// let mut batch = pool.take(3 << 20)?;
+/// batch.fill(7);
+/// std::thread::spawn(move || assert_eq!(batch[0], 7)).join().unwrap();
+/// assert_eq!(pool.stats().memory.current.live, 0);
+/// # Ok::<(), millpond::Error>(())
+/// ```
+///
+/// Clones are the same pool. Idle memory goes back when the pool is quiet, on [`Self::trim`], and when the last clone
+/// and the last buffer are gone.
+///
+/// A request succeeds when it fits the budget beside the pages that live buffers hold. Others wait, in order.
+///
+/// In a forked child a host pool is a new, empty one, and a shared pool is the same one. Inherited buffers stay the
+/// parent's: dropping them does nothing, and the child must not touch pinned ones or write to shared ones.
+#[derive(Clone)]
+pub struct Pool<M: Memory = Host> {
+    pub(super) handle: Arc<Handle>,
+    pub(super) memory: M,
+}
+
+impl<M: Memory> Pool<M> {
+    #[inline(always)]
+    fn take_by(&self, len: usize, wait: impl FnOnce(Request) -> Result<Block, Error>) -> Result<M::Buffer, Error> {
+        self.memory.__check()?;
+        let block = match self.take_cached(len) {
+            Some(block) => block,
+            None => self.take_slowly(len, wait)?,
+        };
+        self.memory.__wrap(block, len)
+    }
+
+    #[inline(always)]
+    fn take_cached(&self, len: usize) -> Option<Block> {
+        let Ok(Supplier::Local(engine)) = self.handle.current() else { return None };
+        // SAFETY: the engine has just handed the span to us.
+        engine.take_cached(len).map(|span| unsafe { Block::local(engine, span) })
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn take_slowly(&self, len: usize, wait: impl FnOnce(Request) -> Result<Block, Error>) -> Result<Block, Error> {
+        wait(Request::new(self.handle.supplier()?, len))
+    }
+
+    /// Takes a buffer of `len` bytes, and waits for as long as the budget has no room.
+    ///
+    /// # Errors
+    /// [`OverBudget`](crate::ErrorKind::OverBudget) at once if `len` is above the budget,
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the system has none, and in a worker process
+    /// [`Disconnected`](crate::ErrorKind::Disconnected) once the pool's owner has gone.
+    #[inline(always)]
+    pub fn take(&self, len: usize) -> Result<M::Buffer, Error> {
+        self.take_by(len, |request| request.wait(None))
+    }
+
+    /// [`Self::take`], with every byte set to zero.
+    pub fn take_zeroed(&self, len: usize) -> Result<M::Buffer, Error> {
+        let mut buffer = self.take(len)?;
+        M::__zero(&mut buffer).map(|()| buffer)
+    }
+
+    /// [`Self::take`], but it fails with [`TimedOut`](crate::ErrorKind::TimedOut) after waiting for `timeout`.
+    #[inline]
+    pub fn take_timeout(&self, len: usize, timeout: Duration) -> Result<M::Buffer, Error> {
+        self.take_by(len, |request| request.wait(Some(timeout)))
+    }
+
+    /// [`Self::take`], but it fails with [`Full`](crate::ErrorKind::Full) instead of waiting.
+    #[inline]
+    pub fn try_take(&self, len: usize) -> Result<M::Buffer, Error> {
+        self.take_by(len, |request| request.now())
+    }
+
+    /// [`Self::take`] for any async runtime. The request joins the queue when it is first polled, and dropping it
+    /// loses nothing. When the pool has to grow, that is done inside the poll.
+    pub async fn take_async(&self, len: usize) -> Result<M::Buffer, Error> {
+        self.memory.__check()?;
+        if let Some(block) = self.take_cached(len) {
+            return self.memory.__wrap(block, len);
+        }
+        let mut request = Request::new(self.handle.supplier()?, len);
+        self.memory.__wrap(core::future::poll_fn(|context| request.poll(context)).await?, len)
+    }
+
+    /// Gives all idle memory back now, and returns how many bytes went.
+    pub fn trim(&self) -> usize {
+        match self.handle.supplier() {
+            Ok(Supplier::Local(engine)) => engine.trim(),
+            Ok(Supplier::Remote(worker)) => worker.trim().unwrap_or(0),
+            Err(_) => 0,
+        }
+    }
+
+    /// Takes a snapshot, which for a shared pool covers every process. It is all zeros where this process cannot use
+    /// the pool.
+    pub fn stats(&self) -> PoolStats {
+        match self.handle.supplier() {
+            Ok(Supplier::Local(engine)) => engine.stats(),
+            Ok(Supplier::Remote(worker)) => worker.stats().unwrap_or_default(),
+            Err(_) => PoolStats::default(),
+        }
+    }
+}
+
+impl Pool {
+    /// For a shared pool, the text that another process gives to [`Self::connect`].
+    pub fn address(&self) -> Option<&str> {
+        if let Heir::Worker(address) = &self.handle.heir { Some(address) } else { None }
+    }
+
+    /// Joins the shared pool at `address`, as a worker. Its owner is a process of the same user, in the same network
+    /// namespace. A forked child needs no such call.
+    ///
+    /// # Errors
+    /// [`Disconnected`](crate::ErrorKind::Disconnected) if there is no such pool.
+    pub fn connect(address: &str) -> Result<Self, Error> {
+        Self::from_heir(Heir::Worker(address.into()))
+    }
+
+    pub(super) fn from_heir(heir: Heir) -> Result<Self, Error> {
+        Ok(Self { handle: Handle::new(heir.open()?, heir), memory: Host })
+    }
+
+    /// Takes over the buffer that was given to [`Buffer::send`].
+    ///
+    /// # Errors
+    /// [`InvalidToken`](crate::ErrorKind::InvalidToken) if the token is stale, repeated or damaged.
+    pub fn receive(&self, token: Token) -> Result<Buffer, Error> {
+        self.handle.supplier()?.receive(token).map(|(block, len)| Buffer::new(block, len))
+    }
+
+    /// Takes back every buffer that was sent and has not been received, and returns how many. Their tokens become
+    /// stale. Call it after discarding a channel with tokens in it.
+    ///
+    /// # Errors
+    /// In a worker process, [`Disconnected`](crate::ErrorKind::Disconnected) once the pool's owner has gone.
+    pub fn revoke_tokens(&self) -> Result<usize, Error> {
+        match self.handle.supplier()? {
+            Supplier::Local(engine) => Ok(engine.take_back_all(Holder::Nobody)),
+            Supplier::Remote(worker) => worker.revoke_tokens(),
+        }
+    }
+}
+
+impl<M: Memory> fmt::Debug for Pool<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool").finish_non_exhaustive()
+    }
+}
+
+impl<M: Memory> UnwindSafe for Pool<M> {}
+impl<M: Memory> RefUnwindSafe for Pool<M> {}

@@ -1,0 +1,14 @@
+//! A shared pool across processes.
+//!
+//! The process that made the pool, its *owner*, keeps all the accounts, and *workers* call it over a socket. No lock
+//! or counter lies in shared memory, so a worker that is killed leaves nothing half done: its socket closes, and the
+//! owner takes back what it held.
+
+mod server;
+mod token;
+mod wire;
+mod worker;
+
+pub(super) use server::Server;
+pub use token::Token;
+pub(super) use worker::{Lease, Worker};

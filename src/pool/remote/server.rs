@@ -1,0 +1,161 @@
+//! The owner's thread that answers workers.
+
+use super::wire::{self, Call, Reply};
+use crate::error::Error;
+use crate::os::socket::{self, Socket};
+use crate::os::thread::Thread;
+use crate::os::{Errno, Span};
+use crate::pool::engine::{Engine, Holder, Ticket};
+use crate::pool::source::SharedFile;
+use core::task::Waker;
+use core::time::Duration;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::task::Wake;
+
+/// The pause after a call that failed for want of descriptors or memory, and would fail again at once.
+const BACK_OFF: Duration = Duration::from_millis(10);
+
+/// Dropping it ends the thread and every connection. The workers' leases stay.
+pub(in crate::pool) struct Server {
+    pub(in crate::pool) address: String,
+    stop: Socket,
+    _thread: Thread,
+}
+
+struct Session {
+    engine: Arc<Engine>,
+    file: Arc<SharedFile>,
+    connections: Vec<Connection>,
+    next_number: u64,
+}
+
+struct Connection {
+    calls: Socket,
+    bell: Waker,
+    holder: Holder,
+    tickets: BTreeSet<Ticket>,
+}
+
+/// Tells a worker that one of its requests is worth trying again.
+struct Bell(Socket);
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        // It fails only if the worker has gone, or has rings enough to read.
+        let _ = self.0.send(&[1], None);
+    }
+}
+
+impl Server {
+    pub(in crate::pool) fn start(engine: Arc<Engine>, file: Arc<SharedFile>) -> Result<Self, Error> {
+        let address = format!("millpond-{}-{:016x}", std::process::id(), engine.leases()?.lock().random());
+        let listener = Socket::listen(&address).map_err(Error::system("listen for workers"))?;
+        let [stop, stopped] = Socket::pair().map_err(Error::system("make a socket"))?;
+        let session = Session { engine, file, connections: Vec::new(), next_number: 0 };
+        let thread = Thread::start(c"millpond-share", move || session.run(&listener, &stopped));
+        Ok(Self { address, stop, _thread: thread.map_err(Error::system("start a thread"))? })
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.stop.shut_down();
+    }
+}
+
+impl Session {
+    fn run(mut self, listener: &Socket, stopped: &Socket) {
+        loop {
+            let sockets = self.connections.iter().map(|connection| &connection.calls).chain([listener, stopped]);
+            let mut watches: Vec<_> = sockets.map(Socket::watch).collect();
+            if socket::wait_for_any(&mut watches, -1).is_err() {
+                std::thread::sleep(BACK_OFF);
+            }
+            let mut ready = watches.iter().map(|watch| watch.is_ready());
+            if ready.next_back() == Some(true) {
+                return self.connections.iter_mut().for_each(|connection| connection.cancel_all(&self.engine));
+            }
+            let has_visitor = ready.next_back() == Some(true);
+            let mut connections = core::mem::take(&mut self.connections);
+            connections.retain_mut(|connection| ready.next() != Some(true) || self.serve(connection));
+            self.connections = connections;
+            if has_visitor && self.welcome(listener).is_err() {
+                std::thread::sleep(BACK_OFF);
+            }
+        }
+    }
+
+    fn welcome(&mut self, listener: &Socket) -> Result<(), Errno> {
+        let calls = listener.accept()?;
+        if !calls.is_own_user() {
+            return Ok(());
+        }
+        let [bell, far_end] = Socket::pair()?;
+        let greeting = [&wire::GREETING[..], &self.engine.config.budget.to_ne_bytes()].concat();
+        if calls.send(&greeting, Some([&self.file.descriptor, &far_end.0])).is_ok() {
+            self.next_number += 1;
+            let (bell, holder) = (Arc::new(Bell(bell)).into(), Holder::Worker(self.next_number));
+            self.connections.push(Connection { calls, bell, holder, tickets: BTreeSet::new() });
+        }
+        Ok(())
+    }
+
+    /// Answers one call. False if the connection has ended.
+    fn serve(&self, connection: &mut Connection) -> bool {
+        match connection.calls.receive(&mut [0; 64]) {
+            Ok([]) | Err(libc::ECONNRESET) => {
+                // The worker has died, or has dropped the pool and all its buffers.
+                connection.cancel_all(&self.engine);
+                self.engine.take_back_all(connection.holder);
+                false
+            }
+            Ok(call) => {
+                let call = Call::decode(call).ok_or_else(|| Error::invalid("the pool's owner does not know this call"));
+                let reply = wire::encode_reply(call.and_then(|call| self.answer(connection, call)));
+                // A worker that has died meanwhile shows as such at the next look.
+                while matches!(connection.calls.send(&reply, None), Err(libc::ENOMEM | libc::ENOBUFS)) {
+                    std::thread::sleep(BACK_OFF);
+                }
+                true
+            }
+            Err(_) => true,
+        }
+    }
+
+    fn answer(&self, connection: &mut Connection, call: Call) -> Reply {
+        let (engine, holder) = (&*self.engine, connection.holder);
+        match call {
+            Call::Take { len, ticket, can_wait } => {
+                let mut ticket = connection.tickets.take(&ticket).unwrap_or_default();
+                let waker = || connection.bell.clone();
+                if let Some(block) = engine.attempt(&mut ticket, len, can_wait.then_some(&waker))? {
+                    return self.lend(block, holder);
+                }
+                connection.tickets.extend(ticket.is_some().then_some(ticket));
+                return Ok(vec![ticket.0]);
+            }
+            Call::Receive(token) => return self.lend(token.redeem(engine)?, holder),
+            Call::RevokeTokens => return Ok(vec![engine.take_back_all(Holder::Nobody) as u64]),
+            Call::Trim => return Ok(vec![engine.trim() as u64]),
+            Call::Stats => return Ok(wire::encode_stats(engine.stats())),
+            Call::Cancel(ticket) => connection.tickets.take(&ticket).into_iter().for_each(|own| engine.cancel(own)),
+            Call::Drop(key) => engine.take_back(key, holder),
+            Call::Delivered(key) => engine.leases()?.lock().mark_delivered(key, holder),
+        }
+        Ok(Vec::new())
+    }
+
+    fn lend(&self, block: Span, holder: Holder) -> Reply {
+        let location = self.file.locate(block);
+        // SAFETY: the engine has just handed the block to us.
+        Ok(wire::encode_grant(unsafe { self.engine.lend(block, holder) }?, location))
+    }
+}
+
+impl Connection {
+    fn cancel_all(&mut self, engine: &Engine) {
+        // From the back, so that none is served only to be cancelled.
+        core::mem::take(&mut self.tickets).into_iter().rev().for_each(|ticket| engine.cancel(ticket));
+    }
+}

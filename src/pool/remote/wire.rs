@@ -1,0 +1,131 @@
+//! The messages between a worker and the owner: 64-bit words, one reply to each call.
+
+use super::Token;
+use crate::error::{Error, ErrorKind};
+use crate::metrics::{ClassStats, PoolStats, Stats, Usage};
+use crate::os::Span;
+use crate::pool::engine::Ticket;
+use crate::pool::source::Location;
+use core::time::Duration;
+
+/// How the owner's first message begins. It goes on with the budget, and carries the memfd and the worker's bell.
+/// The number changes with the layout of any message.
+pub(super) const GREETING: [u8; 16] = *b"millpond pool 1\0";
+pub(super) const MAX_MESSAGE: usize = 2048;
+
+#[derive(Clone, Copy)]
+pub(super) enum Call {
+    /// Answered by a grant, or by the one word of a ticket.
+    Take {
+        len: usize,
+        ticket: Ticket,
+        can_wait: bool,
+    },
+    Cancel(Ticket),
+    /// Answered by a grant.
+    Receive(Token),
+    /// These two name a lease by its key.
+    Drop(u64),
+    Delivered(u64),
+    RevokeTokens,
+    Trim,
+    Stats,
+}
+
+pub(super) type Reply = Result<Vec<u64>, Error>;
+
+fn to_bytes(words: &[u64]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_ne_bytes()).collect()
+}
+
+fn to_words(bytes: &[u8]) -> Vec<u64> {
+    bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).collect()
+}
+
+impl Call {
+    pub(super) fn encode(self) -> Vec<u8> {
+        to_bytes(&match self {
+            Self::Take { len, ticket, can_wait } => [can_wait.into(), len as u64, ticket.0],
+            Self::Cancel(ticket) => [2, ticket.0, 0],
+            Self::Receive(token) => [3, token.seal, token.len],
+            Self::Drop(key) => [4, key, 0],
+            Self::Delivered(key) => [5, key, 0],
+            Self::RevokeTokens => [6, 0, 0],
+            Self::Trim => [7, 0, 0],
+            Self::Stats => [8, 0, 0],
+        })
+    }
+
+    pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
+        Some(match to_words(bytes)[..] {
+            [kind @ 0..=1, len, ticket] => {
+                Self::Take { len: len as usize, ticket: Ticket(ticket), can_wait: kind == 1 }
+            }
+            [2, ticket, _] => Self::Cancel(Ticket(ticket)),
+            [3, seal, len] => Self::Receive(Token { seal, len }),
+            [4, key, _] => Self::Drop(key),
+            [5, key, _] => Self::Delivered(key),
+            [6, _, _] => Self::RevokeTokens,
+            [7, _, _] => Self::Trim,
+            [8, _, _] => Self::Stats,
+            _ => return None,
+        })
+    }
+}
+
+/// The kinds of error that the owner's side can have. A reply's first byte counts them from 1.
+const KINDS: [ErrorKind; 5] =
+    [ErrorKind::Other, ErrorKind::OverBudget, ErrorKind::OutOfMemory, ErrorKind::InvalidToken, ErrorKind::Disconnected];
+
+pub(super) fn encode_reply(reply: Reply) -> Vec<u8> {
+    match reply {
+        Ok(words) => [vec![0], to_bytes(&words)].concat(),
+        Err(error) => {
+            let kind = KINDS.iter().position(|&kind| kind == error.kind()).unwrap_or(0);
+            [vec![kind as u8 + 1], error.to_string().into_bytes()].concat()
+        }
+    }
+}
+
+/// `None` for no reply at all.
+pub(super) fn decode_reply(bytes: &[u8]) -> Option<Reply> {
+    Some(match bytes.split_first()? {
+        (0, words) => Ok(to_words(words)),
+        (&kind, text) => Err(Error::new(*KINDS.get(usize::from(kind) - 1)?, String::from_utf8_lossy(text))),
+    })
+}
+
+pub(super) fn encode_grant(key: u64, Location { region, span }: Location) -> Vec<u64> {
+    vec![key, region.start as u64, region.end as u64, span.start as u64, span.end as u64]
+}
+
+pub(super) fn decode_grant(words: &[u64]) -> Option<(u64, Location)> {
+    let &[key, region_start, region_end, start, end] = words else { return None };
+    let region = Span::between(region_start as usize, region_end as usize);
+    let span = Span::between(start as usize, end as usize);
+    (span.overlap(region) == span).then_some((key, Location { region, span }))
+}
+
+pub(super) fn encode_stats(PoolStats { memory, hits, misses, waits, waited }: PoolStats) -> Vec<u64> {
+    let terms = [memory.current, memory.peak].map(|u| [u.committed, u.live, u.cached, u.stranded, u.idle]);
+    let classes = memory.classes().iter().map(|c| [c.size, c.slabs, c.live, c.cached, c.stranded]);
+    let rows = terms.into_iter().chain(classes).flatten().map(|value| value as u64);
+    [hits, misses, waits, waited.as_micros() as u64].into_iter().chain(rows).collect()
+}
+
+pub(super) fn decode_stats(words: &[u64]) -> Option<PoolStats> {
+    let (&[hits, misses, waits, micros], rows) = words.split_first_chunk()?;
+    let mut rows = rows.as_chunks::<5>().0.iter().map(|row| row.map(|value| value as usize));
+    let usage = |[committed, live, cached, stranded, idle]: [usize; 5]| Usage {
+        committed,
+        live,
+        cached,
+        stranded,
+        idle,
+        metadata: 0,
+    };
+    let (current, peak) = (usage(rows.next()?), usage(rows.next()?));
+    let class = |[size, slabs, live, cached, stranded]: [usize; 5]| ClassStats { size, slabs, live, cached, stranded };
+    let memory = Stats::new(current, peak, &rows.map(class).collect::<Vec<_>>());
+    Some(PoolStats { memory, hits, misses, waits, waited: Duration::from_micros(micros) })
+}

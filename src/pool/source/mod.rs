@@ -1,0 +1,88 @@
+//! Where a pool's pages come from.
+
+#[cfg(feature = "cuda")]
+mod device;
+#[cfg(feature = "cuda")]
+mod fences;
+mod host;
+#[cfg(feature = "cuda")]
+mod pinned;
+mod shared;
+
+pub(super) use host::HostSource;
+pub(super) use shared::{Location, SharedFile, SharedSource};
+#[cfg(feature = "cuda")]
+pub(super) use {device::DeviceSource, fences::Fences, pinned::PinnedSource};
+
+use crate::error::Error;
+use crate::os::Span;
+
+/// The unit in which pages are moved, and in which their age is kept.
+pub(super) const CHUNK: usize = crate::os::memory::HUGE_PAGE;
+
+/// What it takes to get pages under a new buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Style {
+    /// Idle chunks can be moved there, at little cost.
+    Movable,
+    /// Pages stay where they are, and new ones are dear.
+    Fixed,
+    /// The same, and each commit makes a *segment* that is released only whole. No buffer may span two.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    Segmented,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Traits {
+    pub(super) style: Style,
+    /// The least that can be committed or released.
+    pub(super) page: usize,
+    /// The least alignment of a buffer.
+    pub(super) align: usize,
+    /// How far the pool grows beyond its buffers' recent peak before it trades idle pages: a share, plus bytes.
+    pub(super) slack_percent: usize,
+    pub(super) slack_bytes: usize,
+}
+
+impl Traits {
+    /// Suits any SIMD register, and keeps neighbours off each other's cache lines.
+    pub(super) const HOST_ALIGN: usize = 64;
+
+    pub(super) fn chunk(&self) -> usize {
+        self.page.max(CHUNK)
+    }
+}
+
+/// A commit that failed. None of its span is committed.
+pub(super) struct Refusal {
+    pub(super) error: Error,
+    /// The span may no longer be the source's, and must never be used again.
+    pub(super) is_lost: bool,
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self { error, is_lost: false }
+    }
+}
+
+/// Dropping a source gives up its regions.
+pub(super) trait Source: Send {
+    fn traits(&self) -> Traits;
+
+    /// Adds a region of `len` bytes, whole chunks, none of which is committed.
+    fn reserve(&mut self, len: usize) -> Result<Span, Error>;
+
+    /// Puts pages under `span`. `donors` are whole idle chunks that fit the whole chunks of `span`. Their pages may be
+    /// used for it, and are gone from them in any case.
+    ///
+    /// # Safety
+    /// Rule 3 (free pages).
+    unsafe fn commit(&mut self, span: Span, donors: &[Span]) -> Result<(), Refusal>;
+
+    /// Gives back committed pages. Where that fails they stay, and the span can be committed again all the same.
+    ///
+    /// # Safety
+    /// Rule 3 (free pages).
+    unsafe fn release(&mut self, span: Span);
+}

@@ -1,0 +1,187 @@
+//! Plans for a block that no idle extent holds: which pages are added, and which are traded for them.
+
+use super::Pages;
+use super::pages::MIN_SEGMENT;
+use crate::os::Span;
+use crate::pool::source::Style;
+use crate::space::{Extent, GRANULE, Shape, State};
+use core::time::Duration;
+
+/// Small pools grow by this much at a time, and those from [`CHUNKS_FROM`] by whole chunks.
+const SMALL_STEP: usize = 64 << 10;
+const CHUNKS_FROM: usize = 8 << 20;
+/// About what a MiB of dear pages costs to release and to commit elsewhere, given that some will lie in place.
+const TRADE_PER_MIB: Duration = Duration::from_micros(500);
+/// How long a request waits for a buffer to come back before it takes a pool of segments past its budget.
+const BEFORE_EXCESS: Duration = Duration::from_secs(1);
+
+/// Spans that are out of the extents while the source works on them.
+#[derive(Default)]
+pub(in crate::pool) struct Growth {
+    /// The new block, which already counts as held.
+    pub(in crate::pool) span: Span,
+    /// To be released, first.
+    pub(in crate::pool) victims: Vec<Span>,
+    /// To be committed, in order, each with its donors.
+    pub(in crate::pool) fresh: Vec<(Span, Vec<Span>)>,
+    /// The parts of the block that were idle.
+    reused: Vec<Span>,
+}
+
+fn total(spans: &[Span]) -> usize {
+    spans.iter().map(|span| span.len()).sum()
+}
+
+impl Pages {
+    /// How long a request that fits the budget should wait for a better place, if placing it now means a dear trade.
+    pub(in crate::pool) fn patience(&self, size: usize) -> Option<Duration> {
+        let excess = (self.committed + self.promised + self.cost(size)).saturating_sub(self.limit);
+        match self.traits.style {
+            _ if excess == 0 || self.held == 0 => None,
+            Style::Movable => None,
+            Style::Segmented if excess > self.idle_segments().map(|idle| idle.span.len()).sum() => Some(BEFORE_EXCESS),
+            Style::Segmented | Style::Fixed => Some(TRADE_PER_MIB * (size >> 20) as u32).filter(|wait| !wait.is_zero()),
+        }
+    }
+
+    fn idle_segments(&self) -> impl Iterator<Item = Extent> {
+        let extents = self.segments.keys().filter_map(|&start| self.extents.starting_at(start));
+        extents.filter(|extent| self.is_segment(extent.span))
+    }
+
+    /// The committed bytes beyond which idle pages are traded for new ones.
+    fn ceiling(&self) -> usize {
+        (self.peak_in_use + self.peak_in_use / 100 * self.traits.slack_percent + self.traits.slack_bytes)
+            .min(self.limit)
+    }
+
+    /// Plans a block of `size` bytes that the budget has room for. `None` if that takes a new region.
+    pub(in crate::pool) fn plan(&mut self, size: usize) -> Option<Growth> {
+        let len = size.max(GRANULE);
+        if self.traits.style == Style::Segmented {
+            return self.plan_segment(len);
+        }
+        let (first, span) = self.extents.find(Shape::new(len, 1))?;
+        Some(self.plan_at(first, span))
+    }
+
+    /// Plans the lengthening of a block by `tail`, if those addresses are free and the budget has room.
+    pub(in crate::pool) fn plan_tail(&mut self, tail: Span) -> Option<Growth> {
+        let first = self.extents.starting_at(tail.start).filter(|&first| self.extents.holds(first, tail))?;
+        self.has_room_for(self.cost(tail.len())).then(|| self.plan_at(first, tail))
+    }
+
+    fn plan_at(&mut self, first: Extent, span: Span) -> Growth {
+        let pieces = self.cut_out(first, span);
+        self.hold(span);
+        self.peak_in_use = self.peak_in_use.max(self.in_use);
+        let (page, chunk) = (self.traits.page, self.traits.chunk());
+        let wants_chunks = self.traits.style == Style::Movable && (span.len() >= chunk || self.held >= CHUNKS_FROM);
+        let step = if wants_chunks { chunk } else { SMALL_STEP.max(page) };
+        let step = if self.has_room_for(2 * step) { step } else { page };
+        let mut fresh: Vec<_> = pieces.spans(State::Released).map(|piece| (self.widen(piece, step), vec![])).collect();
+        self.committed += fresh.iter().map(|(span, _)| span.len()).sum::<usize>();
+
+        let (ceiling, mut victims) = (self.ceiling(), Vec::new());
+        let mut tolerated = ceiling;
+        if self.traits.style == Style::Movable {
+            for (span, donors) in &mut fresh {
+                *donors = self.trade_down_to(ceiling, span.inner(chunk).len(), chunk);
+            }
+            victims = self.trade_down_to(ceiling, usize::MAX, chunk);
+            // Releasing the gaps between blocks breaks huge pages.
+            tolerated = (ceiling + ceiling / 24 + 2 * chunk).min(self.limit);
+        }
+        victims.extend(self.trade_down_to(tolerated, usize::MAX, page));
+        Growth { span, victims, fresh, reused: pieces.spans(State::Idle).collect() }
+    }
+
+    /// Takes the released neighbours of `piece` up to the next multiples of `step`, and returns the whole.
+    fn widen(&mut self, piece: Span, step: usize) -> Span {
+        let mut wide = piece;
+        for next in [self.extents.ending_at(piece.start), self.extents.starting_at(piece.end)].into_iter().flatten() {
+            let rest = next.span.overlap(piece.outer(step));
+            if next.state == State::Released && !rest.is_empty() {
+                self.cut_out(next, rest);
+                wide = Span { start: wide.start.min(rest.start), end: wide.end.max(rest.end) };
+            }
+        }
+        wide
+    }
+
+    /// Takes out idle `unit`s, `at_most` bytes of them, until no more than `target` bytes stay committed.
+    fn trade_down_to(&mut self, target: usize, at_most: usize, unit: usize) -> Vec<Span> {
+        let mut wanted = self.committed.saturating_sub(target).next_multiple_of(unit).min(at_most);
+        // Short extents go first: no block is likely to fit them.
+        let extents = self.extents.bins_from(State::Idle, unit).flatten();
+        let chosen: Vec<_> = extents
+            .map_while(|idle| {
+                let usable = self.releasable(idle.span, unit);
+                let is_whole = self.traits.style == Style::Segmented;
+                let len = if is_whole { usable.len() } else { usable.len().min(wanted) };
+                (wanted > 0).then(|| (idle, Span::at(usable.end - len, len))).inspect(|_| wanted -= len.min(wanted))
+            })
+            .filter(|(_, span)| !span.is_empty())
+            .collect();
+        chosen.iter().for_each(|&(idle, span)| _ = self.cut_out(idle, span));
+        let spans: Vec<_> = chosen.into_iter().map(|(_, span)| span).collect();
+        self.committed -= total(&spans);
+        spans
+    }
+
+    fn plan_segment(&mut self, len: usize) -> Option<Growth> {
+        let (page, least) = (self.traits.page, self.cost(len));
+        let held = self.held + least;
+        self.peak_in_use = self.peak_in_use.max(self.in_use + len);
+        // A longer segment packs better. So the idle ones that are traded come back as one, which also takes
+        // what the budget is known to have to spare.
+        let spare = self.limit.saturating_sub(held + self.promised);
+        let longest = (least + spare.min(self.ceiling())).max(least).min(4 * least.max(MIN_SEGMENT));
+        let (released, room) = self
+            .extents
+            .find_released(Shape::new(longest / page * page + page, 1))
+            .or_else(|| self.extents.find_released(Shape::new(least + page, 1)))?;
+        let victims = self.trade_down_to(self.ceiling().saturating_sub(least), usize::MAX, page);
+        let below_ceiling = self.ceiling().saturating_sub(self.committed + self.promised);
+        let wanted = total(&victims).max(MIN_SEGMENT).min(below_ceiling) / page * page;
+        let segment = Span::at(room.start, wanted.clamp(least, room.len() - page));
+        self.cut_out(released, Span::at(segment.start, segment.len() + page));
+        self.segments.insert(segment.start, segment.len());
+        self.committed += segment.len();
+        let span = Span::at(segment.start, len);
+        self.hold(span);
+        Some(Growth { span, victims, fresh: vec![(segment, Vec::new())], reused: Vec::new() })
+    }
+
+    /// Takes back the spans of a plan that was carried out, apart from the block.
+    pub(in crate::pool) fn land(&mut self, Growth { span, victims, fresh, .. }: Growth) {
+        for (committed, donors) in fresh {
+            committed.around(span).into_iter().for_each(|rest| self.put_idle(rest));
+            donors.into_iter().for_each(|donor| self.put_released(donor));
+        }
+        victims.into_iter().for_each(|victim| self.put_released(victim));
+    }
+
+    /// Takes back the spans of a plan whose commit number `failed` was refused, and which ended there.
+    pub(in crate::pool) fn undo(&mut self, growth: Growth, failed: usize, is_lost: bool) {
+        self.let_go(growth.span);
+        growth.reused.into_iter().for_each(|span| self.put_idle(span));
+        growth.victims.into_iter().for_each(|victim| self.put_released(victim));
+        for (index, (span, donors)) in growth.fresh.into_iter().enumerate() {
+            if index < failed {
+                self.put_idle(span);
+            } else {
+                self.committed -= span.len();
+                if index > failed || !is_lost {
+                    self.put_released(span);
+                }
+            }
+            if index > failed {
+                self.committed += total(&donors);
+                donors.into_iter().for_each(|donor| self.put_idle(donor));
+            } else {
+                donors.into_iter().for_each(|donor| self.put_released(donor));
+            }
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! How much memory a pool has, by its own accounts and by the system's.
+
+use crate::support::{Kind, MIB, Source, cases, eventually};
+use millpond::{Device, Pool, Usage};
+use procfs::process::{FDTarget, Process};
+use std::collections::VecDeque;
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+cases! {
+    the_terms_add_up_and_trim_gives_back<_>,
+    a_quiet_pool_gives_back_by_itself<_>,
+    the_last_buffer_takes_the_memory_with_it<_>,
+    batches_of_changing_size_stay_near_their_live_bytes<_>,
+    a_thousand_pools_leave_nothing<_>,
+    threads_that_come_and_go_leave_nothing<_>,
+    rescaled_batches_fit_a_device: &[Source::Device],
+    growing_sequences_fit_a_device: &[Source::Device],
+    phases_of_one_size_fit_a_device: &[Source::Device],
+}
+
+/// What the kernel or the driver counts for pools of this source, plus whatever else lies in the same memory.
+fn resident(source: Source) -> usize {
+    let process = Process::myself().unwrap();
+    match source {
+        Source::Host | Source::Pinned => {
+            process.smaps_rollup().unwrap().memory_map_rollup.0[0].extension.map["Anonymous"] as usize
+        }
+        Source::Device => {
+            let (free, total) = cudarc::driver::CudaContext::new(0).unwrap().mem_get_info().unwrap();
+            total - free
+        }
+        _ => {
+            let is_pool = |target: &FDTarget| matches!(target, FDTarget::MemFD(name) if name.starts_with("millpond"));
+            let file = process.fd().unwrap().flatten().find(|file| is_pool(&file.target));
+            file.and_then(|file| std::fs::metadata(format!("/proc/self/fd/{}", file.fd)).ok())
+                .map_or(0, |file| file.blocks() as usize * 512)
+        }
+    }
+}
+
+/// Takes a buffer whose pages are resident. Unlike `filled`, it leaves nothing in the test's own heap.
+fn touched<M: Kind>(pool: &Pool<M>, len: usize) -> M::Buffer {
+    pool.take_zeroed(len).unwrap()
+}
+
+fn the_terms_add_up_and_trim_gives_back<M: Kind>(source: Source) {
+    let pool = M::open(source, Pool::builder().idle_time(Duration::MAX));
+    let before = resident(source);
+    let mut small: Vec<_> = (0..1000).map(|_| touched(&pool, 1000)).collect();
+    let large = [20, 30].map(|len| touched(&pool, len * MIB));
+    let mut index = 0..;
+    small.retain(|_| index.next().unwrap() % 2 == 0);
+
+    let stats = pool.stats();
+    let Usage { committed, live, cached, stranded, idle, metadata, .. } = stats.memory.current;
+    assert_eq!((live, cached + stranded), (50 * MIB + 500 * 1024, 500 * 1024));
+    assert_eq!(committed, live + cached + stranded + idle + metadata);
+    let class = stats.memory.classes().iter().find(|class| class.size == 1024).unwrap();
+    assert_eq!((class.slabs, class.live, class.cached + class.stranded), (250, 500 * 1024, 500 * 1024));
+    assert!((resident(source) - before).abs_diff(committed) < 4 * MIB, "{} against {stats}", resident(source) - before);
+
+    drop((small, large));
+    drop(touched(&pool, 10 * MIB));
+    assert_eq!((pool.stats().misses, pool.stats().hits), (stats.misses, stats.hits + 1));
+    assert_eq!(pool.trim(), committed);
+    let after = pool.stats().memory;
+    assert_eq!((after.current, after.peak.committed), (Usage::default(), committed));
+    assert!(resident(source) < before + 2 * MIB);
+}
+
+fn a_quiet_pool_gives_back_by_itself<M: Kind>(source: Source) {
+    let pool = M::open(source, Pool::builder().idle_time(Duration::from_millis(100)));
+    let before = resident(source);
+    // The second round finds the pool's thread asleep.
+    for _ in 0..2 {
+        drop([100, 100_000, 40 * MIB].map(|len| touched(&pool, len)));
+        eventually("the memory is back", || resident(source) < before + 2 * MIB);
+        std::thread::sleep(Duration::from_millis(300));
+        eventually("the pool is empty", || pool.stats().memory.current.committed == 0);
+    }
+}
+
+fn the_last_buffer_takes_the_memory_with_it<M: Kind>(source: Source) {
+    let _driver = source.needs_driver().then(|| Pool::builder().device(0).unwrap());
+    let before = resident(source);
+    let pool = M::open(source, Pool::builder().idle_time(Duration::MAX));
+    let (kept, dropped) = (touched(&pool, 16 * MIB), touched(&pool, 32 * MIB));
+    drop((dropped, pool));
+    assert!((14 * MIB..20 * MIB).contains(&(resident(source) - before)));
+    drop(kept);
+    assert!(resident(source) < before + 2 * MIB);
+}
+
+fn batches_of_changing_size_stay_near_their_live_bytes<M: Kind>(source: Source) {
+    for (depth, largest) in [(3, 24), (8, 16), (40, 3)] {
+        let (pool, mut random) = (M::open(source, Pool::builder()), fastrand::Rng::with_seed(depth as u64));
+        let mut batches = VecDeque::new();
+        for _ in 0..400 {
+            batches.push_back(pool.take(random.usize(MIB..largest * MIB)).unwrap());
+            if batches.len() == depth {
+                batches.pop_front();
+            }
+        }
+        let stats = pool.stats();
+        let Usage { committed, live, .. } = stats.memory.peak;
+        let allowed = match source {
+            Source::Host => live * 105 / 100 + 8 * MIB,
+            Source::Device => live * 110 / 100 + 64 * MIB,
+            _ => live * 140 / 100 + 8 * MIB,
+        };
+        eprintln!("{source:?} {depth} {:.2} {} misses", committed as f64 / live as f64, stats.misses);
+        assert!(committed <= allowed, "{depth} in flight: {stats}");
+    }
+}
+
+fn a_thousand_pools_leave_nothing<M: Kind>(source: Source) {
+    let _driver = source.needs_driver().then(|| Pool::builder().device(0).unwrap());
+    let cycle = |_| {
+        let pool = M::open(source, Pool::builder());
+        drop([100, 20_000, MIB].map(|len| touched(&pool, len)));
+    };
+    let process = Process::myself().unwrap();
+    let census = || (process.fd_count().unwrap(), process.tasks().unwrap().count(), process.maps().unwrap().len());
+    // glibc keeps the stacks and the arenas of the first threads.
+    (0..50).for_each(cycle);
+    std::thread::sleep(Duration::from_millis(50));
+    let ((descriptors, threads, mappings), bytes) = (census(), resident(Source::Host));
+    (0..1000).for_each(cycle);
+    eventually("descriptors and threads are as before", || (census().0, census().1) == (descriptors, threads));
+    assert!(census().2 <= mappings + 4 && resident(Source::Host) < bytes + 2 * MIB, "{mappings} to {}", census().2);
+}
+
+fn threads_that_come_and_go_leave_nothing<M: Kind>(source: Source) {
+    let pool = M::open(source, Pool::builder().idle_time(Duration::MAX));
+    for _ in 0..500 {
+        let pool = pool.clone();
+        std::thread::spawn(move || drop([(); 4].map(|()| pool.take(200_000).unwrap()))).join().unwrap();
+    }
+    assert!(pool.stats().memory.peak.committed < 24 * MIB, "{}", pool.stats());
+}
+
+/// Runs a pattern of sizes on a device pool. Its argument takes a buffer of about that many bytes.
+fn fits_a_device(trace: impl FnOnce(&mut dyn FnMut(f64) -> millpond::DeviceBuffer, &mut fastrand::Rng)) {
+    let pool = Device::open(Source::Device, Pool::builder());
+    let (before, mut peak) = (resident(Source::Device), 0);
+    let mut take = |len: f64| {
+        let buffer = pool.take(len as usize).unwrap();
+        let (free, total) = pool.stream().context().mem_get_info().unwrap();
+        peak = peak.max(total - free - before);
+        buffer
+    };
+    trace(&mut take, &mut fastrand::Rng::with_seed(4));
+    let stats = pool.stats();
+    eprintln!("peak {} MiB: {stats}", peak / MIB);
+    assert!(peak <= stats.memory.peak.live * 110 / 100 + 64 * MIB, "{peak} bytes: {stats}");
+}
+
+fn between(random: &mut fastrand::Rng, low: f64, high: f64) -> f64 {
+    low + (high - low) * random.f64()
+}
+
+/// Decoded images that die at once, a rescaled batch that lives for two steps, and a few survivors.
+fn rescaled_batches_fit_a_device(_: Source) {
+    fits_a_device(|take, random| {
+        let (mut batches, mut survivors) = (VecDeque::new(), VecDeque::new());
+        for step in 0..150 {
+            let images: Vec<_> = (0..24).map(|_| take(between(random, 2.2e6, 6.3e6))).collect();
+            let scaled = images.iter().map(|image| 4.0 * image.len() as f64 * between(random, 0.5, 2.0).powi(2));
+            let rescaled = take(scaled.sum());
+            drop(images);
+            batches.push_back([rescaled, take(72e6)]);
+            survivors.push_back(take(between(random, 1e6, 3e6)));
+            drop(((step >= 2).then(|| batches.pop_front()), (step >= 40).then(|| survivors.pop_front())));
+        }
+    });
+}
+
+/// Activations that are linear and quadratic in a length which rises over time.
+fn growing_sequences_fit_a_device(_: Source) {
+    fits_a_device(|take, random| {
+        let mut survivors = Vec::new();
+        for step in 0..120 {
+            let (length, mut saved) = (between(random, 128.0, 400.0 + 10.0 * f64::from(step)), Vec::new());
+            for _ in 0..12 {
+                let _scores = take(192.0 * length * length);
+                saved.extend([36e3, 12e3, 48e3, 192.0 * length].map(|factor| take(factor * length)));
+            }
+            survivors.push(take(2e3 * length));
+        }
+    });
+}
+
+/// Gigabytes of about one size at a time, of which one in twenty stays.
+fn phases_of_one_size_fit_a_device(_: Source) {
+    fits_a_device(|take, random| {
+        let mut survivors = Vec::new();
+        for size in [3e6, 50e6, 7e6, 200e6, 12e6, 90e6, 1.5e6, 400e6] {
+            let all: Vec<_> = (0..(4.3e9 / size) as usize).map(|_| take(size * between(random, 0.8, 1.2))).collect();
+            survivors.extend(all.into_iter().step_by(20));
+        }
+    });
+}

@@ -1,0 +1,314 @@
+//! Pools across `fork` and `exec`.
+
+use crate::support::{Kind, MIB, Source, any_len, cases, eventually, refusal};
+use millpond::{Buffer, ErrorKind, Host, Pool, Token};
+use std::io::{PipeReader, Read, Write};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+pub const ADDRESS_VARIABLE: &str = "POOL_TEST_ADDRESS";
+const SHARED: &[Source] = &[Source::Shared, Source::SharedPinned];
+
+cases! {
+    forked_workers_fill_batches_under_one_budget: SHARED,
+    a_spawned_worker_receives_and_sends: SHARED,
+    a_token_outlives_its_sender_and_can_be_revoked: SHARED,
+    bad_tokens_are_errors: &[Source::Shared, Source::Worker],
+    a_failed_delivery_gives_the_buffer_back: &[Source::Shared, Source::Worker],
+    killed_workers_lose_no_byte: SHARED,
+    a_worker_that_is_killed_while_its_child_lives_loses_nothing: &[Source::Shared],
+    workers_outlive_the_owner_without_a_hang: &[Source::Shared],
+    only_a_shared_pool_sends_and_connects: &[Source::Host],
+    a_child_of_a_busy_parent_has_a_pool: &[Source::Host, Source::Shared],
+}
+
+pub struct Child(libc::pid_t);
+
+/// The child ends with `_exit`, so it drops nothing that it has inherited.
+pub fn fork(body: impl FnOnce()) -> Child {
+    // SAFETY: glibc's allocator works in the child, and so must the pools.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        // SAFETY: the call takes no pointers.
+        unsafe { libc::alarm(60) };
+        let has_failed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).is_err();
+        // SAFETY: the call takes no pointers.
+        unsafe { libc::_exit(has_failed.into()) };
+    }
+    assert!(child > 0);
+    Child(child)
+}
+
+impl Child {
+    fn status(self) -> i32 {
+        let mut status = 0;
+        // SAFETY: `status` is valid for writing.
+        assert_eq!(unsafe { libc::waitpid(self.0, &mut status, 0) }, self.0);
+        status
+    }
+
+    pub fn join(self) {
+        assert_eq!(self.status(), 0);
+    }
+
+    fn kill(self) {
+        // SAFETY: the process is our child, and has not been waited for.
+        unsafe { libc::kill(self.0, libc::SIGKILL) };
+        assert_eq!(self.status(), libc::SIGKILL);
+    }
+}
+
+/// A buffer whose contents follow from its length.
+fn batch(pool: &Pool, len: usize) -> Buffer {
+    Host::filled(pool, len, len as u64)
+}
+
+fn check(batch: &Buffer) {
+    Host::check(batch, batch.len() as u64);
+}
+
+fn send(buffer: Buffer, mut channel: impl Write) {
+    buffer.send(|token| channel.write_all(&token.to_bytes()).and_then(|()| channel.flush())).unwrap();
+}
+
+fn next_token(mut channel: impl Read) -> Option<Token> {
+    let mut bytes = [0; Token::LEN];
+    channel.read_exact(&mut bytes).ok().map(|()| Token::from_bytes(bytes))
+}
+
+fn token_of(buffer: Buffer) -> Token {
+    buffer.send(Ok::<_, millpond::Error>).unwrap()
+}
+
+fn wait_for_end(mut reader: &PipeReader) {
+    assert_eq!(reader.read(&mut [0]).unwrap(), 0);
+}
+
+fn forked_workers_fill_batches_under_one_budget(source: Source) {
+    let (pool, (reader, writer)) = (Host::with_budget(source, 16 * MIB), std::io::pipe().unwrap());
+    let work = |seed| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        (0..100).for_each(|_| send(batch(&pool, any_len(&mut random, 8 * MIB)), &writer));
+    };
+    let workers = [1, 2, 3].map(|seed| fork(|| work(seed)));
+    drop(writer);
+    eventually("a worker waits", || pool.stats().waits > 0);
+    let batches = std::iter::from_fn(|| next_token(&reader)).map(|token| check(&pool.receive(token).unwrap()));
+    assert_eq!(batches.count(), 300);
+    workers.into_iter().for_each(Child::join);
+    assert!(source.is_pinned() || pool.stats().memory.peak.committed <= 16 * MIB);
+    assert!(
+        std::fs::read_dir("/dev/shm")
+            .into_iter()
+            .flatten()
+            .flatten()
+            .all(|file| { !file.file_name().to_string_lossy().contains("millpond") })
+    );
+}
+
+/// Answers each batch with one that is a byte longer.
+pub fn spawned_worker(address: &str) {
+    let pool = Pool::connect(address).unwrap();
+    while let Some(token) = next_token(std::io::stdin()) {
+        let received = pool.receive(token).unwrap();
+        check(&received);
+        send(batch(&pool, received.len() + 1), std::io::stdout());
+    }
+}
+
+fn a_spawned_worker_receives_and_sends(source: Source) {
+    let pool = Host::open(source, Pool::builder());
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.env(ADDRESS_VARIABLE, pool.address().unwrap()).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut worker = command.spawn().unwrap();
+    for len in [0, 100, 5000, 3 * MIB, 20 * MIB] {
+        send(batch(&pool, len), worker.stdin.as_ref().unwrap());
+        let answer = pool.receive(next_token(worker.stdout.as_mut().unwrap()).unwrap()).unwrap();
+        assert_eq!(answer.len(), len + 1);
+        check(&answer);
+    }
+    assert!(worker.wait().unwrap().success());
+    assert_eq!(pool.stats().memory.current.live, 0);
+}
+
+fn a_token_outlives_its_sender_and_can_be_revoked(source: Source) {
+    let (pool, (reader, writer)) = (Host::open(source, Pool::builder()), std::io::pipe().unwrap());
+    fork(|| {
+        (0..2).for_each(|_| send(batch(&pool, MIB), &writer));
+        std::mem::forget(batch(&pool, 4 * MIB));
+    })
+    .join();
+    eventually("what the worker held is back", || pool.stats().memory.current.live == 2 * MIB);
+    let received = pool.receive(next_token(&reader).unwrap()).unwrap();
+    assert_eq!(pool.revoke_tokens().unwrap(), 1);
+    refusal(pool.receive(next_token(&reader).unwrap()), ErrorKind::InvalidToken);
+    pool.trim();
+    check(&received);
+    assert_eq!(pool.stats().memory.current.live, MIB);
+}
+
+fn bad_tokens_are_errors(source: Source) {
+    let (pool, other) = (Host::open(source, Pool::builder()), Host::open(source, Pool::builder()));
+    let (token, _foreign) = (token_of(batch(&pool, 5000)), token_of(batch(&other, 5000)));
+    for bit in 0..8 * Token::LEN {
+        let mut bytes = token.to_bytes();
+        bytes[bit / 8] ^= 1 << (bit % 8);
+        refusal(pool.receive(Token::from_bytes(bytes)), ErrorKind::InvalidToken);
+    }
+    refusal(pool.receive(Token::from_bytes([0; _])), ErrorKind::InvalidToken);
+    refusal(other.receive(token), ErrorKind::InvalidToken);
+    let received = pool.receive(token).unwrap();
+    refusal(pool.receive(token), ErrorKind::InvalidToken);
+    // The same block, sent on.
+    let second = token_of(received);
+    refusal(pool.receive(token), ErrorKind::InvalidToken);
+    check(&pool.receive(second).unwrap());
+}
+
+fn a_failed_delivery_gives_the_buffer_back(source: Source) {
+    let (pool, mut leaked) = (Host::open(source, Pool::builder()), None);
+    let failed = batch(&pool, MIB).send(|token| {
+        leaked = Some(token);
+        Err::<(), _>(std::io::Error::from(std::io::ErrorKind::BrokenPipe))
+    });
+    assert_eq!(failed.unwrap_err().kind(), std::io::ErrorKind::BrokenPipe);
+    refusal(pool.receive(leaked.unwrap()), ErrorKind::InvalidToken);
+    let buffer = batch(&pool, MIB);
+    assert!(std::panic::catch_unwind(|| buffer.send(|_| -> std::io::Result<()> { panic!("on purpose") })).is_err());
+    assert_eq!(pool.stats().memory.current.live, 0);
+
+    // A receiver that is faster than the failure keeps the buffer.
+    let mut received = None;
+    let deliver = |token| {
+        received = pool.receive(token).ok();
+        Err::<(), _>(std::io::Error::other("too late"))
+    };
+    batch(&pool, MIB).send(deliver).unwrap_err();
+    pool.trim();
+    check(&received.unwrap());
+}
+
+fn killed_workers_lose_no_byte(source: Source) {
+    let budget = 8 * MIB;
+    let (pool, (reader, writer)) = (Host::with_budget(source, budget), std::io::pipe().unwrap());
+    let work = |seed| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        loop {
+            let mut held = pool.take_timeout(any_len(&mut random, 2 * MIB), Duration::from_millis(1)).ok();
+            held = held.filter(|_| random.bool()).map(|held| held.send(|token| pool.receive(token)).unwrap());
+            send(batch(&pool, any_len(&mut random, 2 * MIB)), &writer);
+            drop(held);
+        }
+    };
+    let received = std::thread::scope(|scope| {
+        let consumer = scope.spawn(|| {
+            let tokens = std::iter::from_fn(|| next_token(&reader)).take_while(|token| token.to_bytes() != [0; _]);
+            let results = tokens.map(|token| pool.receive(token).map(|batch| check(&batch)));
+            results
+                .filter(|result| result.as_ref().inspect_err(|e| assert_eq!(e.kind(), ErrorKind::InvalidToken)).is_ok())
+                .count()
+        });
+        let mut random = fastrand::Rng::with_seed(5);
+        let mut workers: Vec<_> = (0..3).map(|seed| fork(|| work(seed))).collect();
+        for seed in 3..200 {
+            std::thread::sleep(Duration::from_micros(any_len(&mut random, 30_000) as u64));
+            workers.swap_remove(random.usize(..3)).kill();
+            workers.push(fork(|| work(seed)));
+        }
+        workers.into_iter().for_each(Child::kill);
+        (&writer).write_all(&[0; Token::LEN]).unwrap();
+        consumer.join().unwrap()
+    });
+    assert!(received > 50, "{received}");
+    assert_eq!(pool.take_timeout(budget, Duration::from_secs(20)).unwrap().len(), budget);
+}
+
+fn a_worker_that_is_killed_while_its_child_lives_loses_nothing(source: Source) {
+    let (pool, (reader, writer)) = (Host::with_budget(source, MIB), std::io::pipe().unwrap());
+    let (mut writer, (mut ready, mut is_ready)) = (Some(writer), std::io::pipe().unwrap());
+    let worker = fork(|| {
+        drop(writer.take());
+        let _held = pool.take(MIB).unwrap();
+        fork(|| {
+            is_ready.write_all(&[1]).unwrap();
+            wait_for_end(&reader);
+        })
+        .join();
+    });
+    ready.read_exact(&mut [0]).unwrap();
+    worker.kill();
+    pool.take_timeout(MIB, Duration::from_secs(20)).unwrap();
+}
+
+fn workers_outlive_the_owner_without_a_hang(_: Source) {
+    for is_killed in [false, true] {
+        let ((mut reports, reporter), (orders, commander)) = (std::io::pipe().unwrap(), std::io::pipe().unwrap());
+        let mut commander = Some(commander);
+        let owner = fork(|| {
+            drop(commander.take());
+            let pool = Pool::builder().budget(4 * MIB).shared().unwrap();
+            // Each later worker inherits the owner's ends of the earlier ones' connections.
+            for waits in 1..=2 {
+                fork(|| {
+                    let held = pool.try_take(3 * MIB).ok().map(|mut held| (held.fill(9), held).1);
+                    refusal(pool.take(2 * MIB), ErrorKind::Disconnected);
+                    std::thread::sleep(Duration::from_millis(100));
+                    assert!(held.iter().flat_map(|held| held.iter()).all(|&byte| byte == 9));
+                    assert_eq!((pool.trim(), pool.stats().hits), (0, 0));
+                    refusal(Pool::connect(pool.address().unwrap()), ErrorKind::Disconnected);
+                    (&reporter).write_all(b"w").unwrap();
+                });
+                eventually("the worker waits", || pool.stats().waits == waits);
+            }
+            (&reporter).write_all(b"o").unwrap();
+            wait_for_end(&orders);
+        });
+        drop(reporter);
+        reports.read_exact(&mut [0]).unwrap();
+        if is_killed {
+            owner.kill()
+        } else {
+            (drop(commander), owner.join()).1
+        }
+        assert_eq!(std::io::read_to_string(reports).unwrap(), "ww");
+    }
+}
+
+fn only_a_shared_pool_sends_and_connects(_: Source) {
+    let pool = Pool::builder().host().unwrap();
+    assert_eq!(pool.address(), None);
+    refusal(pool.take(100).unwrap().send(Ok), ErrorKind::InvalidInput);
+    refusal(pool.receive(Token::from_bytes([1; _])), ErrorKind::InvalidInput);
+    assert_eq!(pool.stats().memory.current.live, 0);
+    for address in ["", "millpond-0-0", "millpond-\0", &"millpond-".repeat(50)] {
+        assert!(refusal(Pool::connect(address), ErrorKind::Disconnected).contains("no process"));
+    }
+}
+
+fn a_child_of_a_busy_parent_has_a_pool(source: Source) {
+    let pool = Host::with_budget(source, 16 * MIB);
+    let mut inherited = Some([100, MIB].map(|len| batch(&pool, len)));
+    let is_done = std::sync::atomic::AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(std::sync::atomic::Ordering::Relaxed) {
+                drop([100, 2 * MIB].map(|len| pool.take(len).unwrap()));
+                pool.trim();
+            }
+        });
+        for _ in 0..100 {
+            fork(|| {
+                let [mut small, large] = inherited.take().unwrap();
+                check(&large);
+                refusal(small.resize(MIB), ErrorKind::InvalidInput);
+                drop((small, large));
+                let own = [100, MIB].map(|len| Host::filled(&pool, len, 1));
+                fork(|| check(&batch(&pool, 100))).join();
+                own.iter().for_each(|buffer| Host::check(buffer, 1));
+            })
+            .join();
+        }
+        is_done.store(true, std::sync::atomic::Ordering::Relaxed);
+    });
+    inherited.iter().flatten().for_each(check);
+}
