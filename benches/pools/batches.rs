@@ -14,7 +14,7 @@ const LARGEST: usize = 64 * MIB;
 /// The consumer keeps this many, as a prefetch queue does. One more is being filled, and one is on its way.
 const KEPT: usize = 4;
 const IN_FLIGHT: usize = KEPT + 2;
-const BATCHES: usize = 400;
+const BATCHES: usize = 1000;
 /// Every rival has all its pages by then, so the ring's allocation is not timed.
 const WARM_UP: usize = 40;
 
@@ -27,6 +27,7 @@ fn resident() -> usize {
 /// `make` gives a buffer of at least that length. Returns milliseconds for a batch, and the memory.
 fn pipeline<B: DerefMut<Target = [u8]> + Send>(
     base: usize,
+    batches: usize,
     mut make: impl FnMut(usize) -> B,
     mut retire: impl FnMut(B) + Send,
 ) -> (f64, String) {
@@ -44,7 +45,7 @@ fn pipeline<B: DerefMut<Target = [u8]> + Send>(
                 }
             }
         });
-        for number in 0..WARM_UP + BATCHES {
+        for number in 0..WARM_UP + batches {
             if number == WARM_UP {
                 started = Instant::now();
             }
@@ -59,12 +60,12 @@ fn pipeline<B: DerefMut<Target = [u8]> + Send>(
         started.elapsed().as_secs_f64()
     });
     let ratio = peak as f64 / peak_live as f64;
-    (seconds * 1e3 / BATCHES as f64, format!("peak {} MiB, {ratio:.2} x the live {}", peak / MIB, peak_live / MIB))
+    (seconds * 1e3 / batches as f64, format!("peak {} MiB, {ratio:.2} x the live {}", peak / MIB, peak_live / MIB))
 }
 
 fn pooled(pool: Result<Pool, millpond::Error>) -> (f64, String) {
     let pool = pool.expect("a pool");
-    let (time, memory) = pipeline(resident(), |len| pool.take(len).expect("a buffer"), drop);
+    let (time, memory) = pipeline(resident(), BATCHES, |len| pool.take(len).expect("a buffer"), drop);
     (time, format!("{memory}, {} misses", pool.stats().misses))
 }
 
@@ -75,7 +76,7 @@ fn ring<B: DerefMut<Target = [u8]> + Send>(make: fn(usize) -> B) -> (f64, String
         buffer.fill(1);
         sender.send(buffer).expect("the ring");
     }
-    pipeline(base, |_| free.recv().expect("the ring"), move |buffer| _ = sender.send(buffer))
+    pipeline(base, BATCHES, |_| free.recv().expect("the ring"), move |buffer| _ = sender.send(buffer))
 }
 
 /// A memfd of its own, and its mapping.
@@ -127,7 +128,7 @@ pub fn host(rounds: usize) {
             ("millpond", &|| pooled(Pool::builder().host())),
             ("millpond, tight budget", &|| pooled(Pool::builder().budget(TIGHT).host())),
             ("ring of Vec", &|| ring(zeroed)),
-            ("Vec for each batch", &|| pipeline(resident(), zeroed, drop)),
+            ("Vec for each batch", &|| pipeline(resident(), BATCHES / 10, zeroed, drop)),
         ],
     );
 }
@@ -149,7 +150,7 @@ pub fn shared(rounds: usize) {
             ("millpond, as a worker", &as_worker),
             ("ring of memfds", &|| ring(Segment::new)),
             ("ring of Vec", &|| ring(|len| vec![0u8; len])),
-            ("memfd for each batch", &|| pipeline(resident(), Segment::new, drop)),
+            ("memfd for each batch", &|| pipeline(resident(), BATCHES / 10, Segment::new, drop)),
         ],
     );
 }

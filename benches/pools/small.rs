@@ -26,9 +26,15 @@ fn cycle<B: Send>(is_across: bool, take: impl Fn() -> B) -> (f64, String) {
     }
     let (sender, receiver) = mpsc::sync_channel::<[B; BUNDLE]>(BUNDLES_IN_FLIGHT);
     std::thread::scope(|scope| {
-        scope.spawn(|| receiver.into_iter().for_each(drop));
-        let (time, remark) =
-            time_each(CALLS / BUNDLE, move |_| sender.send([(); _].map(|()| take())).expect("a thread"));
+        // Both sides spin, or the time would be that of waking a thread.
+        scope.spawn(move || while !matches!(receiver.try_recv(), Err(mpsc::TryRecvError::Disconnected)) {});
+        let send = move |_| {
+            let mut bundle = [(); _].map(|()| take());
+            while let Err(mpsc::TrySendError::Full(refused)) = sender.try_send(bundle) {
+                bundle = refused;
+            }
+        };
+        let (time, remark) = time_each(CALLS / BUNDLE, send);
         (time / BUNDLE as f64, remark)
     })
 }

@@ -2,7 +2,7 @@
 
 use crate::error::{Error, ErrorKind};
 use crate::os::{Generation, process};
-use crate::sync::plain::{AtomicBool, AtomicUsize};
+use crate::sync::plain::{AtomicBool, AtomicU32, AtomicUsize};
 use core::ffi::{CStr, c_void};
 use core::sync::atomic::Ordering::SeqCst;
 use core::time::Duration;
@@ -21,10 +21,11 @@ pub(super) type StreamGetId = unsafe extern "C" fn(sys::CUstream, *mut u64) -> s
 
 pub(super) struct Driver {
     pub(super) stream_get_id: StreamGetId,
-    generation: Generation,
 }
 
 static DRIVER: OnceLock<Result<Driver, Error>> = OnceLock::new();
+/// The generation that began to load it. A child that was forked meanwhile would wait for the end of that for ever.
+static LOADER: AtomicU32 = AtomicU32::new(u32::MAX);
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 static CALLS: AtomicUsize = AtomicUsize::new(0);
 
@@ -51,12 +52,12 @@ fn load() -> Result<Driver, Error> {
     process::at_exit(at_exit);
     // SAFETY: this is the function's signature.
     let stream_get_id = unsafe { core::mem::transmute::<*mut c_void, StreamGetId>(function.as_ptr()) };
-    Ok(Driver { stream_get_id, generation: Generation::current() })
+    Ok(Driver { stream_get_id })
 }
 
 extern "C" fn at_exit() {
     IS_EXITING.store(true, SeqCst);
-    let is_own = matches!(DRIVER.get(), Some(Ok(driver)) if driver.generation.is_current());
+    let is_own = Generation(LOADER.load(SeqCst)).is_current();
     for _ in (0..EXIT_WAIT_MS).take_while(|_| is_own && CALLS.load(SeqCst) > 0) {
         std::thread::sleep(Duration::from_millis(1));
     }
@@ -67,10 +68,13 @@ pub(super) struct Permit(pub(super) &'static Driver);
 
 impl Permit {
     pub(super) fn new() -> Result<Self, Error> {
-        let driver = DRIVER.get_or_init(load).as_ref().map_err(Error::clone)?;
-        if !driver.generation.is_current() {
+        if DRIVER.get().is_none() {
+            LOADER.fetch_min(Generation::current().0, SeqCst);
+        }
+        if !Generation(LOADER.load(SeqCst)).is_current() && !matches!(DRIVER.get(), Some(Err(_))) {
             return Err(Error::invalid("CUDA cannot be used in a child that was forked after it was loaded"));
         }
+        let driver = DRIVER.get_or_init(load).as_ref().map_err(Error::clone)?;
         CALLS.fetch_add(1, SeqCst);
         let permit = Self(driver);
         if IS_EXITING.load(SeqCst) {

@@ -25,7 +25,11 @@ impl Fence {
     pub(crate) fn is_capturing(_: &Scope, stream: &CudaStream) -> bool {
         // SAFETY: rule 1 (in scope), and the stream is alive.
         let status = unsafe { stream::is_capturing(stream.cu_stream()) };
-        status.is_ok_and(|status| status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+        match status {
+            Ok(status) => status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE,
+            // The default stream, while one that waits for it is being captured.
+            Err(error) => error.0 == sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
+        }
     }
 
     /// Moves it to the end of the work that `stream` has now. The scope is that of the stream's context.

@@ -14,7 +14,7 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 
 /// Tells a process from the ones that it was forked from.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Generation(u32);
+pub(crate) struct Generation(pub(crate) u32);
 
 impl Generation {
     #[inline]

@@ -17,13 +17,21 @@ pub(crate) fn lengthen(file: &Descriptor, len: usize) -> Result<(), Errno> {
     restarting(|| unsafe { libc::ftruncate(file.number, len as libc::off_t) } as isize).map(drop)
 }
 
-/// Maps the part of the file at `offsets`.
+/// Maps the part of the file at `offsets`, at a multiple of a huge page.
 pub(crate) fn map(file: &Descriptor, offsets: Span) -> Result<Span, Errno> {
     let (len, offset) = (offsets.len(), offsets.start as libc::off_t);
     let access = libc::PROT_READ | libc::PROT_WRITE;
-    // SAFETY: without `MAP_FIXED` nothing is replaced.
-    let map = || unsafe { libc::mmap(core::ptr::null_mut(), len, access, libc::MAP_SHARED, file.number, offset) };
-    Ok(Span::at(checked(|| map() as isize)?, len))
+    let map = |span: Span, flags, offset| {
+        // SAFETY: with `MAP_FIXED` it replaces only our own mapping, which nobody has seen.
+        let map =
+            || unsafe { libc::mmap(span.as_ptr(), span.len(), access, libc::MAP_SHARED | flags, file.number, offset) };
+        checked(|| map() as isize).map(|start| Span::at(start, span.len()))
+    };
+    let padded = map(Span::at(0, len + memory::HUGE_PAGE), 0, 0)?;
+    let aligned = Span::at(padded.start.next_multiple_of(memory::HUGE_PAGE), len);
+    // SAFETY: nobody has seen the padding. After a failure the rest may not be ours, and is left alone.
+    padded.around(aligned).into_iter().for_each(|padding| _ = unsafe { memory::unmap(padding) });
+    map(aligned, libc::MAP_FIXED, offset)
 }
 
 /// Sets pages aside, so that a shortage is an error here and not a `SIGBUS` later.

@@ -87,6 +87,13 @@ pub(crate) fn populate_shared(span: Span) {
     unsafe { advise(span, libc::MADV_POPULATE_READ) };
 }
 
+/// Puts a huge page under a chunk that has at least one page, whatever the system's default. Needs Linux 6.1.
+pub(crate) fn collapse(chunk: Span) -> bool {
+    const MADV_COLLAPSE: c_int = 25;
+    // SAFETY: this advice leaves contents alone.
+    unsafe { advise(chunk, MADV_COLLAPSE) }
+}
+
 /// Leaves the span out of forked children.
 #[cfg(feature = "cuda")]
 pub(crate) fn keep_from_children(span: Span) {

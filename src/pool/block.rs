@@ -5,6 +5,7 @@ use super::remote::{Lease, Token, Worker};
 use crate::error::Error;
 use crate::os::Span;
 use core::mem::ManuallyDrop;
+use core::ptr::NonNull;
 use std::sync::Arc;
 
 #[derive(Clone)]
@@ -15,16 +16,30 @@ pub(super) enum Supplier {
 
 /// A block that a forked child has inherited stays its parent's: the child's copy never goes back.
 pub struct Block {
-    pub(super) span: Span,
-    /// From `Arc::as_ptr`, but not counted: rule 2 (the engine outlives its blocks). Null with a lease.
-    engine: *const Engine,
-    lease: Option<Box<Lease>>,
+    start: usize,
+    /// Not the end: the class of a dropped block would then have to wait for the load of its address.
+    size: usize,
+    /// An engine, from `Arc::as_ptr` but not counted: rule 2 (the engine outlives its blocks). Or a boxed lease, with
+    /// the bit [`LEASED`] set. As one word with no destructor of its own, it lets a buffer stay in registers.
+    home: NonNull<Engine>,
 }
 
-// SAFETY: the pointer stands for a shared reference to an engine, which any thread may use.
-unsafe impl Send for Block where Engine: Sync {}
+const LEASED: usize = 1;
+
+// SAFETY: the pointer stands for a shared reference to an engine or for a box, which any thread may use.
+unsafe impl Send for Block
+where
+    Engine: Sync,
+    Lease: Send,
+{
+}
 // SAFETY: as above.
-unsafe impl Sync for Block where Engine: Sync {}
+unsafe impl Sync for Block
+where
+    Engine: Sync,
+    Lease: Sync,
+{
+}
 
 impl Supplier {
     /// The block that `token` names, and the length of its buffer.
@@ -34,7 +49,7 @@ impl Supplier {
             Self::Local(engine) => unsafe { Block::local(engine, token.redeem(engine)?) },
             Self::Remote(worker) => Block::leased(worker.receive(token)?),
         };
-        let len = token.buffer_len().min(block.span.len());
+        let len = token.buffer_len().min(block.span().len());
         Ok((block, len))
     }
 }
@@ -44,28 +59,56 @@ impl Block {
     /// `engine` has handed out `span`, and the caller gives it to the block.
     #[inline(always)]
     pub(super) unsafe fn local(engine: &Arc<Engine>, span: Span) -> Self {
-        Self { span, engine: Arc::as_ptr(engine), lease: None }
+        // SAFETY: an `Arc` is never null.
+        let home = unsafe { NonNull::new_unchecked(Arc::as_ptr(engine).cast_mut()) };
+        Self { start: span.start, size: span.len(), home }
     }
 
     pub(super) fn leased((span, lease): (Span, Lease)) -> Self {
-        Self { span, engine: core::ptr::null(), lease: Some(Box::new(lease)) }
+        Self {
+            start: span.start,
+            size: span.len(),
+            home: NonNull::from(Box::leak(Box::new(lease))).map_addr(|address| address | LEASED).cast(),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn span(&self) -> Span {
+        Span::at(self.start, self.size)
+    }
+
+    #[inline(always)]
+    fn lease(&self) -> Option<*mut Lease> {
+        let home = self.home.as_ptr();
+        (home.addr() & LEASED != 0).then(|| home.map_addr(|address| address & !LEASED).cast())
+    }
+
+    /// Gives nothing back to an engine: that is left to the caller.
+    fn into_parts(self) -> (Span, Option<Box<Lease>>) {
+        let block = ManuallyDrop::new(self);
+        // SAFETY: the box was the block's, and the block is gone.
+        (block.span(), block.lease().map(|lease| unsafe { Box::from_raw(lease) }))
     }
 
     /// Its engine, if that is in this process.
     #[inline(always)]
     fn engine(&self) -> Option<&Engine> {
+        if self.lease().is_some() {
+            return None;
+        }
         // SAFETY: rule 2 (the engine outlives its blocks).
-        unsafe { self.engine.as_ref() }.filter(|engine| engine.generation.is_current())
+        Some(unsafe { self.home.as_ref() }).filter(|engine| engine.generation.is_current())
     }
 
     /// The same, for calls that may outlast the block.
     fn counted_engine(&self) -> Option<Arc<Engine>> {
         // SAFETY: rule 2 (the engine outlives its blocks), and the borrowed count is never given up.
-        self.engine().map(|_| Arc::clone(&ManuallyDrop::new(unsafe { Arc::from_raw(self.engine) })))
+        self.engine().map(|_| Arc::clone(&ManuallyDrop::new(unsafe { Arc::from_raw(self.home.as_ptr()) })))
     }
 
     pub(super) fn supplier(&self) -> Result<Supplier, Error> {
-        let lease = self.lease.as_ref().filter(|lease| lease.worker.generation.is_current());
+        // SAFETY: the box is the block's.
+        let lease = self.lease().map(|lease| unsafe { &*lease }).filter(|lease| lease.worker.generation.is_current());
         let supplier =
             self.counted_engine().map(Supplier::Local).or_else(|| Some(Supplier::Remote(lease?.worker.clone())));
         supplier.ok_or_else(|| Error::invalid("the buffer belongs to the process that this one was forked from"))
@@ -75,54 +118,58 @@ impl Block {
     pub(super) fn shorten(&mut self, len: usize) {
         if let Some(engine) = self.engine() {
             // SAFETY: rule 1 (one holder), and the span is replaced.
-            self.span = unsafe { engine.shorten(self.span, len) };
+            self.size = unsafe { engine.shorten(self.span(), len) }.len();
         }
     }
 
     /// Makes it hold `len` bytes, more than it does, if that needs no move.
     pub(super) fn lengthen(&mut self, len: usize) -> bool {
         // SAFETY: rule 1 (one holder), and the span is replaced.
-        let longer = self.engine().and_then(|engine| unsafe { engine.lengthen(self.span, len) });
-        longer.map(|span| self.span = span).is_some()
+        let longer = self.engine().and_then(|engine| unsafe { engine.lengthen(self.span(), len) });
+        longer.map(|span| self.size = span.len()).is_some()
     }
 
-    /// Gives the block back once `work` has finished, without waiting for that unless it is leased.
+    #[cfg(feature = "cuda")]
+    pub(super) fn is_leased(&self) -> bool {
+        self.lease().is_some()
+    }
+
+    /// Gives back a block that is not leased once `work` has finished.
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
-    pub(super) fn drop_after(mut self, mut work: Box<dyn Unfinished>) {
+    pub(super) fn drop_after(self, work: Box<dyn Unfinished>) {
         if let Some(engine) = self.counted_engine() {
-            self.engine = core::ptr::null();
-            // SAFETY: rule 1 (one holder). Without its engine the block gives nothing back again.
-            return unsafe { engine.put_after(self.span, work) };
-        }
-        while self.supplier().is_ok() && !work.has_finished() {
-            std::thread::yield_now();
+            // SAFETY: rule 1 (one holder), and the block is gone.
+            unsafe { engine.put_after(self.into_parts().0, work) };
         }
     }
 
     /// See [`Buffer::send`](super::Buffer::send).
     pub(super) fn send<T, E: From<Error>>(
-        mut self,
+        self,
         len: usize,
         deliver: impl FnOnce(Token) -> Result<T, E>,
     ) -> Result<T, E> {
         let Supplier::Local(engine) = self.supplier()? else {
-            let lease = self.lease.take().expect("a worker's block is leased");
+            let lease = self.into_parts().1.expect("a worker's block is leased");
             return deliver(Token::new(lease.key, len)).inspect(|_| lease.mark_delivered());
         };
-        self.engine = core::ptr::null();
-        // SAFETY: rule 1 (one holder). Without its engine the block gives nothing back again.
-        let parcel = Parcel { key: unsafe { engine.lend(self.span, Holder::Owner) }?, engine: &engine };
+        // SAFETY: rule 1 (one holder), and the block is gone.
+        let parcel = Parcel { key: unsafe { engine.lend(self.into_parts().0, Holder::Owner) }?, engine: &engine };
         let delivered = deliver(Token::new(parcel.key, len))?;
         engine.leases()?.lock().mark_delivered(parcel.key, Holder::Owner);
         Ok(delivered)
     }
 
+    /// # Safety
+    /// The arguments are those of a block that is going.
     #[cold]
     #[inline(never)]
-    fn drop_slowly(&mut self) {
-        if let Some(engine) = self.counted_engine() {
-            // SAFETY: rule 1 (one holder), and the block is going.
-            unsafe { engine.put(self.span) };
+    unsafe fn drop_slowly(span: Span, home: NonNull<Engine>) {
+        let block = Self { start: span.start, size: span.len(), home };
+        let (engine, (span, _lease)) = (block.counted_engine(), block.into_parts());
+        if let Some(engine) = engine {
+            // SAFETY: rule 1 (one holder), and the block is gone.
+            unsafe { engine.put(span) };
         }
     }
 }
@@ -131,8 +178,10 @@ impl Drop for Block {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: rule 1 (one holder), and the block is going.
-        if self.engine().is_some() && !unsafe { Engine::put_cached(self.engine, self.span) } {
-            self.drop_slowly();
+        unsafe {
+            if self.engine().is_none() || !Engine::put_cached(self.home.as_ptr(), self.span()) {
+                Self::drop_slowly(self.span(), self.home);
+            }
         }
     }
 }

@@ -112,9 +112,12 @@ impl Streams {
     }
 
     #[cold]
+    #[inline(never)]
     pub(super) fn outlast(mut self: Box<Self>, block: Block) {
         self.0.lock().iter().for_each(|each| _ = each.fence());
-        if !self.has_finished() {
+        if block.is_leased() {
+            self.wait_for_all();
+        } else if !self.has_finished() {
             block.drop_after(self);
         }
     }

@@ -36,7 +36,7 @@ impl Frozen {
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
         let bounds: (Bound<usize>, Bound<usize>) = (range.start_bound().cloned(), range.end_bound().cloned());
         let part = &self[bounds];
-        let start = part.as_ptr().addr() - self.whole.block.span.start;
+        let start = part.as_ptr().addr() - self.whole.block.span().start;
         Self { whole: self.whole.clone(), range: start..start + part.len() }
     }
 }

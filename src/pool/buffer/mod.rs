@@ -34,7 +34,7 @@ pub struct Buffer {
 impl Buffer {
     #[inline(always)]
     pub(super) fn new(block: Block, len: usize) -> Self {
-        debug_assert!(len <= block.span.len());
+        debug_assert!(len <= block.span().len());
         Self {
             block: ManuallyDrop::new(block),
             len,
@@ -75,7 +75,7 @@ impl Buffer {
             self.truncate(len);
         }
         self.settle();
-        let held = self.block.span.len();
+        let held = self.block.span().len();
         if len > held && !self.block.lengthen(len) {
             let supplier = self.block.supplier()?;
             let budget = match &supplier {
@@ -134,7 +134,7 @@ impl Buffer {
 
     #[inline(always)]
     fn bytes(&self) -> *mut [u8] {
-        core::ptr::slice_from_raw_parts_mut(self.block.span.as_ptr(), self.len)
+        core::ptr::slice_from_raw_parts_mut(self.block.span().as_ptr(), self.len)
     }
 }
 

@@ -2,44 +2,69 @@
 //!
 //! Rule 4 (own cache): a thread finds only its own caches in its list, and opens one under the engine's lock. An open
 //! cache is listed by that engine. A closed one is empty, so it does not matter which engine it was made for.
+//! `LAST` is an entry of the list, or none.
 
 use super::Engine;
 use super::state::State;
 use crate::os::Span;
 use crate::pool::stock::{Stock, classes};
 use crate::sync::{Biased, per_thread};
-use core::cell::RefCell;
+use core::cell::{Cell, RefCell};
+use core::ptr::null;
 use std::sync::Arc;
 
 /// The most that one cache holds, and the most blocks of one class.
-const MAX_BYTES: usize = 1 << 20;
+const MAX_BYTES: usize = 2 << 20;
 const MAX_BLOCKS: usize = if cfg!(all(test, loom)) { 2 } else { 128 };
 /// With more open caches than this, those of threads that have ended do not wait for the next tick.
 const CROWD: usize = 16;
 
 pub(super) type Cache = Biased<Bins>;
 
+/// The counters lie apart. Side by side they are updated as one vector, whose load stalls on the last push's store.
+#[repr(C)]
 pub(super) struct Bins {
+    hits: u64,
     /// None grows on the fast path.
     stacks: [Vec<usize>; classes::COUNT],
     bytes: usize,
-    hits: u64,
+    /// A bit for each class that has had a slow path since the cache was opened. The others have no room.
+    classes: u128,
+}
+
+struct List(RefCell<Vec<(*const Engine, Arc<Cache>)>>);
+
+const NONE: (*const Engine, *const Cache) = (null(), null());
+
+per_thread! {
+    static CACHES: List = List(RefCell::new(Vec::new()));
 }
 
 per_thread! {
-    static CACHES: RefCell<Vec<(*const Engine, Arc<Cache>)>> = RefCell::new(Vec::new());
+    static LAST: Cell<(*const Engine, *const Cache)> = Cell::new(NONE);
+}
+
+impl Drop for List {
+    fn drop(&mut self) {
+        let _ = LAST.try_with(|last| last.set(NONE));
+    }
+}
+
+/// Makes the cache for `engine` the last one used, if this thread has one.
+#[cold]
+fn switch_to(engine: *const Engine) -> Option<*const Cache> {
+    let find = |caches: &List| {
+        caches.0.try_borrow().ok()?.iter().find(|(owner, _)| *owner == engine).map(|(_, cache)| Arc::as_ptr(cache))
+    };
+    CACHES.try_with(find).ok()?.inspect(|&cache| LAST.with(|last| last.set((engine, cache))))
 }
 
 #[inline(always)]
 fn visit<T>(engine: *const Engine, work: impl FnOnce(&mut Bins) -> Option<T>) -> Option<T> {
-    let visit = |caches: &RefCell<Vec<(*const Engine, Arc<Cache>)>>| {
-        // SAFETY: the list changes only in `own`, which `work` does not call.
-        let caches = unsafe { caches.try_borrow_unguarded() }.ok()?;
-        let (_, cache) = caches.iter().find(|(owner, _)| *owner == engine)?;
-        // SAFETY: rule 4 (own cache), and `work` is one of the two below.
-        unsafe { cache.visit(work) }
-    };
-    CACHES.try_with(visit).ok()?
+    let (owner, cache) = LAST.try_with(Cell::get).ok()?;
+    let cache = if owner == engine { cache } else { switch_to(engine)? };
+    // SAFETY: rule 4 (own cache), and `work` is one of the two below.
+    unsafe { (*cache).visit(work) }
 }
 
 #[inline(always)]
@@ -59,13 +84,14 @@ pub(super) fn push(engine: *const Engine, class: usize, block: Span) -> bool {
 
 /// This thread's cache for `engine`, unless the thread is ending.
 pub(super) fn own(engine: *const Engine) -> Option<Arc<Cache>> {
-    let find = |caches: &RefCell<Vec<(*const Engine, Arc<Cache>)>>| {
-        let mut caches = caches.try_borrow_mut().ok()?;
+    let find = |caches: &List| {
+        let mut caches = caches.0.try_borrow_mut().ok()?;
         if let Some((_, cache)) = caches.iter().find(|(owner, _)| *owner == engine) {
             return Some(cache.clone());
         }
+        LAST.with(|last| last.set(NONE));
         caches.retain(|(_, cache)| cache.is_open());
-        let cache = Arc::new(Biased::new(Bins { stacks: [const { Vec::new() }; _], bytes: 0, hits: 0 }));
+        let cache = Arc::new(Biased::new(Bins::new()));
         caches.push((engine, cache.clone()));
         Some(cache)
     };
@@ -73,6 +99,10 @@ pub(super) fn own(engine: *const Engine) -> Option<Arc<Cache>> {
 }
 
 impl Bins {
+    fn new() -> Self {
+        Self { hits: 0, stacks: [const { Vec::new() }; _], bytes: 0, classes: 0 }
+    }
+
     #[inline(always)]
     fn push(&mut self, class: usize, block: Span) -> bool {
         let Some(stack) = self.stacks.get_mut(class) else { return false };
@@ -84,24 +114,30 @@ impl Bins {
         has_room
     }
 
-    /// Readies a class's stack, and returns how many blocks move to or from the store at a time.
-    fn batch(&mut self, class: usize) -> usize {
-        let capacity = (MAX_BYTES / classes::size_of(class)).min(MAX_BLOCKS);
+    /// Readies a class's stack.
+    fn adopt(&mut self, class: usize) {
+        self.classes |= 1 << class;
         let stack = &mut self.stacks[class];
-        stack.reserve_exact(capacity.saturating_sub(stack.len()));
-        capacity / 2
+        stack.reserve_exact((MAX_BYTES / classes::size_of(class)).min(MAX_BLOCKS).saturating_sub(stack.len()));
     }
 
-    /// Moves up to `count` of a class's oldest blocks to the store, and returns how many.
-    fn unload(&mut self, class: usize, count: usize, stock: &mut Stock) -> usize {
-        let count = count.min(self.stacks[class].len());
-        self.stacks[class].drain(..count).for_each(|start| stock.store(class, start));
-        self.bytes -= count * classes::size_of(class);
-        count
+    /// How many blocks a class has after a trade with the store: half of its share of the cache.
+    fn target(&self, class: usize) -> usize {
+        (MAX_BYTES / self.classes.count_ones() as usize / classes::size_of(class)).min(MAX_BLOCKS) / 2
     }
 
-    fn unload_all(&mut self, stock: &mut Stock) -> usize {
-        (0..classes::COUNT).map(|class| self.unload(class, usize::MAX, stock)).sum()
+    /// Moves the oldest blocks to the store until each class has at most what `kept` says. Returns how many went.
+    fn unload(&mut self, stock: &mut Stock, kept: impl Fn(&Self, usize) -> usize) -> usize {
+        let (mut classes, mut total) = (self.classes, 0);
+        while classes != 0 {
+            let class = classes.trailing_zeros() as usize;
+            classes &= classes - 1;
+            let count = self.stacks[class].len().saturating_sub(kept(self, class));
+            self.stacks[class].drain(..count).for_each(|start| stock.store(class, start));
+            self.bytes -= count * classes::size_of(class);
+            total += count;
+        }
+        total
     }
 }
 
@@ -129,7 +165,8 @@ impl State {
             return;
         }
         self.with_own_cache(cache, |state, bins| {
-            for _ in 0..bins.batch(class) {
+            bins.adopt(class);
+            for _ in 0..bins.target(class) {
                 let Some(start) = state.stock.take_stored(class) else { return };
                 if !bins.push(class, Span::at(start, classes::size_of(class))) {
                     return state.stock.store(class, start);
@@ -142,21 +179,17 @@ impl State {
     /// Puts `block` in the calling thread's cache, after making room.
     pub(super) fn spill(&mut self, cache: &Arc<Cache>, class: usize, block: Span) {
         self.with_own_cache(cache, |state, bins| {
-            let batch = bins.batch(class);
-            if bins.push(class, block) {
-                return;
+            bins.adopt(class);
+            if !bins.push(class, block) {
+                state.blocks_out -= bins.unload(&mut state.stock, Bins::target);
+                assert!(bins.push(class, block));
             }
-            // Where the class has less than a batch, it is the others that fill the cache.
-            let is_own_fault = bins.stacks[class].len() >= batch;
-            let stock = &mut state.stock;
-            state.blocks_out -= if is_own_fault { bins.unload(class, batch, stock) } else { bins.unload_all(stock) };
-            assert!(bins.push(class, block));
         });
     }
 
     fn take_over(&mut self, bins: &mut Bins) {
-        self.blocks_out -= bins.unload_all(&mut self.stock);
-        self.hits += core::mem::take(&mut bins.hits);
+        self.blocks_out -= bins.unload(&mut self.stock, |_, _| 0);
+        self.hits += core::mem::replace(bins, Bins::new()).hits;
     }
 
     fn drop_orphans(&mut self) {

@@ -41,7 +41,8 @@ struct Bytes {
 impl Bytes {
     fn slice(&self) -> &CudaSlice<u8> {
         self.slice.get_or_init(|| {
-            let start = self.block.as_ref().map_or(0, |block| block.span.start as CUdeviceptr);
+            let _scope = self.lane.enter();
+            let start = self.block.as_ref().map_or(0, |block| block.span().start as CUdeviceptr);
             // SAFETY: rule 1 (one holder), and the slice is never dropped.
             let mut slice = ManuallyDrop::new(unsafe { self.lane.stream.upgrade_device_ptr(start, self.len) });
             // Taking the buffer counts as a write on its own stream, which others wait for.

@@ -56,8 +56,8 @@ impl Lane {
 
     /// Frees `block` in the stream's order.
     fn retire(self: &Arc<Self>, scope: &Scope, block: Block) {
-        if !self.fence(scope, block.span) {
-            let span = block.span;
+        if !self.fence(scope, block.span()) {
+            let span = block.span();
             block.drop_after(Box::new(Captured { lane: self.clone(), span }));
         }
     }
@@ -106,7 +106,7 @@ impl Sealed<DeviceBuffer> for Device {
 
     fn __wrap(&self, block: Block, len: usize) -> Result<DeviceBuffer, Error> {
         let (lane, scope) = (&self.0, self.0.enter()?);
-        lane.fences.lift(block.span, |fence, stream_id| {
+        lane.fences.lift(block.span(), |fence, stream_id| {
             if stream_id != lane.stream_id && Fence::hold_up(&scope, &lane.stream, &fence.0).is_err() {
                 fence.wait();
             }

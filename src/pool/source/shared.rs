@@ -1,8 +1,9 @@
 //! The pages of one memfd, of which each process maps each region once.
 
-use super::{Refusal, Source, Style, Traits};
+use super::{CHUNK, Refusal, Source, Style, Traits};
 use crate::error::Error;
 use crate::os::{Descriptor, Span, memfd, memory};
+use crate::settings;
 use crate::sync::Lock;
 use std::sync::Arc;
 
@@ -45,7 +46,7 @@ impl SharedFile {
         let index = mappings.iter().position(|mapping| mapping.region == region).unwrap_or(mappings.len());
         if index == mappings.len() {
             let addresses = memfd::map(&self.descriptor, region).map_err(Error::system("map shared memory"))?;
-            memory::advise_huge(addresses, false);
+
             mappings.push(Mapping { region, addresses, visited_to: 0 });
         }
         let Mapping { addresses, visited_to, .. } = &mut mappings[index];
@@ -70,12 +71,22 @@ impl Drop for SharedFile {
 pub(in crate::pool) struct SharedSource {
     pub(in crate::pool) file: Arc<SharedFile>,
     file_len: usize,
+    has_huge_pages: bool,
 }
 
 impl SharedSource {
     pub(in crate::pool) fn new() -> Result<Self, Error> {
         let descriptor = memfd::create().map_err(Error::system("make shared memory"))?;
-        Ok(Self { file: Arc::new(SharedFile::new(descriptor)), file_len: 0 })
+        let has_huge_pages = settings::huge_pages() && memory::has_huge_pages();
+        Ok(Self { file: Arc::new(SharedFile::new(descriptor)), file_len: 0, has_huge_pages })
+    }
+
+    /// Most systems give a memfd no huge page unless it is asked for like this. They cost far less to make, to fill
+    /// and to map in another process.
+    fn try_huge_pages(&self, chunks: Span) {
+        let first_page = |chunk| Span::at(self.file.locate(chunk).span.start, memory::page_size());
+        let make = |chunk| memfd::allocate(&self.file.descriptor, first_page(chunk)).is_ok() && memory::collapse(chunk);
+        let _ = self.has_huge_pages && chunks.pieces(CHUNK).all(make);
     }
 }
 
@@ -98,6 +109,7 @@ impl Source for SharedSource {
     }
 
     unsafe fn commit(&mut self, span: Span, _: &[Span]) -> Result<(), Refusal> {
+        self.try_huge_pages(span.inner(CHUNK));
         if let Err(errno) = memfd::allocate(&self.file.descriptor, self.file.locate(span).span) {
             // SAFETY: the caller's promise.
             unsafe { self.release(span) };

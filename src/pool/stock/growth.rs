@@ -1,7 +1,7 @@
 //! Plans for a block that no idle extent holds: which pages are added, and which are traded for them.
 
 use super::Pages;
-use super::pages::MIN_SEGMENT;
+
 use crate::os::Span;
 use crate::pool::source::Style;
 use crate::space::{Extent, GRANULE, Shape, State};
@@ -16,7 +16,6 @@ const TRADE_PER_MIB: Duration = Duration::from_micros(500);
 const BEFORE_EXCESS: Duration = Duration::from_secs(1);
 
 /// Spans that are out of the extents while the source works on them.
-#[derive(Default)]
 pub(in crate::pool) struct Growth {
     /// The new block, which already counts as held.
     pub(in crate::pool) span: Span,
@@ -25,10 +24,10 @@ pub(in crate::pool) struct Growth {
     /// To be committed, in order, each with its donors.
     pub(in crate::pool) fresh: Vec<(Span, Vec<Span>)>,
     /// The parts of the block that were idle.
-    reused: Vec<Span>,
+    pub(super) reused: Vec<Span>,
 }
 
-fn total(spans: &[Span]) -> usize {
+pub(super) fn total(spans: &[Span]) -> usize {
     spans.iter().map(|span| span.len()).sum()
 }
 
@@ -44,13 +43,8 @@ impl Pages {
         }
     }
 
-    fn idle_segments(&self) -> impl Iterator<Item = Extent> {
-        let extents = self.segments.keys().filter_map(|&start| self.extents.starting_at(start));
-        extents.filter(|extent| self.is_segment(extent.span))
-    }
-
     /// The committed bytes beyond which idle pages are traded for new ones.
-    fn ceiling(&self) -> usize {
+    pub(super) fn ceiling(&self) -> usize {
         (self.peak_in_use + self.peak_in_use / 100 * self.traits.slack_percent + self.traits.slack_bytes)
             .min(self.limit)
     }
@@ -76,7 +70,7 @@ impl Pages {
         self.hold(span);
         self.peak_in_use = self.peak_in_use.max(self.in_use);
         let (page, chunk) = (self.traits.page, self.traits.chunk());
-        let wants_chunks = self.traits.style == Style::Movable && (span.len() >= chunk || self.held >= CHUNKS_FROM);
+        let wants_chunks = span.len() >= chunk || self.held >= CHUNKS_FROM;
         let step = if wants_chunks { chunk } else { SMALL_STEP.max(page) };
         let step = if self.has_room_for(2 * step) { step } else { page };
         let mut fresh: Vec<_> = pieces.spans(State::Released).map(|piece| (self.widen(piece, step), vec![])).collect();
@@ -110,7 +104,7 @@ impl Pages {
     }
 
     /// Takes out idle `unit`s, `at_most` bytes of them, until no more than `target` bytes stay committed.
-    fn trade_down_to(&mut self, target: usize, at_most: usize, unit: usize) -> Vec<Span> {
+    pub(super) fn trade_down_to(&mut self, target: usize, at_most: usize, unit: usize) -> Vec<Span> {
         let mut wanted = self.committed.saturating_sub(target).next_multiple_of(unit).min(at_most);
         // Short extents go first: no block is likely to fit them.
         let extents = self.extents.bins_from(State::Idle, unit).flatten();
@@ -127,30 +121,6 @@ impl Pages {
         let spans: Vec<_> = chosen.into_iter().map(|(_, span)| span).collect();
         self.committed -= total(&spans);
         spans
-    }
-
-    fn plan_segment(&mut self, len: usize) -> Option<Growth> {
-        let (page, least) = (self.traits.page, self.cost(len));
-        let held = self.held + least;
-        self.peak_in_use = self.peak_in_use.max(self.in_use + len);
-        // A longer segment packs better. So the idle ones that are traded come back as one, which also takes
-        // what the budget is known to have to spare.
-        let spare = self.limit.saturating_sub(held + self.promised);
-        let longest = (least + spare.min(self.ceiling())).max(least).min(4 * least.max(MIN_SEGMENT));
-        let (released, room) = self
-            .extents
-            .find_released(Shape::new(longest / page * page + page, 1))
-            .or_else(|| self.extents.find_released(Shape::new(least + page, 1)))?;
-        let victims = self.trade_down_to(self.ceiling().saturating_sub(least), usize::MAX, page);
-        let below_ceiling = self.ceiling().saturating_sub(self.committed + self.promised);
-        let wanted = total(&victims).max(MIN_SEGMENT).min(below_ceiling) / page * page;
-        let segment = Span::at(room.start, wanted.clamp(least, room.len() - page));
-        self.cut_out(released, Span::at(segment.start, segment.len() + page));
-        self.segments.insert(segment.start, segment.len());
-        self.committed += segment.len();
-        let span = Span::at(segment.start, len);
-        self.hold(span);
-        Some(Growth { span, victims, fresh: vec![(segment, Vec::new())], reused: Vec::new() })
     }
 
     /// Takes back the spans of a plan that was carried out, apart from the block.

@@ -5,6 +5,7 @@ mod growth;
 mod index;
 mod pages;
 mod regions;
+mod segments;
 mod slabs;
 mod sweep;
 
@@ -17,8 +18,9 @@ use crate::os::Span;
 use crate::space::GRANULE;
 use slabs::Slabs;
 
-/// The most that waits in the store.
-const STORE_BYTES: usize = 2 << 20;
+/// The most blocks of one class that wait in the store. It is emptied under the lock, before the pool grows,
+/// unless it is a small share of the pool.
+const STORE_BLOCKS: usize = 1024;
 
 pub(super) struct Stock {
     pub(super) pages: Pages,
@@ -37,7 +39,9 @@ impl Stock {
     pub(super) fn take_warm(&mut self, size: usize) -> Option<Span> {
         let stored = classes::class_of(size).and_then(|class| self.take_stored(class));
         let found = stored.or_else(|| self.slabs.take(size)).map(|start| Span::at(start, size));
-        found.or_else(|| self.pages.take_warm(size.max(GRANULE)).map(|span| self.cut(span, size)))
+        let found = found.or_else(|| self.pages.take_warm(size.max(GRANULE)).map(|span| self.cut(span, size)));
+        let is_worth_emptying = self.stored > self.pages.in_use / 32;
+        found.or_else(|| (is_worth_emptying && self.empty_store()).then(|| self.take_warm(size))?)
     }
 
     /// The block of `size` bytes for which `span` was taken from the pages.
@@ -58,7 +62,7 @@ impl Stock {
     /// Takes back a block that is likely to be wanted again at this size.
     pub(super) fn store(&mut self, class: usize, start: usize) {
         let size = classes::size_of(class);
-        if self.stored + size > STORE_BYTES {
+        if self.store[class].len() == STORE_BLOCKS {
             return self.put(Span::at(start, size));
         }
         self.store[class].push(start);

@@ -10,9 +10,6 @@ use crate::os::Span;
 use crate::pool::source::{Style, Traits};
 use crate::space::{Extent, Extents, Id, Pieces, Shape, State};
 
-/// Segments are at least this long, where the budget allows, since each costs a call into the driver.
-pub(super) const MIN_SEGMENT: usize = 2 << 20;
-
 pub(in crate::pool) struct Pages {
     pub(super) traits: Traits,
     pub(super) extents: Extents<ByAddress<Id>>,
@@ -61,26 +58,20 @@ impl Pages {
         self.held + self.promised + bytes <= self.limit
     }
 
-    /// Takes `len` bytes, whole granules, from idle pages.
+    /// Takes `len` bytes, whole granules, from idle pages, if the budget allows.
     pub(super) fn take_warm(&mut self, len: usize) -> Option<Span> {
         let (idle, span) = self.extents.find_idle(Shape::new(len, 1))?;
-        // A small survivor would keep all of a large segment from going back.
-        if idle.span.len() > (64 * len).max(MIN_SEGMENT) && self.is_segment(idle.span) {
+        if self.is_too_grand(idle.span, len) {
             return None;
         }
-        self.claim_idle(idle, span).then_some(span)
-    }
-
-    /// Takes `span` from `idle` if the budget allows.
-    pub(super) fn claim_idle(&mut self, idle: Extent, span: Span) -> bool {
         self.hold(span);
         if !self.has_room_for(0) {
             self.let_go(span);
-            return false;
+            return None;
         }
         self.peak_in_use = self.peak_in_use.max(self.in_use);
         self.cut_out(idle, span);
-        true
+        Some(span)
     }
 
     pub(in crate::pool) fn put(&mut self, span: Span) {
@@ -144,10 +135,6 @@ impl Pages {
         }
         require_room(self.extents.reserve(1));
         self.extents.put(span, State::Released);
-    }
-
-    pub(super) fn is_segment(&self, span: Span) -> bool {
-        self.segments.get(&span.start) == Some(&span.len())
     }
 
     /// The part of an idle span that can be released, in whole `unit`s.

@@ -105,7 +105,7 @@ impl Bench {
 
     /// Checks an engine at rest, whose only blocks are `live`.
     fn scan(&self, live: &[Block]) {
-        let mut spans: Vec<_> = live.iter().map(|block| block.span).collect();
+        let mut spans: Vec<_> = live.iter().map(|block| block.span()).collect();
         let usage = self.engine.stats().memory.current;
         let ledger = self.ledger.lock().unwrap();
         assert_eq!(usage.live, spans.iter().map(|span| span.len()).sum());

@@ -51,7 +51,7 @@ fn any_traits() -> impl Strategy<Value = Traits> {
 }
 
 fn held_bytes(live: &[Block], page: usize) -> usize {
-    let pages = live.iter().flat_map(|block| block.span.outer(page).pieces(page)).map(|page| page.start);
+    let pages = live.iter().flat_map(|block| block.span().outer(page).pieces(page)).map(|page| page.start);
     pages.collect::<BTreeSet<_>>().len() * page
 }
 
@@ -64,7 +64,7 @@ fn run(traits: Traits, budget: usize, steps: Vec<Step>) {
         let (held, count) = (held_bytes(&live, traits.page), live.len());
         match step {
             Step::Take(len) => match Request::new(&bench.supplier, len).now().map_err(|error| error.kind()) {
-                Ok(block) => live.extend(Some(block).inspect(|block| assert!(block.span.len() >= len))),
+                Ok(block) => live.extend(Some(block).inspect(|block| assert!(block.span().len() >= len))),
                 Err(ErrorKind::Full) => assert!(held + len.max(1) > budget, "{len} bytes fit beside {held}"),
                 Err(kind) if len > budget => assert_eq!(kind, ErrorKind::OverBudget),
                 Err(kind) => assert!(kind == ErrorKind::OutOfMemory && may_fail),
@@ -73,12 +73,12 @@ fn run(traits: Traits, budget: usize, steps: Vec<Step>) {
             Step::Shorten(which, len) if count > 0 => live[which % count].shorten(len),
             Step::Lengthen(which, more) if count > 0 => {
                 let block = &mut live[which % count];
-                let (old, len) = (block.span, block.span.len() + more + 1);
+                let (old, len) = (block.span(), block.span().len() + more + 1);
                 let is_done = block.lengthen(len);
                 assert!(if is_done {
-                    block.span.start == old.start && block.span.len() >= len
+                    block.span().start == old.start && block.span().len() >= len
                 } else {
-                    block.span == old
+                    block.span() == old
                 });
             }
             Step::Tick => bench.engine.tick(),
@@ -99,7 +99,7 @@ fn run(traits: Traits, budget: usize, steps: Vec<Step>) {
     let ledger = bench.ledger.lock().unwrap();
     if traits.style == Style::Segmented {
         let is_inside = |Span { start, end }| ledger.segments.iter().any(|&(low, high)| low <= start && end <= high);
-        assert!(live.iter().all(|block| is_inside(block.span)));
+        assert!(live.iter().all(|block| is_inside(block.span())));
     } else {
         assert!(ledger.most_pages * traits.page <= limit);
     }

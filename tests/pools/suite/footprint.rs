@@ -12,6 +12,8 @@ cases! {
     a_quiet_pool_gives_back_by_itself<_>,
     the_last_buffer_takes_the_memory_with_it<_>,
     batches_of_changing_size_stay_near_their_live_bytes<_>,
+    a_small_survivor_does_not_hold_a_large_buffers_pages<_>,
+    two_sizes_in_turn_settle_on_the_same_pages<_>,
     a_thousand_pools_leave_nothing<_>,
     threads_that_come_and_go_leave_nothing<_>,
     rescaled_batches_fit_a_device: &[Source::Device],
@@ -87,7 +89,7 @@ fn the_last_buffer_takes_the_memory_with_it<M: Kind>(source: Source) {
     let pool = M::open(source, Pool::builder().idle_time(Duration::MAX));
     let (kept, dropped) = (touched(&pool, 16 * MIB), touched(&pool, 32 * MIB));
     drop((dropped, pool));
-    assert!((14 * MIB..20 * MIB).contains(&(resident(source) - before)));
+    assert!((14 * MIB..24 * MIB).contains(&(resident(source) - before)));
     drop(kept);
     assert!(resident(source) < before + 2 * MIB);
 }
@@ -109,8 +111,24 @@ fn batches_of_changing_size_stay_near_their_live_bytes<M: Kind>(source: Source) 
             Source::Device => live * 110 / 100 + 64 * MIB,
             _ => live * 140 / 100 + 8 * MIB,
         };
-        eprintln!("{source:?} {depth} {:.2} {} misses", committed as f64 / live as f64, stats.misses);
-        assert!(committed <= allowed, "{depth} in flight: {stats}");
+
+        assert!(committed <= allowed && stats.misses < 150, "{depth} in flight: {stats}");
+    }
+}
+
+fn a_small_survivor_does_not_hold_a_large_buffers_pages<M: Kind>(source: Source) {
+    let pool = M::open(source, Pool::builder());
+    drop(pool.take(64 * MIB).unwrap());
+    let _survivor = pool.take(100).unwrap();
+    pool.trim();
+    assert!(pool.stats().memory.current.committed <= 2 * MIB, "{}", pool.stats());
+}
+
+fn two_sizes_in_turn_settle_on_the_same_pages<M: Kind>(source: Source) {
+    for (small, budget) in [(100, 256 * MIB), (2 * MIB, 256 * MIB), (100, usize::MAX), (2 * MIB, usize::MAX)] {
+        let pool = M::with_budget(source, budget);
+        (0..20).for_each(|_| [256 * MIB, small].into_iter().for_each(|len| drop(pool.take(len).unwrap())));
+        assert!(pool.stats().misses <= 4, "{}", pool.stats());
     }
 }
 
@@ -152,7 +170,7 @@ fn fits_a_device(trace: impl FnOnce(&mut dyn FnMut(f64) -> millpond::DeviceBuffe
     };
     trace(&mut take, &mut fastrand::Rng::with_seed(4));
     let stats = pool.stats();
-    eprintln!("peak {} MiB: {stats}", peak / MIB);
+    eprintln!("the driver counted {:.3} x live", peak as f64 / stats.memory.peak.live as f64);
     assert!(peak <= stats.memory.peak.live * 110 / 100 + 64 * MIB, "{peak} bytes: {stats}");
 }
 

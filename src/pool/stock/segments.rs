@@ -1,0 +1,57 @@
+//! Growth for a source that commits and releases in segments, which no block may span.
+//!
+//! Long segments pack better than many short ones. So each miss replaces the idle ones that were too short by one
+//! longer one, and the pool soon has a few that serve every request.
+
+use super::growth::total;
+use super::{Growth, Pages};
+use crate::os::Span;
+use crate::space::{Extent, Shape};
+
+/// Segments are at least this long, where the budget allows, since each costs a call into the driver.
+const MIN_SEGMENT: usize = 2 << 20;
+/// A block begins no segment that is more than this many times as long: a survivor keeps all of it from going back.
+const MAX_RATIO: usize = 16;
+
+impl Pages {
+    pub(super) fn is_segment(&self, span: Span) -> bool {
+        self.segments.get(&span.start) == Some(&span.len())
+    }
+
+    pub(super) fn idle_segments(&self) -> impl Iterator<Item = Extent> {
+        let extents = self.segments.keys().filter_map(|&start| self.extents.starting_at(start));
+        extents.filter(|extent| self.is_segment(extent.span))
+    }
+
+    /// Whether a block of `len` bytes should get a new segment rather than begin the idle extent `idle`.
+    pub(super) fn is_too_grand(&self, idle: Span, len: usize) -> bool {
+        let is_affordable = || self.committed + self.promised + self.cost(len) <= self.ceiling();
+        idle.len() > (4 * MAX_RATIO * len).max(MIN_SEGMENT) && self.is_segment(idle) && is_affordable()
+    }
+
+    pub(super) fn plan_segment(&mut self, len: usize) -> Option<Growth> {
+        let (page, least) = (self.traits.page, self.cost(len));
+        self.peak_in_use = self.peak_in_use.max(self.in_use + len);
+        let longest = self.cost((MAX_RATIO * least).max(MIN_SEGMENT).min(self.ceiling()).max(least));
+        let find = |len| self.extents.find_released(Shape::new(len + page, 1));
+        let (released, room) = find(longest).or_else(|| find(least))?;
+
+        let too_short: Vec<_> = self.idle_segments().filter(|idle| idle.span.len() < least).collect();
+        too_short.iter().for_each(|&idle| _ = self.cut_out(idle, idle.span));
+        let mut victims: Vec<_> = too_short.into_iter().map(|idle| idle.span).collect();
+        self.committed -= total(&victims);
+        victims.extend(self.trade_down_to(self.ceiling().saturating_sub(least), usize::MAX, page));
+
+        let below_ceiling = self.ceiling().saturating_sub(self.committed + self.promised);
+        // The last of the slack is left for small blocks' segments.
+        let roomy = (total(&victims) + 2 * least).min(below_ceiling.saturating_sub(self.traits.slack_bytes));
+        let wanted = roomy.max(MIN_SEGMENT.min(below_ceiling)) / page * page;
+        let segment = Span::at(room.start, wanted.clamp(least, room.len() - page));
+        self.cut_out(released, Span::at(segment.start, segment.len() + page));
+        self.segments.insert(segment.start, segment.len());
+        self.committed += segment.len();
+        let span = Span::at(segment.start, len);
+        self.hold(span);
+        Some(Growth { span, victims, fresh: vec![(segment, Vec::new())], reused: Vec::new() })
+    }
+}
