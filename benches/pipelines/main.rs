@@ -1,6 +1,6 @@
 //! Pipeline-shaped work on millpond and its peers, each run in a process of its own.
 //!
-//! `cargo bench -p millpond-benches --features peers -- [--rounds N] [WORKLOAD]...`
+//! `cargo bench -p millpond-benches --features peers --bench pipelines -- [--rounds N] [WORKLOAD]...`
 
 #[path = "../../examples/loader/measure.rs"]
 mod measure;

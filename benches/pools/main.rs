@@ -14,6 +14,7 @@ enum Part {
     Host,
     Shared,
     Small,
+    Worker,
     Crowded,
     Gpu,
 }
@@ -62,6 +63,7 @@ fn main() {
             Part::Host => batches::host,
             Part::Shared => batches::shared,
             Part::Small => small::take_and_drop,
+            Part::Worker => small::in_a_worker,
             Part::Crowded => small::crowded,
             Part::Gpu => gpu::all,
         };

@@ -62,6 +62,14 @@ pub fn take_and_drop(rounds: usize) {
     }
 }
 
+pub fn in_a_worker(rounds: usize) {
+    let owner = Pool::builder().shared().expect("a pool");
+    let worker = Pool::connect(owner.address().expect("an address")).expect("a worker");
+    let cycle = |pool: &Pool| time_each(20_000, |_| drop(pool.take(1 << 20).expect("a buffer")));
+    let rivals: [crate::Rival; _] = [("in the owner", &|| cycle(&owner)), ("in a worker", &|| cycle(&worker))];
+    compare("take and drop 1 MiB of a shared pool", "ns", rounds, &rivals);
+}
+
 /// Replaces one of the live buffers at a time, in the order of their age.
 fn with_live(count: usize, lens: std::ops::Range<usize>) -> (f64, String) {
     let (pool, mut random) = (Pool::builder().host().expect("a pool"), fastrand::Rng::with_seed(1));

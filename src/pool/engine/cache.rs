@@ -16,6 +16,8 @@ use std::sync::Arc;
 /// The most that one cache holds, and the most blocks of one class.
 const MAX_BYTES: usize = 2 << 20;
 const MAX_BLOCKS: usize = if cfg!(all(test, loom)) { 2 } else { 128 };
+/// A thread that has traded one way this often in a row is a producer or a consumer, and trades its whole share.
+const STREAK: i8 = 8;
 /// With more open caches than this, those of threads that have ended do not wait for the next tick.
 const CROWD: usize = 16;
 
@@ -30,6 +32,8 @@ pub(super) struct Bins {
     bytes: usize,
     /// A bit for each class that has had a slow path since the cache was opened. The others have no room.
     classes: u128,
+    /// Takes from the store in a row if positive, and gives to it if negative.
+    streak: i8,
 }
 
 struct List(RefCell<Vec<(*const Engine, Arc<Cache>)>>);
@@ -100,7 +104,7 @@ pub(super) fn own(engine: *const Engine) -> Option<Arc<Cache>> {
 
 impl Bins {
     fn new() -> Self {
-        Self { hits: 0, stacks: [const { Vec::new() }; _], bytes: 0, classes: 0 }
+        Self { hits: 0, stacks: [const { Vec::new() }; _], bytes: 0, classes: 0, streak: 0 }
     }
 
     #[inline(always)]
@@ -166,7 +170,8 @@ impl State {
         }
         self.with_own_cache(cache, |state, bins| {
             bins.adopt(class);
-            for _ in 0..bins.target(class) {
+            bins.streak = bins.streak.max(0).saturating_add(1);
+            for _ in 0..bins.target(class) * if bins.streak > STREAK { 2 } else { 1 } {
                 let Some(start) = state.stock.take_stored(class) else { return };
                 if !bins.push(class, Span::at(start, classes::size_of(class))) {
                     return state.stock.store(class, start);
@@ -181,7 +186,9 @@ impl State {
         self.with_own_cache(cache, |state, bins| {
             bins.adopt(class);
             if !bins.push(class, block) {
-                state.blocks_out -= bins.unload(&mut state.stock, Bins::target);
+                bins.streak = bins.streak.min(0).saturating_sub(1);
+                let kept = |bins: &Bins, class| if bins.streak < -STREAK { 0 } else { bins.target(class) };
+                state.blocks_out -= bins.unload(&mut state.stock, kept);
                 assert!(bins.push(class, block));
             }
         });

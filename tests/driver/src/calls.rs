@@ -26,7 +26,7 @@ extern "C" fn cuInit(_flags: u32) -> u32 {
     extern "C" fn at_exit() {
         PROCESS.store(u32::MAX, SeqCst);
         // Leaves time for another thread to make a call that it should not.
-        std::thread::sleep(Duration::from_millis(5));
+        std::thread::sleep(Duration::from_millis(30));
     }
     if PROCESS.compare_exchange(0, std::process::id(), SeqCst, SeqCst).is_ok() {
         // SAFETY: the handler is a safe function, and the library is never unloaded.

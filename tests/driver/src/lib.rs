@@ -43,7 +43,11 @@ thread_local! {
 
 /// A panic cannot leave an `extern "C"` function, so each failed assertion aborts the process.
 fn enter(call: impl FnOnce(&mut Driver) -> Status) -> u32 {
-    assert_eq!(PROCESS.load(SeqCst), std::process::id(), "a CUDA call before cuInit, in a forked child or at exit");
+    if PROCESS.load(SeqCst) != std::process::id() {
+        // Not a panic, whose backtrace would lose the race against the exit.
+        eprintln!("a CUDA call before cuInit, in a forked child or at exit");
+        std::process::abort();
+    }
     call(&mut DRIVER.lock().unwrap()).err().unwrap_or(0)
 }
 
