@@ -66,3 +66,28 @@ pub fn all(rounds: usize) {
         ],
     );
 }
+
+/// The pool's own count, which depends on the sizes alone.
+pub fn pinned_footprint(_: usize) {
+    if let Err(error) = Pool::builder().pinned(0) {
+        return println!("\nskipped the pinned footprint: {error}");
+    }
+    println!("\npinned: peak against live bytes, six in flight, over 21 seeds");
+    let even = |share: f64| 1.0 + 63.0 * share;
+    let skewed = |share: f64| 20.0 * 15f64.powf(share);
+    for (name, mib) in [("1 to 64 MiB, evenly", even as fn(f64) -> f64), ("20 to 300 MiB, skewed", skewed)] {
+        let ratio = |seed| {
+            let (pool, mut random) = (Pool::builder().pinned(0).expect("a pool"), fastrand::Rng::with_seed(seed));
+            let mut live = [const { None }; 6];
+            for index in (0..live.len()).cycle().take(600) {
+                live[index] = None;
+                live[index] = Some(pool.take((mib(random.f64()) * MIB as f64) as usize).expect("a buffer"));
+            }
+            let peak = pool.stats().memory.peak;
+            peak.committed as f64 / peak.live as f64
+        };
+        let mut ratios: Vec<_> = (0..21).map(ratio).collect();
+        ratios.sort_by(f64::total_cmp);
+        println!("  {name:24} median {:.2}, worst {:.2}", ratios[10], ratios[20]);
+    }
+}

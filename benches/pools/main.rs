@@ -17,6 +17,7 @@ enum Part {
     Worker,
     Crowded,
     Gpu,
+    PinnedFootprint,
 }
 
 #[derive(Parser)]
@@ -66,6 +67,7 @@ fn main() {
             Part::Worker => small::in_a_worker,
             Part::Crowded => small::crowded,
             Part::Gpu => gpu::all,
+            Part::PinnedFootprint => gpu::pinned_footprint,
         };
         run(rounds.get());
     }

@@ -67,6 +67,7 @@ impl Buffer {
     ///
     /// It grows in place where it can. Otherwise it waits like [`Pool::take`](crate::Pool::take) for a second buffer
     /// and copies itself there, so the budget needs room for both, and threads that all wait here can deadlock.
+    /// If it can be had at once, that buffer has up to half as much again to spare, which `truncate` gives back.
     ///
     /// # Errors
     /// As for `take`, and [`ErrorKind::OverBudget`] if the two can never fit. The buffer is then as it was.
@@ -87,7 +88,9 @@ impl Buffer {
                 let message = format_args!("moving {held} bytes to {len} takes more than the budget of {budget} bytes");
                 return Err(Error::new(ErrorKind::OverBudget, message));
             }
-            let mut longer = Self::new(Request::new(&supplier, len).wait(None)?, len);
+            // Room to spare keeps many small steps from copying it each time.
+            let roomy = Request::new(&supplier, len.max(held + held / 2)).now();
+            let mut longer = Self::new(roomy.or_else(|_| Request::new(&supplier, len).wait(None))?, len);
             longer[..self.len].copy_from_slice(self);
             *self = longer;
         }

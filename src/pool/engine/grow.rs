@@ -1,6 +1,6 @@
 //! Carrying out a plan for a block that needs new pages.
 
-use super::Engine;
+use super::{Engine, dropped};
 use crate::error::{Error, ErrorKind};
 use crate::os::Span;
 use crate::pool::source::{Refusal, Source};
@@ -43,7 +43,7 @@ impl Engine {
     /// After a failure the promise still stands.
     fn try_grow(&self, size: usize) -> Result<Span, Error> {
         let mut source = self.source.lock();
-        let source = source.as_deref_mut().expect("a promise keeps the engine from ending");
+        let source = source.as_deref_mut().ok_or_else(dropped)?;
         let (cost, growth) = loop {
             let mut state = self.state.lock();
             let cost = state.stock.pages.cost(size);

@@ -2,8 +2,8 @@
 //!
 //! Each is known by a random key, which is good for one hand-over.
 
-use super::Engine;
-use crate::error::{Error, ErrorKind};
+use super::{Engine, dropped};
+use crate::error::Error;
 use crate::os::Span;
 use crate::sync::Lock;
 use std::collections::hash_map::{Entry, HashMap};
@@ -85,7 +85,6 @@ impl Engine {
     /// # Safety
     /// The caller gives up `block`, which this engine has handed out.
     pub(in crate::pool) unsafe fn lend(&self, block: Span, holder: Holder) -> Result<u64, Error> {
-        let dropped = || Error::new(ErrorKind::Disconnected, "the shared pool has been dropped");
         let key = self.leases().and_then(|leases| leases.lock().add(block, holder).ok_or_else(dropped));
         key.inspect_err(|_| self.update(|state| state.put(block)))
     }

@@ -25,6 +25,7 @@ use core::time::Duration;
 use leases::Leases;
 use queue::Grant;
 use state::State;
+use std::panic::catch_unwind;
 use std::sync::Arc;
 
 /// Stands for no budget, and keeps sums of sizes far from overflow.
@@ -49,6 +50,10 @@ pub(super) struct Engine {
     has_unfinished: plain::AtomicBool,
     /// Wakes the helper.
     bell: Signal,
+}
+
+fn dropped() -> Error {
+    Error::new(ErrorKind::Disconnected, "the shared pool has been dropped")
 }
 
 impl Engine {
@@ -85,8 +90,9 @@ impl Engine {
         if itself.is_some() {
             self.end();
         }
-        drop(spent);
-        woken.into_iter().for_each(|waker| waker.wake());
+        // One waker's panic must not stop the others, or leave our caller's block half changed.
+        spent.into_iter().for_each(|waker| drop(catch_unwind(|| drop(waker))));
+        woken.into_iter().for_each(|waker| drop(catch_unwind(|| waker.wake())));
         result
     }
 

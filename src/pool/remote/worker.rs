@@ -35,6 +35,8 @@ struct Line {
 struct Calls {
     socket: Socket,
     waiting: BTreeMap<Ticket, Waker>,
+    /// A reply was not read, and would be taken for the next call's. The socket stays open, for the blocks we hold.
+    is_out_of_step: bool,
 }
 
 /// A worker's hold on a block. Dropping it gives the block back.
@@ -49,14 +51,18 @@ fn disconnected() -> Error {
 }
 
 impl Calls {
-    fn call(&self, call: Call) -> Reply {
+    fn call(&mut self, call: Call) -> Reply {
         let failed = |errno| match errno {
             libc::EPIPE | libc::ECONNRESET => disconnected(),
             _ => Error::system("call the pool's owner")(errno),
         };
+        if self.is_out_of_step {
+            return Err(disconnected());
+        }
         self.socket.send(&call.encode(), None).map_err(failed)?;
         let mut room = [0; wire::MAX_MESSAGE];
-        wire::decode_reply(self.socket.receive(&mut room).map_err(failed)?).ok_or_else(disconnected)?
+        let reply = self.socket.receive(&mut room).inspect_err(|_| self.is_out_of_step = true);
+        wire::decode_reply(reply.map_err(failed)?).ok_or_else(disconnected)?
     }
 }
 
@@ -65,7 +71,7 @@ impl Line {
         loop {
             let has_ended = !matches!(self.bell.receive(&mut [0]), Ok([_]));
             let waiting = core::mem::take(&mut self.calls.lock().waiting);
-            waiting.into_values().for_each(Waker::wake);
+            waiting.into_values().for_each(|waker| drop(std::panic::catch_unwind(|| waker.wake())));
             if has_ended {
                 return;
             }
@@ -96,7 +102,10 @@ impl Worker {
         let Some(Ok(budget)) = greeting.strip_prefix(&wire::GREETING).map(TryInto::try_into) else {
             return Err(Error::invalid("the shared pool was made by a release of millpond that this one cannot join"));
         };
-        let line = Arc::new(Line { calls: Lock::new(Calls { socket, waiting: BTreeMap::new() }), bell: Socket(bell) });
+        let line = Arc::new(Line {
+            calls: Lock::new(Calls { socket, waiting: BTreeMap::new(), is_out_of_step: false }),
+            bell: Socket(bell),
+        });
         let (generation, file) = (Generation::current(), SharedFile::new(file));
         Ok(Arc::new(Self { generation, budget: usize::from_ne_bytes(budget), file, line, listener: Lock::new(None) }))
     }
@@ -120,10 +129,15 @@ impl Worker {
     ) -> Result<Option<(Span, Lease)>, Error> {
         let mut calls = self.line.calls.lock();
         let old_waker = calls.waiting.remove(ticket);
-        let reply = calls.call(Call::Take { len, ticket: core::mem::take(ticket), can_wait: waker.is_some() });
-        if let (Ok(&[number]), Some(waker)) = (reply.as_deref(), waker) {
-            *ticket = Ticket(number);
-            calls.waiting.insert(*ticket, waker());
+        let reply = calls.call(Call::Take { len, ticket: *ticket, can_wait: waker.is_some() });
+        match (reply.as_deref(), waker) {
+            (Ok(&[number]), Some(waker)) => {
+                *ticket = Ticket(number);
+                calls.waiting.insert(*ticket, waker());
+            }
+            (Ok(_), _) => *ticket = Ticket::default(),
+            // The owner may not have heard the call, so the ticket is still to be cancelled.
+            (Err(_), _) => {}
         }
         drop((calls, old_waker));
         match &reply?[..] {

@@ -34,7 +34,7 @@ impl<S> PinnedSource<S> {
 
 impl<S: Source> Source for PinnedSource<S> {
     fn traits(&self) -> Traits {
-        Traits { style: Style::Segmented, slack_percent: 25, slack_bytes: 4 << 20, ..self.pages.traits() }
+        Traits { style: Style::Segmented, slack_percent: 15, slack_bytes: 4 << 20, ..self.pages.traits() }
     }
 
     fn reserve(&mut self, len: usize) -> Result<Span, Error> {

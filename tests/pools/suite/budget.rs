@@ -14,6 +14,7 @@ cases! {
     small_requests_do_not_overtake_a_large_one<_>,
     a_cancelled_waiter_loses_nothing<_>,
     a_waiter_that_is_not_polled_holds_up_nobody<_>,
+    a_waker_that_panics_harms_nobody: crate::support::ON_HOST,
     tasks_wait_on_a_single_threaded_runtime<_>,
     fragmentation_is_never_the_reason<_>,
     a_parked_thread_keeps_nothing_from_the_budget<_>,
@@ -104,6 +105,26 @@ fn a_waiter_that_is_not_polled_holds_up_nobody<M: Kind>(source: Source) {
     drop(held);
     let _other = pool.take(4 * MIB).unwrap();
     finish(asleep).unwrap();
+}
+
+fn a_waker_that_panics_harms_nobody(source: Source) {
+    struct Faulty;
+    impl std::task::Wake for Faulty {
+        fn wake(self: std::sync::Arc<Self>) {
+            panic!("on purpose");
+        }
+    }
+    let pool = Host::with_budget(source, 8 * MIB);
+    let (mut held, mut first) = (Host::filled(&pool, 8 * MIB, 1), pin!(pool.take_async(2 * MIB)));
+    assert!(first.as_mut().poll(&mut Context::from_waker(&std::sync::Arc::new(Faulty).into())).is_pending());
+    std::thread::scope(|scope| {
+        scope.spawn(|| pool.take(2 * MIB).unwrap());
+        eventually("both wait", || pool.stats().waits == 2);
+        held.truncate(MIB);
+        drop(held);
+    });
+    drop(finish(first).unwrap());
+    assert_eq!(pool.stats().memory.current.live, 0);
 }
 
 fn tasks_wait_on_a_single_threaded_runtime<M: Kind>(source: Source) {

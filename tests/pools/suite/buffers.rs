@@ -12,6 +12,7 @@ cases! {
     a_buffer_grows_and_shrinks: ON_HOST,
     growth_that_can_never_fit_fails_and_loses_nothing: ON_HOST,
     growth_is_in_place_where_the_addresses_are_free: &[Source::Host, Source::Shared],
+    buffers_that_grow_side_by_side_seldom_move: ON_HOST,
     rows_are_filled_on_other_threads: ON_HOST,
     a_frozen_buffer_goes_back_with_its_last_part: ON_HOST,
     other_crates_see_the_same_bytes: ON_HOST,
@@ -95,6 +96,19 @@ fn growth_is_in_place_where_the_addresses_are_free(source: Source) {
         buffer[len - 1] = 1;
     }
     assert_eq!((buffer.as_ptr(), pool.stats().memory.peak.committed), (start, 16 * MIB));
+}
+
+fn buffers_that_grow_side_by_side_seldom_move(source: Source) {
+    let pool = Host::open(source, Pool::builder());
+    let (mut columns, mut moves) = ([(); 3].map(|()| pool.take(0).unwrap()), 0);
+    for len in (0..4 * MIB).step_by(1000) {
+        for column in &mut columns {
+            let start = column.as_ptr();
+            column.resize(len).unwrap();
+            moves += usize::from(column.as_ptr() != start);
+        }
+    }
+    assert!(moves < 3 * 25, "{moves}");
 }
 
 fn rows_are_filled_on_other_threads(source: Source) {
