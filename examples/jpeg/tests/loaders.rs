@@ -1,12 +1,12 @@
-//! The three loaders as programs. `upload` runs on the simulated driver.
+//! The three loaders as programs, which `cargo test` builds unless it is given `--test`. `upload` runs on the simulated driver.
 
 use std::process::{Command, Output};
 
-const LOADERS: [&str; 3] = [env!("CARGO_BIN_EXE_threads"), env!("CARGO_BIN_EXE_workers"), env!("CARGO_BIN_EXE_upload")];
+const LOADERS: [&str; 3] = ["threads", "workers", "upload"];
 
 fn run(loader: &str, arguments: &[&str]) -> Output {
     let folder = std::env::current_exe().unwrap().with_file_name("");
-    let mut command = Command::new(loader);
+    let mut command = Command::new(folder.join("../examples").join(loader));
     // By name, because a path with a space cannot be preloaded.
     command.env("LD_LIBRARY_PATH", folder).env("LD_PRELOAD", "libsimulated_driver.so");
     command.args(["--batches", "7", "--batch-size", "4"]).args(arguments).output().unwrap()

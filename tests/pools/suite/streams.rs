@@ -179,7 +179,8 @@ fn idle_granules_are_moved_once_their_work_is_done(source: Source) {
 
 fn kernels_take_buffers_from_any_stream(_: Source) {
     let ([stream], pool, len) = (new_streams(), device_pool(), 3 * MIB);
-    let module = stream.context().load_module(include_str!("../../../examples/jpeg/src/invert.ptx").into()).unwrap();
+    let module =
+        stream.context().load_module(include_str!("../../../examples/jpeg/loaders/invert.ptx").into()).unwrap();
     let invert = module.load_function("invert").unwrap();
     delay(pool.stream(), LATE_MS);
     let (from, mut to) = (Device::filled(&pool, len, 1), pool.take(len).unwrap());

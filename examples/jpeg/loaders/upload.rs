@@ -29,7 +29,7 @@ fn main() -> Result<()> {
     let (upload, compute) = (context.new_stream()?, context.new_stream()?);
     // A pool for each stream, so that neither waits for a buffer that the other has dropped.
     let (inputs, outputs) = (memory.on(&upload)?, Pool::builder().device(device)?.on(&compute)?);
-    let invert = context.load_module(include_str!("../invert.ptx").into())?.load_function("invert")?;
+    let invert = context.load_module(include_str!("invert.ptx").into())?.load_function("invert")?;
 
     let (loader, mut tally, mut in_flight) = (options.loader()?, Tally::default(), VecDeque::new());
     // Reading a result waits for its copy. An input is kept until then: dropping it makes its own stream wait for the
