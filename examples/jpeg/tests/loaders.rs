@@ -1,4 +1,6 @@
-//! The three loaders as programs, which `cargo test` builds unless it is given `--test`. `upload` runs on the simulated driver.
+//! The three loaders as programs, which `cargo test` builds unless it is given `--test`.
+//!
+//! `upload` runs on the simulated driver.
 
 use std::process::{Command, Output};
 
