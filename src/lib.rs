@@ -16,6 +16,10 @@ mod space;
 
 mod metrics;
 
+mod prometheus;
+
+mod watch;
+
 mod heap;
 
 mod error;
@@ -33,6 +37,7 @@ pub use metrics::{ClassStats, PoolStats, Stats, Usage};
 pub use pool::{Buffer, Builder, Frozen, Host, Memory, Pool, Row, Token};
 #[cfg(feature = "cuda")]
 pub use pool::{Device, DeviceBuffer};
+pub use prometheus::Prometheus;
 
 /// For `libmillpond.so` and the `millpond` command, which are released in step with this crate. Not part of its API.
 #[doc(hidden)]
@@ -42,8 +47,10 @@ pub mod __private {
         Slot, alloc, alloc_cached, alloc_slow, alloc_zeroed, free_cached, free_slow, owns, realloc,
         register_fork_handlers, trim_with, usable_size,
     };
-    pub use crate::os::{fatal, memory::page_size};
-    pub use crate::settings::{SETTINGS, is_mistaken};
-    pub use crate::space::classes::MIN_ALIGN;
+    pub use crate::os::{fatal, memory::page_size, now_ms, thread_time_ns};
+    pub use crate::settings::{SETTINGS, WATCHER, is_mistaken};
+    pub use crate::space::GRANULE;
+    pub use crate::space::classes::{MAX_MEDIUM, MIN_ALIGN, index_for};
     pub use crate::sync::keeping_errno;
+    pub use crate::watch::{Board, COUNTERS, Origin, Reading, STACKS, WORDS, address, open, stacks};
 }

@@ -8,6 +8,7 @@ use core::time::Duration;
 ///
 /// In [`Stats::peak`] each term has its own highest value, so there they do not add up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Usage {
     /// Everything below. The kernel reports less where the program has not yet written to its blocks.
@@ -27,6 +28,10 @@ pub struct Usage {
 impl Usage {
     pub(crate) const ZERO: Self = Self { committed: 0, live: 0, cached: 0, stranded: 0, idle: 0, metadata: 0 };
 
+    pub(crate) fn terms(self) -> [usize; 6] {
+        [self.committed, self.live, self.cached, self.stranded, self.idle, self.metadata]
+    }
+
     pub(crate) fn max(self, other: Self) -> Self {
         Self {
             committed: self.committed.max(other.committed),
@@ -41,6 +46,7 @@ impl Usage {
 
 /// The slabs of one size class. Every field but `size` and `slabs` is a total in bytes, as in [`Usage`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct ClassStats {
     /// The usable size of each block.
@@ -88,12 +94,26 @@ impl Stats {
     }
 }
 
+/// As `current`, `peak`, `fragmentation` and `classes`.
+#[cfg(feature = "serde")]
+impl serde::Serialize for Stats {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        use serde::ser::SerializeStruct;
+        let mut fields = serializer.serialize_struct("Stats", 4)?;
+        fields.serialize_field("current", &self.current)?;
+        fields.serialize_field("peak", &self.peak)?;
+        fields.serialize_field("fragmentation", &self.fragmentation())?;
+        fields.serialize_field("classes", self.classes())?;
+        fields.end()
+    }
+}
+
 impl Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "MiB       committed      live    cached  stranded      idle  metadata")?;
         for (name, usage) in [("current", self.current), ("peak", self.peak)] {
             write!(f, "{name:9}")?;
-            for bytes in [usage.committed, usage.live, usage.cached, usage.stranded, usage.idle, usage.metadata] {
+            for bytes in usage.terms() {
                 write!(f, "{:10.1}", bytes as f64 / (1 << 20) as f64)?;
             }
             writeln!(f)?;
@@ -106,6 +126,7 @@ impl Display for Stats {
 ///
 /// `Display` prints it as a short table, whose layout may change.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct PoolStats {
     /// The pool's own memory. `cached` includes buffers that a CUDA stream has yet to finish with. `metadata` is 0,

@@ -1,10 +1,17 @@
 //! The `MILLPOND_*` variables, read once when the code is loaded.
 
 use crate::os;
-use crate::sync::{Relaxed, plain::AtomicU32};
+use crate::sync::{
+    Relaxed,
+    plain::{AtomicU32, AtomicU64},
+};
 use core::fmt::{self, Display};
 
 const PREFIX: &str = "MILLPOND_";
+/// Not a setting: `millpond run` puts the key of its socket here, in decimal.
+pub const WATCHER: &str = "MILLPOND_WATCHER";
+
+static WATCHER_KEY: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -41,6 +48,10 @@ pub(crate) fn huge_pages() -> bool {
 
 pub(crate) fn helper_thread() -> bool {
     SETTINGS[2].value.load(Relaxed) != 0
+}
+
+pub(crate) fn watcher() -> Option<u64> {
+    Some(WATCHER_KEY.load(Relaxed)).filter(|&key| key != 0)
 }
 
 impl Setting {
@@ -94,9 +105,9 @@ impl Display for Mistake<'_> {
     }
 }
 
-/// `None` for a variable that is not ours.
+/// `None` for a variable that is not meant as a setting.
 fn parse<'a>(name: &'a [u8], value: &'a [u8]) -> Option<Result<(&'static Setting, u32), Mistake<'a>>> {
-    name.strip_prefix(PREFIX.as_bytes())?;
+    name.strip_prefix(PREFIX.as_bytes()).filter(|_| name != WATCHER.as_bytes())?;
     let Some(setting) = SETTINGS.iter().find(|setting| setting.name.as_bytes() == name) else {
         return Some(Err(Mistake::Name(name)));
     };
@@ -111,7 +122,11 @@ pub fn is_mistaken(name: &[u8], value: &[u8]) -> bool {
 /// Applies one `NAME=value` entry of the environment.
 pub(crate) fn apply(entry: &[u8]) {
     let mut parts = entry.splitn(2, |&byte| byte == b'=');
-    match parse(parts.next().unwrap_or_default(), parts.next().unwrap_or_default()) {
+    let (name, value) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
+    if name == WATCHER.as_bytes() {
+        WATCHER_KEY.store(str::from_utf8(value).ok().and_then(|key| key.parse().ok()).unwrap_or(0), Relaxed);
+    }
+    match parse(name, value) {
         Some(Ok((setting, value))) => setting.value.store(value, Relaxed),
         Some(Err(mistake)) => os::report(format_args!("{mistake}")),
         None => {}

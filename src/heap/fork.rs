@@ -9,6 +9,7 @@ use crate::sync::Relaxed;
 impl Heap {
     /// Waits until no other thread is in a slow path, and keeps them out.
     pub(super) fn freeze(&self) {
+        self.watched.freeze();
         self.working_ahead.freeze();
         self.flight.freeze();
         self.caches.freeze();
@@ -30,6 +31,7 @@ impl Heap {
         self.caches.thaw();
         self.flight.thaw();
         self.working_ahead.thaw();
+        self.watched.thaw();
     }
 
     /// Stops a child from reusing the free memory that it inherited: each write there would copy a page, on
@@ -40,6 +42,7 @@ impl Heap {
         self.sweep(Sweep::new(0, WORTH_RELEASING));
         self.pages.lock().start_afresh();
         *self.peak.lock() = Usage::ZERO;
+        self.watch_child();
         self.wants_helper.store(false, Relaxed);
     }
 }

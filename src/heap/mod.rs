@@ -3,7 +3,7 @@
 //! Rule 1 (one owner): every byte of the heap belongs to one of a block that is out, a thread's bin, a class's
 //! store, a slab's free blocks, a free extent or a range in flight. Only its owner reads, writes or releases it.
 //!
-//! Rule 2 (lock order): `working_ahead`, then `flight`, then `caches`, then one class, then `pages`.
+//! Rule 2 (lock order): `watched`, `working_ahead`, `flight`, `caches`, one class, and then `pages`.
 //!
 //! Rule 3 (flight): whoever takes pages away to release them holds `flight` until they are back. So `fork` and the
 //! out-of-memory path, which take it too, never find a range missing.
@@ -21,6 +21,7 @@ mod small;
 mod stats;
 #[cfg(test)]
 mod tests;
+mod watched;
 
 use crate::metrics::Usage;
 use crate::os::{Span, fatal};
@@ -31,6 +32,7 @@ use activity::Activity;
 use map::{LARGE, MAP};
 use pages::Pages;
 use small::{Cache, Caches, SharedClass};
+use watched::Watched;
 
 pub(crate) struct Heap {
     /// Held by the helper while it brings in pages ahead of growth.
@@ -40,6 +42,8 @@ pub(crate) struct Heap {
     classes: [SharedClass; ROWS],
     pages: Lock<Pages>,
     peak: Lock<Usage>,
+    watched: Lock<Watched>,
+    next_post_ms: plain::AtomicU64,
     /// Counts reclaim's rounds. Ages are measured in it, so that `free` reads no clock.
     tick: plain::AtomicU32,
     /// Counts the forks, on either side of them.
@@ -94,6 +98,8 @@ impl Heap {
                 classes: array_of![SharedClass::new(); ROWS],
                 pages: Lock::new(Pages::new()),
                 peak: Lock::new(Usage::ZERO),
+                watched: Lock::new(Watched::NEW),
+                next_post_ms: plain::AtomicU64::new(0),
                 tick: plain::AtomicU32::new(0),
                 forks: plain::AtomicU8::new(0),
                 wants_helper: plain::AtomicBool::new(false), bell: Activity::new(),

@@ -81,7 +81,7 @@ impl Heap {
             self.wants_helper.store(true, Relaxed);
         }
         if sample {
-            self.stats();
+            self.note_growth();
         }
     }
 

@@ -95,7 +95,6 @@ pub(crate) fn collapse(chunk: Span) -> bool {
 }
 
 /// Leaves the span out of forked children.
-#[cfg(feature = "cuda")]
 pub(crate) fn keep_from_children(span: Span) {
     // SAFETY: this advice leaves contents alone.
     unsafe { advise(span, libc::MADV_DONTFORK) };

@@ -1,6 +1,7 @@
 //! Every system call, apart from the two that `sync` is made of. Nothing here changes the caller's `errno`. Nothing
 //! that the heap uses allocates or is a cancellation point.
 
+pub(crate) mod board;
 pub(crate) mod descriptor;
 #[cfg(test)]
 pub(crate) mod faults;
@@ -52,11 +53,11 @@ fn clock_ns(clock: libc::clockid_t) -> u64 {
 }
 
 /// Milliseconds on a cheap, monotonic clock that moves in steps of a few.
-pub(crate) fn now_ms() -> u64 {
+pub fn now_ms() -> u64 {
     clock_ns(libc::CLOCK_MONOTONIC_COARSE) / 1_000_000
 }
 
 /// The processor time that this thread has used, in nanoseconds.
-pub(crate) fn thread_time_ns() -> u64 {
+pub fn thread_time_ns() -> u64 {
     clock_ns(libc::CLOCK_THREAD_CPUTIME_ID)
 }

@@ -14,11 +14,11 @@ pub(crate) struct Socket(pub(crate) Descriptor);
 #[repr(transparent)]
 pub(crate) struct Watch(libc::pollfd);
 
-/// The control message that carries two descriptors.
+/// The control message that carries descriptors.
 #[repr(C)]
-struct Rights {
+pub(super) struct Rights<const N: usize> {
     header: libc::cmsghdr,
-    numbers: [RawFd; 2],
+    numbers: [RawFd; N],
 }
 
 type AddressCall = unsafe extern "C" fn(c_int, *const libc::sockaddr, libc::socklen_t) -> c_int;
@@ -26,10 +26,7 @@ type AddressCall = unsafe extern "C" fn(c_int, *const libc::sockaddr, libc::sock
 impl Socket {
     /// A new socket, after `call` (`bind` or `connect`) with `name`.
     fn at(name: &str, flags: c_int, call: AddressCall) -> Result<Self, Errno> {
-        let mut address = libc::sockaddr_un { sun_family: libc::AF_UNIX as _, sun_path: [0; 108] };
-        let path = address.sun_path.get_mut(1..=name.len()).ok_or(libc::ENAMETOOLONG)?;
-        path.iter_mut().zip(name.bytes()).for_each(|(slot, byte)| *slot = byte as _);
-        let len = (size_of::<libc::sa_family_t>() + 1 + name.len()) as libc::socklen_t;
+        let (address, len) = abstract_address(name.as_bytes())?;
         // SAFETY: the call takes no pointers.
         let socket = Descriptor::from_call(|| unsafe { libc::socket(libc::AF_UNIX, KIND | flags, 0) })?;
         // SAFETY: `address` is valid for reading `len` bytes.
@@ -67,13 +64,7 @@ impl Socket {
 
     /// Whether the other end belongs to the user that this process runs as.
     pub(crate) fn is_own_user(&self) -> bool {
-        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-        let mut size = size_of::<libc::ucred>() as libc::socklen_t;
-        let (value, len) = ((&raw mut peer).cast(), &raw mut size);
-        // SAFETY: `value` is valid for writing `size` bytes.
-        let ask = || unsafe { libc::getsockopt(self.0.number, libc::SOL_SOCKET, libc::SO_PEERCRED, value, len) };
-        // SAFETY: the call has no preconditions.
-        checked(|| ask() as isize).is_ok() && peer.uid == unsafe { libc::geteuid() }
+        peer_user(self.0.number) == Some(own_user())
     }
 
     /// Sends without blocking, and without `SIGPIPE`.
@@ -124,22 +115,44 @@ impl Socket {
     }
 }
 
-impl Rights {
-    fn new(numbers: [RawFd; 2]) -> Self {
+pub(super) fn abstract_address(name: &[u8]) -> Result<(libc::sockaddr_un, libc::socklen_t), Errno> {
+    let mut address = libc::sockaddr_un { sun_family: libc::AF_UNIX as _, sun_path: [0; 108] };
+    let path = address.sun_path.get_mut(1..=name.len()).ok_or(libc::ENAMETOOLONG)?;
+    path.iter_mut().zip(name).for_each(|(slot, &byte)| *slot = byte as _);
+    Ok((address, (size_of::<libc::sa_family_t>() + 1 + name.len()) as libc::socklen_t))
+}
+
+pub(super) fn peer_user(socket: RawFd) -> Option<libc::uid_t> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut size = size_of::<libc::ucred>() as libc::socklen_t;
+    let (value, len) = ((&raw mut peer).cast(), &raw mut size);
+    // SAFETY: `value` is valid for writing `size` bytes.
+    checked(|| unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, value, len) } as isize).ok()?;
+    Some(peer.uid)
+}
+
+pub(super) fn own_user() -> libc::uid_t {
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::geteuid() }
+}
+
+impl<const N: usize> Rights<N> {
+    pub(super) fn new(numbers: [RawFd; N]) -> Self {
         // SAFETY: the header is made of integers.
         let mut header: libc::cmsghdr = unsafe { zeroed() };
         (header.cmsg_len, header.cmsg_level, header.cmsg_type) =
-            (size_of::<Self>() as _, libc::SOL_SOCKET, libc::SCM_RIGHTS);
+            ((size_of_val(&header) + size_of_val(&numbers)) as _, libc::SOL_SOCKET, libc::SCM_RIGHTS);
         Self { header, numbers }
     }
 }
 
-fn message(part: &mut libc::iovec, rights: Option<&mut Rights>) -> libc::msghdr {
+pub(super) fn message<const N: usize>(part: &mut libc::iovec, rights: Option<&mut Rights<N>>) -> libc::msghdr {
     // SAFETY: the header is made of integers and raw pointers.
     let mut message: libc::msghdr = unsafe { zeroed() };
     (message.msg_iov, message.msg_iovlen) = (part, 1);
     if let Some(rights) = rights {
-        (message.msg_control, message.msg_controllen) = (core::ptr::from_mut(rights).cast(), size_of::<Rights>() as _);
+        (message.msg_control, message.msg_controllen) =
+            (core::ptr::from_mut(rights).cast(), size_of::<Rights<N>>() as _);
     }
     message
 }

@@ -7,7 +7,8 @@ use super::GRANULE;
 
 /// The largest small block.
 pub(crate) const MAX_SMALL: usize = 32 << 10;
-const MAX_MEDIUM: usize = 256 << 10;
+/// The largest size class. A longer block is always cut to size.
+pub const MAX_MEDIUM: usize = 256 << 10;
 /// The alignment of every block.
 pub const MIN_ALIGN: usize = 16;
 /// Classes count from 1, so that a zero byte can mean "no slab". Tables have a row 0 that is never used.
@@ -90,7 +91,7 @@ pub(crate) fn all() -> &'static [Class] {
 
 /// The index of the smallest class that holds `size` bytes at a multiple of `align`, a power of two.
 #[inline(always)]
-pub(crate) fn index_for(size: usize, align: usize) -> Option<u8> {
+pub fn index_for(size: usize, align: usize) -> Option<u8> {
     if size > MAX_SMALL || align > GRANULE {
         return None;
     }

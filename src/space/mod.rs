@@ -15,4 +15,4 @@ pub(crate) use list::{Link, Linked, List};
 pub(crate) use slab::{BadFree, Slab, granule_runs};
 
 /// The unit in which addresses are handed out. The system's pages may be larger.
-pub(crate) const GRANULE: usize = 4096;
+pub const GRANULE: usize = 4096;

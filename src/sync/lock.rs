@@ -36,6 +36,11 @@ impl<T> Lock<T> {
         Guard { lock: self, taken, value: PhantomData }
     }
 
+    /// `None` if it is held or frozen, even by this thread.
+    pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
+        self.try_take().then(|| Guard { lock: self, taken: true, value: PhantomData })
+    }
+
     fn try_take(&self) -> bool {
         self.state.word.compare_exchange(OPEN, HELD, Acquire, Relaxed).is_ok()
     }

@@ -44,6 +44,7 @@ pub(super) struct Pages {
     spans_out: usize,
     /// Bytes of large blocks.
     large: usize,
+    least_large: usize,
     /// Bytes of slabs, and of the holes in them.
     slabs: usize,
     holes: usize,
@@ -80,6 +81,7 @@ impl Pages {
             failed_replacements: 0,
             spans_out: 0,
             large: 0,
+            least_large: 0,
             slabs: 0,
             holes: 0,
             in_flight: 0,
@@ -97,6 +99,16 @@ impl Pages {
 
     pub(super) fn large(&self) -> usize {
         self.large
+    }
+
+    /// How many bytes below their present value the large blocks have been since the last call.
+    pub(super) fn take_dip(&mut self) -> usize {
+        self.large.saturating_sub(core::mem::replace(&mut self.least_large, self.large))
+    }
+
+    /// Where the heap's mappings lie, unless something got in their way, and their bytes.
+    pub(super) fn addresses(&self) -> (Span, usize) {
+        (if self.base == 0 { Span::EMPTY } else { Span::between(self.base, self.top) }, self.mapped)
     }
 
     pub(super) fn in_use(&self) -> usize {

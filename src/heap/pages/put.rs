@@ -31,6 +31,7 @@ impl Pages {
     /// Takes back a part of a large block, and returns the idle extent that it joined.
     pub(in crate::heap) fn put_part(&mut self, span: Span) -> Option<Extent> {
         self.large -= span.len();
+        self.least_large = self.least_large.min(self.large);
         if span.is_empty() { None } else { self.put_idle(span, self.now) }
     }
 

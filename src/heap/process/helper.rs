@@ -3,6 +3,7 @@
 use super::{HEAP, thread};
 use crate::heap::activity::Activity;
 use crate::heap::reclaim::AGE;
+use crate::heap::watched;
 use crate::sync::plain::{AtomicBool, AtomicU64};
 use crate::sync::{Acquire, Relaxed, Release};
 use crate::{os, settings};
@@ -44,6 +45,7 @@ fn stand_in() {
     if last != 0 && now >= last + tick_ms() && LAST_TICK_MS.compare_exchange(last, now, Relaxed, Relaxed).is_ok() {
         HEAP.pass_time(((now - last) / tick_ms()).min(AGE.into()) as u32);
     }
+    HEAP.post_if_due(now, false);
 }
 
 /// Never from `free`, which glibc calls under a lock that starting a thread needs.
@@ -99,12 +101,15 @@ fn is_alone() -> bool {
 /// Lets a tick go by, working ahead of growth when asked. False as soon as the helper finds itself alone.
 fn wait_for_tick() -> bool {
     let end = os::now_ms() + tick_ms();
+    let longest_sleep = settings::watcher().map_or(CENSUS, |_| Duration::from_millis(watched::PERIOD_MS));
     while !is_alone() {
         HEAP.bell.take();
         HEAP.work_ahead();
-        match end.saturating_sub(os::now_ms()) {
+        let now = os::now_ms();
+        HEAP.post_if_due(now, true);
+        match end.saturating_sub(now) {
             0 => return true,
-            left => HEAP.bell.sleep(Some(Duration::from_millis(left).min(CENSUS))),
+            left => HEAP.bell.sleep(Some(Duration::from_millis(left).min(longest_sleep))),
         }
     }
     false
@@ -125,6 +130,9 @@ extern "C" fn run(_: *mut c_void) -> *mut c_void {
             ticks_left -= 1;
         } else if is_alone() {
             break;
+        } else if HEAP.has_unwritten() {
+            ACTIVITY.sleep(Some(Duration::from_millis(watched::PERIOD_MS)));
+            HEAP.post_if_due(os::now_ms(), true);
         } else {
             ACTIVITY.sleep((!IS_ANCHORED.load(Acquire)).then_some(CENSUS));
         }

@@ -18,6 +18,7 @@ pub(in crate::heap) struct Central {
     pub(super) touched: List<TOUCHED>,
     /// Blocks that are out of their slabs.
     out: usize,
+    least_out: usize,
     /// Those of them that were in a cache at a fork, and that this child will never use.
     abandoned: usize,
     pub(super) holes: usize,
@@ -32,8 +33,8 @@ impl Central {
             slabs: Arena::new(),
             lanes: [const { Lane::new() }; _],
             touched: List::EMPTY,
-
             out: 0,
+            least_out: 0,
             abandoned: 0,
             holes: 0,
             generation: 0,
@@ -63,6 +64,11 @@ impl Central {
             cached: cached * class.size,
             stranded: self.stranded(class),
         }
+    }
+
+    /// How many bytes below their present value the blocks that are out have been since the last call.
+    pub(in crate::heap) fn take_dip(&mut self, class: &Class) -> usize {
+        (self.out - core::mem::replace(&mut self.least_out, self.out)) * class.size
     }
 
     /// Leaves every slab so far to empty out, and writes off the stores and `in_bins` more blocks.
@@ -200,6 +206,7 @@ impl Central {
                 self.remove_slab(heap, class, id);
             }
         }
+        self.least_out = self.least_out.min(self.out);
     }
 
     /// Takes a slab off its lane's list.

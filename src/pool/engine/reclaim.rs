@@ -1,10 +1,11 @@
 //! What time brings: blocks that streams have finished with, and pages that nobody needed. The helper thread.
 
-use super::Engine;
+use super::{Engine, State};
 use crate::error::Error;
 use crate::os::Span;
 use crate::os::thread::Thread;
 use crate::sync::{Relaxed, heavy_fence};
+use crate::watch::{self, Reading};
 use core::time::Duration;
 use std::sync::Arc;
 use std::time::Instant;
@@ -116,11 +117,17 @@ impl Engine {
         self.allow_caches();
         let period = (self.config.idle_time / AGE).clamp(MIN_TICK, MAX_TICK);
         let mut next_tick = None;
+        let origin = self.source.lock().as_ref().map(|source| source.origin());
+        // SAFETY: only this thread has the board, and a forked child does not have this thread.
+        let board = watch::open(watch::COUNTERS, watch::WORDS).inspect(|board| unsafe { board.keep_from_children() });
         loop {
             self.collect_finished(true);
             let now = Instant::now();
             if next_tick.take_if(|due| *due <= now).is_some() {
                 self.tick();
+                if let (Some(origin), Ok(board)) = (origin, &board) {
+                    Reading::new(origin, self.update(State::stats)).post(board);
+                }
             }
             // Serves a waiter whose patience had ended by `now`.
             self.update(|_| ());

@@ -5,6 +5,7 @@ use crate::cuda::{Context, Granule, Scope};
 use crate::error::{Error, ErrorKind};
 use crate::os::Span;
 use crate::space::GRANULE;
+use crate::watch::Origin;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -62,6 +63,10 @@ impl DeviceSource {
 }
 
 impl Source for DeviceSource {
+    fn origin(&self) -> Origin {
+        Origin::DevicePool
+    }
+
     fn traits(&self) -> Traits {
         // A move has to wait for the device, so it pays to keep more in hand than on the host.
         Traits { style: Style::Movable, page: self.page, align: ALIGN, slack_percent: 8, slack_bytes: 48 << 20 }

@@ -16,6 +16,7 @@ pub(super) use {device::DeviceSource, fences::Fences, pinned::PinnedSource};
 
 use crate::error::Error;
 use crate::os::Span;
+use crate::watch::Origin;
 
 /// The unit in which pages are moved, and in which their age is kept.
 pub(super) const CHUNK: usize = crate::os::memory::HUGE_PAGE;
@@ -69,6 +70,11 @@ impl From<Error> for Refusal {
 /// Dropping a source gives up its regions.
 pub(super) trait Source: Send {
     fn traits(&self) -> Traits;
+
+    /// The kind of memory, for a watcher.
+    fn origin(&self) -> Origin {
+        Origin::HostPool
+    }
 
     /// Adds a region of `len` bytes, whole chunks, none of which is committed.
     fn reserve(&mut self, len: usize) -> Result<Span, Error>;

@@ -6,6 +6,7 @@ use super::{Refusal, Source, Style, Traits};
 use crate::cuda::Context;
 use crate::error::Error;
 use crate::os::{Span, memory};
+use crate::watch::Origin;
 use core::mem::ManuallyDrop;
 use std::collections::BTreeMap;
 
@@ -33,6 +34,10 @@ impl<S> PinnedSource<S> {
 }
 
 impl<S: Source> Source for PinnedSource<S> {
+    fn origin(&self) -> Origin {
+        self.pages.origin()
+    }
+
     fn traits(&self) -> Traits {
         Traits { style: Style::Segmented, slack_percent: 15, slack_bytes: 4 << 20, ..self.pages.traits() }
     }

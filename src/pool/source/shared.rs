@@ -5,6 +5,7 @@ use crate::error::Error;
 use crate::os::{Descriptor, Span, memfd, memory};
 use crate::settings;
 use crate::sync::Lock;
+use crate::watch::Origin;
 use std::sync::Arc;
 
 /// Where a span lies, in terms that hold in every process: offsets in the file.
@@ -91,6 +92,10 @@ impl SharedSource {
 }
 
 impl Source for SharedSource {
+    fn origin(&self) -> Origin {
+        Origin::SharedPool
+    }
+
     fn traits(&self) -> Traits {
         let (page, align) = (memory::page_size(), Traits::HOST_ALIGN);
         Traits { style: Style::Fixed, page, align, slack_percent: 38, slack_bytes: 4 << 20 }

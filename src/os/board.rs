@@ -1,0 +1,111 @@
+//! Shared pages that this process writes and `millpond run` reads.
+//!
+//! It is opened from inside `malloc`, so it makes raw system calls: libc's are cancellation points, and other
+//! preloaded libraries replace them. No descriptor stays open.
+
+use super::socket::{self, Rights};
+use super::{Errno, Span, checked, descriptor, memory};
+use crate::sync::plain::AtomicU64;
+use core::ffi::c_long;
+
+/// A mapping of a file that only this process and its watcher hold.
+pub struct Board {
+    span: Span,
+    process: usize,
+}
+
+struct RawDescriptor(usize);
+
+impl Drop for RawDescriptor {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is ours.
+        unsafe { descriptor::close(self.0 as _) };
+    }
+}
+
+/// # Safety
+/// The arguments suit the call.
+unsafe fn call(number: c_long, [a, b, c, d, e]: [usize; 5]) -> Result<usize, Errno> {
+    // SAFETY: the caller's promise.
+    checked(|| unsafe { libc::syscall(number, a, b, c, d, e, 0usize) } as isize)
+}
+
+fn address_of<T>(value: *const T) -> usize {
+    value.expose_provenance()
+}
+
+fn process_id() -> usize {
+    std::process::id() as usize
+}
+
+/// Fails unless the listener is this user or root: anyone can take a name that its watcher has left.
+fn connect(name: &[u8]) -> Result<RawDescriptor, Errno> {
+    let (address, len) = socket::abstract_address(name)?;
+    let kind = libc::SOCK_SEQPACKET | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+    // SAFETY: the call takes no pointers.
+    let line = RawDescriptor(unsafe { call(libc::SYS_socket, [libc::AF_UNIX as _, kind as _, 0, 0, 0]) }?);
+    // SAFETY: `address` is valid for reading `len` bytes.
+    unsafe { call(libc::SYS_connect, [line.0, address_of(&address), len as _, 0, 0]) }?;
+    let is_trusted = socket::peer_user(line.0 as _).is_some_and(|user| user == 0 || user == socket::own_user());
+    is_trusted.then_some(line).ok_or(libc::EACCES)
+}
+
+fn create_file(len: usize) -> Result<RawDescriptor, Errno> {
+    let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is valid for writing.
+    unsafe { call(libc::SYS_prlimit64, [0, libc::RLIMIT_FSIZE as _, 0, address_of(&raw mut limit), 0]) }?;
+    // Going past `ulimit -f` would raise a signal.
+    (len as u64 <= limit.rlim_cur).then_some(()).ok_or(libc::EFBIG)?;
+    let (name, flags) = (address_of(c"millpond-board".as_ptr()), libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING);
+    // SAFETY: the name is a C string.
+    let file = RawDescriptor(unsafe { call(libc::SYS_memfd_create, [name, flags as _, 0, 0, 0]) }?);
+    let seal = [libc::F_ADD_SEALS as usize, libc::F_SEAL_SHRINK as _];
+    for (number, [a, b]) in [(libc::SYS_fchmod, [0o600, 0]), (libc::SYS_ftruncate, [len, 0]), (libc::SYS_fcntl, seal)] {
+        // SAFETY: these calls take no pointers.
+        unsafe { call(number, [file.0, a, b, 0, 0]) }?;
+    }
+    Ok(file)
+}
+
+impl Board {
+    /// Maps `words` zeroed words, and sends them with `greeting` to the listener at the abstract `name`.
+    pub(crate) fn open(name: &[u8], greeting: &[u8], words: usize) -> Result<Self, Errno> {
+        let len = (words * size_of::<u64>()).next_multiple_of(memory::page_size());
+        let (line, file) = (connect(name)?, create_file(len)?);
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: without `MAP_FIXED` nothing is replaced.
+        let start = unsafe { call(libc::SYS_mmap, [0, len, access as _, libc::MAP_SHARED as _, file.0]) }?;
+        let board = Self { span: Span::at(start, len), process: process_id() };
+
+        let mut part = libc::iovec { iov_base: greeting.as_ptr().cast_mut().cast(), iov_len: greeting.len() };
+        let mut rights = Rights::new([file.0 as _]);
+        let message = socket::message(&mut part, Some(&mut rights));
+        // SAFETY: `message` points to `part`, `greeting` and `rights`, which the kernel only reads.
+        unsafe { call(libc::SYS_sendmsg, [line.0, address_of(&message), libc::MSG_NOSIGNAL as _, 0, 0]) }?;
+        Ok(board)
+    }
+
+    /// They are for storing to: anything may have written there, so no decision rests on what they hold.
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the mapping lives as long as `self`, cannot shrink, and any bytes are valid atomics.
+        unsafe { core::slice::from_raw_parts(self.span.as_ptr(), self.span.len() / size_of::<u64>()) }
+    }
+
+    /// False in a child, even one that ran no `fork` handlers.
+    pub(crate) fn is_this_process(&self) -> bool {
+        self.process == process_id()
+    }
+
+    /// # Safety
+    /// No forked child uses or drops this board.
+    pub(crate) unsafe fn keep_from_children(&self) {
+        memory::keep_from_children(self.span);
+    }
+}
+
+impl Drop for Board {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and `&mut self` shows that nothing points into it.
+        unsafe { memory::unmap(self.span) };
+    }
+}

@@ -1,0 +1,147 @@
+//! What a heap or a pool tells `millpond run`: its counters, on a board of its own.
+//!
+//! The layout is private to one release. A checksum stands in for a lock, so the reader also notices a torn write, a
+//! writer that was killed, and a stray write by the program.
+
+use crate::metrics::{ClassStats, PoolStats, Stats, Usage};
+pub use crate::os::board::Board;
+use crate::settings;
+use crate::space::classes::ROWS;
+use crate::sync::Relaxed;
+use core::time::Duration;
+
+/// The first message of a board of counters. Its number changes with the layout.
+pub const COUNTERS: &[u8] = b"counters 1";
+/// The same, for a board of [`stacks`].
+pub const STACKS: &[u8] = b"stacks 1";
+/// The length of a board of counters.
+pub const WORDS: usize = 27 + 5 * (ROWS - 1);
+
+/// The layout of a board of sampled stacks, in words: a count of sites, a count of the words that describe them, a
+/// pair for each site (live bytes, and where its description starts), and the descriptions. One description is the
+/// number of return addresses, the length of a text, the addresses, and the text: for each Python frame the line, the
+/// function and the file, each ended by a zero byte. Innermost frames come first.
+pub mod stacks {
+    /// How many sites a board holds.
+    pub const MAX_SITES: usize = 1 << 15;
+    /// Where the first pair is.
+    pub const SITES: usize = 2;
+    /// Where the descriptions are.
+    pub const DESCRIPTIONS: usize = SITES + 2 * MAX_SITES;
+    /// The length of the board.
+    pub const WORDS: usize = 4 << 20;
+    /// The most return addresses of a site.
+    pub const MAX_FRAMES: usize = 40;
+    /// The longest text of a site, in bytes.
+    pub const MAX_TEXT: usize = 1536;
+}
+
+/// The abstract socket name of the watcher with this key.
+pub fn address(key: u64) -> [u8; 25] {
+    let mut name = *b"millpond-0000000000000000";
+    for (digit, place) in name.iter_mut().rev().zip(0..16) {
+        *digit = b"0123456789abcdef"[(key >> (4 * place)) as usize % 16];
+    }
+    name
+}
+
+/// Opens a board, or returns the error number. `ENOENT` stands for a process that is not watched.
+pub fn open(greeting: &[u8], words: usize) -> Result<Board, i32> {
+    Board::open(&address(settings::watcher().ok_or(libc::ENOENT)?), greeting, words)
+}
+
+/// Whose counters they are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// A heap.
+    Heap,
+    /// A pool of anonymous memory.
+    HostPool,
+    /// A pool in a memfd.
+    SharedPool,
+    /// A pool on a GPU.
+    DevicePool,
+}
+
+/// One snapshot.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reading {
+    /// Whose it is.
+    pub origin: Origin,
+    /// For a heap, only `memory` is filled.
+    pub stats: PoolStats,
+    /// How far live bytes have lately been below their present value.
+    pub dip: usize,
+    /// Committed bytes that were not resident when last looked at.
+    pub unwritten: usize,
+    /// What a forked child started with.
+    pub inherited: Usage,
+}
+
+fn checksum(words: &[u64]) -> u64 {
+    words.iter().fold(1, |sum: u64, &word| (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29))
+}
+
+impl Reading {
+    pub(crate) fn new(origin: Origin, stats: PoolStats) -> Self {
+        Self { origin, stats, dip: 0, unwritten: 0, inherited: Usage::ZERO }
+    }
+
+    fn encode(&self) -> [u64; WORDS] {
+        let PoolStats { memory, hits, misses, waits, waited } = &self.stats;
+        let sizes = [self.origin as usize, self.dip, self.unwritten, memory.classes().len()].into_iter();
+        let usages = [memory.current, memory.peak, self.inherited].into_iter().flat_map(Usage::terms);
+        let rows = memory.classes().iter().flat_map(|row| [row.size, row.slabs, row.live, row.cached, row.stranded]);
+        let counts = [*hits, *misses, *waits, waited.as_nanos() as u64].into_iter();
+        let mut words = [0; WORDS];
+        let values = counts.chain(sizes.chain(usages).chain(rows).map(|value| value as u64));
+        words[1..].iter_mut().zip(values).for_each(|(word, value)| *word = value);
+        words[0] = checksum(&words[1..]);
+        words
+    }
+
+    /// `None` unless the words are one whole snapshot. Its sizes are small enough to add up.
+    pub fn decode(words: &[u64; WORDS]) -> Option<Self> {
+        let [sum, hits, misses, waits, waited, sizes @ ..] = *words;
+        (sum == checksum(&words[1..]) && sizes.iter().all(|&size| size < 1 << 48)).then_some(())?;
+        let [origin, dip, unwritten, class_count, rest @ ..] = sizes.map(|size| size as usize);
+        let (usages, rows) = rest.split_at(18);
+        let [current, peak, inherited] = core::array::from_fn(|index| {
+            let [committed, live, cached, stranded, idle, metadata] = usages.as_chunks().0[index];
+            Usage { committed, live, cached, stranded, idle, metadata }
+        });
+        let row =
+            |&[size, slabs, live, cached, stranded]: &[usize; 5]| ClassStats { size, slabs, live, cached, stranded };
+        let rows: Vec<_> = rows.as_chunks().0.get(..class_count)?.iter().map(row).collect();
+        let memory = Stats::new(current, peak, &rows);
+        let stats = PoolStats { memory, hits, misses, waits, waited: Duration::from_nanos(waited) };
+        let origin = *[Origin::Heap, Origin::HostPool, Origin::SharedPool, Origin::DevicePool].get(origin)?;
+        Some(Self { origin, stats, dip, unwritten, inherited })
+    }
+
+    pub(crate) fn post(&self, board: &Board) {
+        board.words().iter().zip(self.encode()).for_each(|(word, value)| word.store(value, Relaxed));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reading_comes_back_whole_or_not_at_all() {
+        let usage = |n| Usage { committed: n, live: n + 1, cached: n + 2, stranded: n + 3, idle: n + 4, metadata: 5 };
+        let rows: Vec<_> =
+            (1..ROWS).map(|size| ClassStats { size, slabs: 1, live: 2, cached: 3, stranded: 4 * size }).collect();
+        let memory = Stats::new(usage(10), usage(20), &rows);
+        let stats = PoolStats { memory, hits: u64::MAX, misses: 2, waits: 3, waited: Duration::from_millis(4) };
+        let reading = Reading { origin: Origin::SharedPool, stats, dip: 6, unwritten: 7, inherited: usage(30) };
+        assert_eq!(Reading::decode(&reading.encode()), Some(reading.clone()));
+        assert_eq!(Reading::decode(&[0; WORDS]), None);
+        for index in 0..WORDS {
+            let mut words = reading.encode();
+            words[index] ^= 1 << (index % 64);
+            assert_eq!(Reading::decode(&words), None);
+        }
+    }
+}
