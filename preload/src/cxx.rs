@@ -5,11 +5,11 @@
 //! is defined by the one that the standard names, reached through the dynamic linker.
 
 use crate::malloc::release;
-use crate::symbol::{Home, Symbol};
+use crate::raw::{self, MIN_ALIGN};
+use crate::symbol::{Home, Symbol, is_ours};
 use crate::tls::Tls;
 use core::ffi::c_void;
 use core::ptr::null_mut;
-use heap::__private::{self as raw, MIN_ALIGN};
 
 const RUNTIMES: &[Home] = &[Home::Next, Home::Loaded(c"libstdc++.so.6"), Home::Loaded(c"libc++.so.1")];
 
@@ -37,15 +37,6 @@ macro_rules! runtimes {
         static SYMBOL: Symbol<$signature> = unsafe { Symbol::new(NAME, RUNTIMES) };
         SYMBOL.get()
     }};
-}
-
-fn is_ours(function: usize) -> bool {
-    unsafe extern "C" {
-        static __ehdr_start: u8;
-    }
-    /// Data lies above code, and this library's segments are adjacent.
-    static ABOVE_CODE: core::sync::atomic::AtomicU8 = core::sync::atomic::AtomicU8::new(0);
-    ((&raw const __ehdr_start).addr()..ABOVE_CODE.as_ptr().addr()).contains(&function)
 }
 
 /// Defines the ten forms that take an alignment, or the ten that do not.

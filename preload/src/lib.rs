@@ -11,8 +11,15 @@ mod cxx;
 mod foreign;
 mod fork;
 mod malloc;
+#[cfg(feature = "stacks")]
+mod stacks;
 mod symbol;
 mod tls;
+
+#[cfg(not(feature = "stacks"))]
+use heap::__private as raw;
+#[cfg(feature = "stacks")]
+use stacks as raw;
 
 // The standard library refers to an unwinder. Linking it in saves every process the loading of libgcc_s.
 #[link(name = "gcc_eh", kind = "static", modifiers = "-bundle")]

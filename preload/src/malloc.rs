@@ -1,10 +1,10 @@
 //! `malloc` and its family.
 
 use crate::foreign;
+use crate::raw::{self, MIN_ALIGN};
 use crate::tls::Tls;
 use core::ffi::{c_int, c_void};
 use core::ptr::null_mut;
-use heap::__private::{self as raw, MIN_ALIGN};
 
 #[cold]
 pub(crate) fn fail(error: c_int) -> *mut c_void {

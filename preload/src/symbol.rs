@@ -50,3 +50,13 @@ impl<F: Copy> Symbol<F> {
         if handle.is_null() { handle } else { unsafe { libc::dlsym(handle, self.name.as_ptr()) } }
     }
 }
+
+/// Whether a code address lies in this library.
+pub(crate) fn is_ours(function: usize) -> bool {
+    unsafe extern "C" {
+        static __ehdr_start: u8;
+    }
+    /// Data lies above code, and this library's segments are adjacent.
+    static ABOVE_CODE: core::sync::atomic::AtomicU8 = core::sync::atomic::AtomicU8::new(0);
+    ((&raw const __ehdr_start).addr()..ABOVE_CODE.as_ptr().addr()).contains(&function)
+}

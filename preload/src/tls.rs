@@ -5,15 +5,21 @@
 use core::arch::{asm, global_asm};
 use heap::__private::Slot;
 
+#[cfg(not(feature = "stacks"))]
+type AfterWord = ();
+#[cfg(feature = "stacks")]
+type AfterWord = crate::stacks::Pace;
+
 global_asm!(
     ".pushsection .tbss,\"awT\",@nobits",
     ".balign 8",
     ".globl millpond_thread_word",
     ".hidden millpond_thread_word",
     ".type millpond_thread_word, @tls_object",
-    ".size millpond_thread_word, 8",
-    "millpond_thread_word: .zero 8",
+    ".size millpond_thread_word, {len}",
+    "millpond_thread_word: .zero {len}",
     ".popsection",
+    len = const size_of::<usize>() + size_of::<AfterWord>(),
 );
 
 pub(crate) struct Tls;

@@ -1,0 +1,56 @@
+//! Keeps samples and `fork` apart: the unwinder may hold a lock of the loader's, which a child could never take.
+
+use super::{Pace, sites};
+use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+
+static SAMPLES: AtomicUsize = AtomicUsize::new(0);
+static FORKS: AtomicUsize = AtomicUsize::new(0);
+
+pub(super) struct Inside(());
+
+/// `None` during a `fork`. It never waits.
+pub(super) fn enter() -> Option<Inside> {
+    if FORKS.load(SeqCst) > 0 {
+        return None;
+    }
+    SAMPLES.fetch_add(1, SeqCst);
+    Some(Inside(())).filter(|_| FORKS.load(SeqCst) == 0)
+}
+
+impl Drop for Inside {
+    fn drop(&mut self) {
+        SAMPLES.fetch_sub(1, SeqCst);
+    }
+}
+
+/// The heap's and ours, ahead of any other library's.
+pub(crate) fn register_fork_handlers() {
+    static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+    heap::__private::register_fork_handlers();
+    if !IS_REGISTERED.swap(true, SeqCst) {
+        // SAFETY: the handlers are safe functions, and this library is never unloaded.
+        if unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) } != 0 {
+            FORKS.fetch_add(1, SeqCst);
+        }
+    }
+}
+
+extern "C" fn before_fork() {
+    FORKS.fetch_add(1, SeqCst);
+    // Not for ever: the forking thread may itself hold the lock that a sample waits for.
+    let end = heap::__private::now_ms() + 1000;
+    while SAMPLES.load(SeqCst) > 0 && heap::__private::now_ms() < end {
+        std::thread::yield_now();
+    }
+}
+
+extern "C" fn in_parent() {
+    FORKS.fetch_sub(1, SeqCst);
+}
+
+extern "C" fn in_child() {
+    sites::start_afresh();
+    Pace::own().reseed();
+    SAMPLES.store(0, SeqCst);
+    FORKS.store(0, SeqCst);
+}
