@@ -1,4 +1,4 @@
-//! Builds the `libmillpond.so` that the command embeds, so that `cargo install` needs no second file.
+//! Builds the two `libmillpond.so` that the command embeds, so that `cargo install` needs no second file.
 //!
 //! Cargo cannot depend on a `cdylib`. So `preload`, a link to the library's source, is built here as a package of
 //! its own, offline, against the copy of `millpond` that this package depends on.
@@ -20,6 +20,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         package = {{ name = "millpond-preload", edition = "2024" }}
         lib = {{ name = "millpond", crate-type = ["cdylib"], path = {source:?} }}
         dependencies = {{ libc = "0.2", heap = {{ package = "millpond", path = {heap:?} }} }}
+        features.stacks = []
         profile.release = {{ codegen-units = 1, lto = true }}
         [workspace]
         "#
@@ -34,10 +35,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     if let Some(linker) = var_os("RUSTC_LINKER") {
         cargo.arg("--config").arg(format!("target.{target}.linker={linker:?}"));
     }
-    if !cargo.status()?.success() {
-        return Err("libmillpond.so did not build".into());
+    for (name, more_arguments) in [("EMBEDDED_LIBRARY", None), ("EMBEDDED_WITH_STACKS", Some("--features=stacks"))] {
+        if !cargo.args(more_arguments).status()?.success() {
+            return Err("libmillpond.so did not build".into());
+        }
+        let library = out.join(name.to_lowercase()).join("libmillpond.so");
+        std::fs::create_dir_all(out.join(name.to_lowercase()))?;
+        std::fs::copy(out.join("target").join(&target).join("release/libmillpond.so"), &library)?;
+        println!("cargo::rustc-env={name}={}", library.display());
     }
-    let library = out.join("target").join(target).join("release/libmillpond.so");
-    println!("cargo::rustc-env=EMBEDDED_LIBRARY={}", library.display());
     Ok(())
 }

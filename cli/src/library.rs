@@ -1,28 +1,53 @@
-//! Finding `libmillpond.so`, or writing out the embedded one.
+//! Finding `libmillpond.so`, or writing out an embedded one, and preloading it.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::fs::{StatVfsMountFlags, statvfs};
+use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, Permissions};
 use std::hash::{DefaultHasher, Hasher};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 const NAME: &str = "libmillpond.so";
 static EMBEDDED: &[u8] = include_bytes!(env!("EMBEDDED_LIBRARY"));
+static EMBEDDED_WITH_STACKS: &[u8] = include_bytes!(env!("EMBEDDED_WITH_STACKS"));
 
 /// A library that the loader will accept: the one beside the command, or else the embedded one in a cache.
 pub fn locate() -> Result<PathBuf> {
-    if let Some(path) = beside_command().filter(|path| check_path(path).is_ok()) {
-        return Ok(path);
+    beside_command().filter(|path| check_path(path).is_ok()).map_or_else(|| cached(EMBEDDED), Ok)
+}
+
+/// The build that samples allocations.
+pub fn locate_with_stacks() -> Result<PathBuf> {
+    cached(EMBEDDED_WITH_STACKS)
+}
+
+/// Puts `library` first in the program's `LD_PRELOAD`, so that its `malloc` is the one that counts. Any other copy of
+/// millpond there is dropped.
+pub fn preload(command: &mut Command, library: Option<&Path>) {
+    let existing = std::env::var_os("LD_PRELOAD").unwrap_or_default();
+    let others = existing.as_bytes().split(|byte| b" :".contains(byte));
+    let others = others.filter(|path| !path.is_empty() && !Path::new(OsStr::from_bytes(path)).ends_with(NAME));
+    let list: Vec<_> = library.map(|path| path.as_os_str().as_bytes()).into_iter().chain(others).collect();
+    command.env("LD_PRELOAD", OsStr::from_bytes(&list.join(&b':')));
+    // Loading this command has reported them once. Every process in the tree would do so again.
+    for (name, value) in std::env::vars_os() {
+        if millpond::__private::is_mistaken(name.as_bytes(), value.as_bytes()) {
+            command.env_remove(name);
+        }
     }
+}
+
+fn cached(library: &[u8]) -> Result<PathBuf> {
     let xdg = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let cache = xdg.or_else(|| Some(std::env::home_dir()?.join(".cache"))).map(|cache| cache.join("millpond"));
     let temporary = std::env::temp_dir().join(format!("millpond-{}", rustix::process::geteuid().as_raw()));
     let mut reasons = String::new();
     for folder in cache.into_iter().chain([temporary]) {
-        match unpack(&folder) {
+        match unpack(&folder, library) {
             Ok(path) => return Ok(path),
             Err(error) => reasons += &format!("{folder:?}: {error:#}; "),
         }
@@ -52,9 +77,9 @@ fn check_path(path: &Path) -> Result<()> {
     Ok(())
 }
 
-fn unpack(cache: &Path) -> Result<PathBuf> {
+fn unpack(cache: &Path, library: &[u8]) -> Result<PathBuf> {
     let mut hash = DefaultHasher::new();
-    hash.write(EMBEDDED);
+    hash.write(library);
     let path = std::path::absolute(cache)?.join(format!("{:016x}", hash.finish())).join(NAME);
     check_path(&path)?;
     make_folder(cache)?;
@@ -63,8 +88,8 @@ fn unpack(cache: &Path) -> Result<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
     ensure!(link.uid() == user && folder.uid() == user && folder.mode() & 0o022 == 0, "other users can write to it");
     ensure!(!statvfs(cache)?.f_flag.contains(StatVfsMountFlags::NOEXEC), "it is mounted noexec");
-    if !fs::read(&path).is_ok_and(|found| found == EMBEDDED) {
-        write(&path, EMBEDDED)?;
+    if !fs::read(&path).is_ok_and(|found| found == library) {
+        write(&path, library)?;
     }
     Ok(path)
 }

@@ -1,20 +1,38 @@
 //! The `millpond` command.
 
 // Rust's own start-up would ignore SIGPIPE and reopen closed standard streams, and the program would inherit both.
-#![no_main]
+#![cfg_attr(not(test), no_main)]
+#![cfg_attr(test, allow(dead_code))]
+
+// The layers, bottom up. Each imports only from those before it.
+mod signals;
+mod terminal;
+
+mod recording;
+
+mod observe;
+mod verdict;
+
+mod report;
+mod symbols;
 
 mod library;
-mod memory;
+mod metrics;
+mod outputs;
 mod preloadable;
-mod run;
-mod signals;
-mod supervise;
 mod witness;
+
+mod job;
+mod supervise;
+
+mod compare;
+mod replay;
+mod run;
+mod watch;
 
 use clap::{Parser, Subcommand};
 use millpond::__private::SETTINGS;
 use std::ffi::c_int;
-use std::fmt::Arguments;
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -24,6 +42,9 @@ const OWN_FAILURE: c_int = 125;
 
 const EXAMPLES: &str = "Examples:
   millpond run -- python train.py --epochs 10
+  millpond run --stacks --html report.html -- python train.py
+  millpond watch 4242
+  millpond compare -- python train.py
   millpond lib --install /opt/millpond
   LD_PRELOAD=$(millpond lib) ./server";
 
@@ -37,9 +58,15 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Run a program and its children on millpond
+    /// Run a program and its children on millpond, and say why their memory grows
     #[command(after_help = settings_help())]
     Run(run::Options),
+    /// Print the verdict of a recording again
+    Report(replay::Options),
+    /// Say why the memory of a running job grows, on any allocator
+    Watch(watch::Options),
+    /// Run a program on the system allocator and on millpond, and compare time and memory
+    Compare(compare::Options),
     /// Print the path of libmillpond.so, for LD_PRELOAD
     Lib {
         /// Put a copy of the library in this folder, and print that path
@@ -53,28 +80,26 @@ fn settings_help() -> String {
     rows.fold("Environment:".to_owned(), |help, row| help + &row)
 }
 
-/// Writes a line on stderr, in one piece. A closed stderr is no reason to fail the user's program.
-fn say(message: Arguments<'_>) {
-    let _ = std::io::stderr().write_all(format!("millpond: {message}\n").as_bytes());
-}
-
 fn print_library(install: Option<PathBuf>) -> anyhow::Result<c_int> {
     let path = install.map_or_else(library::locate, |folder| library::install(&folder))?;
     std::io::stdout().write_all(&[path.as_os_str().as_bytes(), b"\n"].concat())?;
     Ok(0)
 }
 
-#[unsafe(no_mangle)]
+#[cfg_attr(not(test), unsafe(no_mangle))]
 extern "C" fn main() -> c_int {
     if std::env::args_os().next().is_some_and(|name| name == witness::NAME) {
         return witness::serve();
     }
     let result = match Cli::parse().action {
         Action::Run(options) => run::run(&options),
+        Action::Report(options) => replay::report(&options).map(|()| 0),
+        Action::Watch(options) => watch::watch(&options).map(|()| 0),
+        Action::Compare(options) => compare::compare(&options),
         Action::Lib { install } => print_library(install),
     };
     result.unwrap_or_else(|error| {
-        say(format_args!("{error:#}"));
+        terminal::say(format_args!("{error:#}"));
         OWN_FAILURE
     })
 }

@@ -1,25 +1,32 @@
 //! `millpond run`.
 
+use crate::observe::Boards;
+use crate::recording::Header;
 use crate::signals::Inherited;
-use crate::supervise::{self, Outcome};
-use crate::{library, preloadable, say};
+use crate::supervise::{self, Running};
+use crate::terminal::say;
+use crate::{job, library, preloadable};
 use anyhow::{Result, bail};
-use bytesize::ByteSize;
 use std::ffi::{OsString, c_int};
-use std::io::ErrorKind;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::Path;
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Print no summary at the end
+    /// Print no summary or verdict at the end
     #[arg(short, long)]
     quiet: bool,
     /// Fail if the program cannot be preloaded, instead of running it on its own allocator
     #[arg(long)]
     strict: bool,
+    /// Sample allocations, and name the code whose live bytes grow
+    #[arg(long)]
+    stacks: bool,
+    #[command(flatten)]
+    job: job::Options,
     /// The program and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -35,56 +42,51 @@ pub fn run(options: &Options) -> Result<c_int> {
         say(format_args!("warning: {path:?} {obstacle}, so it cannot be preloaded and runs on its own allocator"));
     }
 
+    let is_watched = !options.quiet || options.job.is_any();
     let mut command = Command::new(program);
     command.args(&options.command[1..]);
     if !obstacle.is_some_and(|(_, obstacle)| obstacle.trips_loader()) {
-        command.env("LD_PRELOAD", preload_list(&library::locate()?));
-    }
-    // Loading this command has reported them once. Every process in the tree would do so again.
-    for (name, value) in std::env::vars_os() {
-        if millpond::__private::is_mistaken(name.as_bytes(), value.as_bytes()) {
-            command.env_remove(name);
-        }
+        let library = if options.stacks && is_watched { library::locate_with_stacks() } else { library::locate() };
+        library::preload(&mut command, Some(&library?));
     }
     Inherited::capture().restore_in(&mut command);
-
     // With nothing to report, the program takes over this process.
-    let outcome = if options.quiet { Err(command.exec()) } else { supervise::run(command) };
-    match outcome {
-        Ok(outcome) => {
-            summarise(&outcome);
-            Ok(supervise::end_like(outcome.status))
-        }
-        Err(error) => {
-            say(format_args!("cannot run {program:?}: {error}"));
-            Ok(if error.kind() == ErrorKind::NotFound { 127 } else { 126 })
-        }
-    }
+    if is_watched { watch(command, options) } else { Ok(cannot_run(program, &command.exec())) }
 }
 
-/// Ours comes first, so that it is the one whose `malloc` counts.
-fn preload_list(library: &Path) -> OsString {
-    let mut list = OsString::from(library);
-    let existing = std::env::var_os("LD_PRELOAD").unwrap_or_default();
-    if existing.as_bytes().split(|byte| b" :".contains(byte)).next() == Some(list.as_bytes()) {
-        return existing;
-    }
-    if !existing.is_empty() {
-        list.push(":");
-        list.push(existing);
-    }
-    list
+fn cannot_run(program: &OsString, error: &io::Error) -> c_int {
+    say(format_args!("cannot run {program:?}: {error}"));
+    if error.kind() == ErrorKind::NotFound { 127 } else { 126 }
 }
 
-fn summarise(Outcome { status, elapsed, user, system, peak, last }: &Outcome) {
-    if status.signal().is_some() {
-        say(format_args!("ended by {status}"));
+fn watch(mut command: Command, options: &Options) -> Result<c_int> {
+    // Keeps our own files off the numbers of closed standard streams. The program still finds those closed.
+    let nulls = std::iter::from_fn(|| File::open("/dev/null").ok());
+    let _placeholders: Vec<_> = nulls.take_while(|null| null.as_raw_fd() <= libc::STDERR_FILENO).collect();
+    let prepared = options.job.prepare()?;
+    let boards =
+        Boards::listen().inspect_err(|error| say(format_args!("warning: the heap cannot be watched: {error}"))).ok();
+    command.envs(boards.as_ref().map(|boards| (millpond::__private::WATCHER, boards.key.to_string())));
+
+    let running = match Running::start(command) {
+        Ok(running) => running,
+        Err(error) => return Ok(cannot_run(&options.command[0], &error)),
+    };
+    // The other end of a pipe has to notice when the program closes it.
+    if let Ok(null) = File::open("/dev/null") {
+        let _ = (rustix::stdio::dup2_stdin(&null), rustix::stdio::dup2_stdout(&null));
     }
-    let [elapsed, user, system] = [elapsed, user, system].map(|time| time.as_secs_f64());
-    say(format_args!("time          {elapsed:.2} s (user {user:.2} s, system {system:.2} s)"));
-    say(format_args!("peak memory   {}", ByteSize(*peak)));
-    match last {
-        Some(last) => say(format_args!("final memory  {}", ByteSize(*last))),
-        None => say(format_args!("final memory  not sampled: the program ended too soon")),
+    let words = options.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
+    let header = Header::new(words, boards.is_none(), options.stacks);
+    let followed = prepared.follow(running.id, running.started, header, boards);
+
+    let outcome = running.wait();
+    let show =
+        |lines: Vec<String>| lines.iter().filter(|_| !options.quiet).for_each(|line| say(format_args!("{line}")));
+    match followed.finish(Some(outcome.exit), outcome.high_water, show) {
+        Err(error) if outcome.status.success() => return Err(error),
+        Err(error) => say(format_args!("{error:#}")),
+        Ok(()) => {}
     }
+    Ok(supervise::end_like(outcome.status))
 }

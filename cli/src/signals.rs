@@ -23,9 +23,9 @@ impl Set {
         Self::filled_by(|set| unsafe { libc::sigfillset(set) })
     }
 
-    pub fn of(signal: c_int) -> Self {
-        // SAFETY: `set` is valid, and empty.
-        Self::filled_by(|set| unsafe { libc::sigaddset(set, signal) })
+    pub fn of(signals: &[c_int]) -> Self {
+        // SAFETY: `set` is valid, and starts empty.
+        Self::filled_by(|set| signals.iter().map(|&signal| unsafe { libc::sigaddset(set, signal) }).sum())
     }
 
     fn blocked() -> Self {
@@ -62,11 +62,12 @@ pub fn send(process: u32, signal: c_int) {
 pub fn suffer(signal: c_int) {
     set_ignored(signal, false);
     send(std::process::id(), signal);
-    Set::of(signal).mask(libc::SIG_UNBLOCK);
-    Set::of(signal).mask(libc::SIG_BLOCK);
+    Set::of(&[signal]).mask(libc::SIG_UNBLOCK);
+    Set::of(&[signal]).mask(libc::SIG_BLOCK);
 }
 
 /// What this command was started with, and has to hand on although it or the standard library changes it.
+#[derive(Clone, Copy)]
 pub struct Inherited {
     mask: Set,
     ignored: [(c_int, bool); 2],

@@ -1,78 +1,64 @@
-//! Standing in for a program while it runs: passing signals on, stopping and ending as it does, and measuring it.
+//! Standing in for a program while it runs: passing signals on, and stopping and ending as it does.
 
-use crate::memory;
+use crate::recording::Exit;
 use crate::signals::{self, Set};
 use crate::witness::Witness;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal};
 use std::ffi::c_int;
-use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 
-const FIRST_SAMPLE: Duration = Duration::from_millis(2);
-const SAMPLE_PERIOD: Duration = Duration::from_millis(50);
-/// The pause after a sample is at least this many times what the sample took.
-const SAMPLE_COST_RATIO: u32 = 100;
+pub struct Running {
+    pub id: i32,
+    pub started: Instant,
+    witness: Option<Witness>,
+}
 
 pub struct Outcome {
     pub status: ExitStatus,
-    pub elapsed: Duration,
-    pub user: Duration,
-    pub system: Duration,
-    /// Bytes: the highest sample of the tree, or the kernel's high-water mark of one process if that is more.
-    pub peak: u64,
-    pub last: Option<u64>,
+    pub exit: Exit,
+    /// The kernel's peak of one process, in bytes.
+    pub high_water: u64,
 }
 
-/// An error means that the program did not start.
-pub fn run(mut command: Command) -> io::Result<Outcome> {
-    Set::all().mask(libc::SIG_BLOCK);
-    end_with_this_process(&mut command);
-    let started = Instant::now();
-    let program = command.spawn()?.id();
-    // The other end of a pipe has to notice when the program closes it.
-    let null = File::open("/dev/null");
-    if let Ok(null) = &null {
-        let _ = (rustix::stdio::dup2_stdin(null), rustix::stdio::dup2_stdout(null));
+impl Running {
+    /// Blocks all signals, for this thread and those that it starts later.
+    pub fn start(mut command: Command) -> io::Result<Self> {
+        Set::all().mask(libc::SIG_BLOCK);
+        end_with_this_process(&mut command);
+        let started = Instant::now();
+        let id = command.spawn()?.id() as i32;
+        // After the program, so that no signal can have reached the witness and missed the program.
+        Ok(Self { id, started, witness: Witness::start().ok() })
     }
-    // After the program, so that no signal can have reached the witness and missed the program.
-    let mut witness = Witness::start().ok();
 
-    let (mut peak, mut last, mut next_sample) = (0, None, started + FIRST_SAMPLE);
-    let (mut is_stopped, mut stop_request) = (false, None);
-    loop {
-        match Set::all().take(next_sample.saturating_duration_since(Instant::now())) {
-            Some(libc::SIGCHLD) => {}
-            Some(signal) => {
-                pass_on(signal, program, &mut witness);
+    pub fn wait(mut self) -> Outcome {
+        let program = self.id as u32;
+        let (mut is_stopped, mut stop_request) = (false, None);
+        loop {
+            if let Some(signal) = Set::all().take(Duration::from_secs(3600)).filter(|&signal| signal != libc::SIGCHLD) {
+                pass_on(signal, program, &mut self.witness);
                 match signal {
                     libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU => stop_request = Some(signal),
                     libc::SIGCONT => stop_request = None,
                     _ => {}
                 }
             }
-            None => {
-                let began = Instant::now();
-                last = memory::sample(program).or(last);
-                peak = peak.max(last.unwrap_or(0));
-                let pause = started.elapsed().min(SAMPLE_PERIOD).max(began.elapsed() * SAMPLE_COST_RATIO);
-                next_sample = Instant::now() + pause;
+            while let Some((status, usage)) = next_change(program) {
+                if status.code().is_some() || status.signal().is_some() {
+                    let [user_seconds, system_seconds] = [usage.ru_utime, usage.ru_stime].map(seconds);
+                    let exit = Exit { code: status.code(), signal: status.signal(), user_seconds, system_seconds };
+                    return Outcome { status, exit, high_water: usage.ru_maxrss as u64 * 1024 };
+                }
+                is_stopped = !status.continued();
             }
-        }
-        while let Some((status, usage)) = next_change(program) {
-            if status.code().is_some() || status.signal().is_some() {
-                let [user, system] = [usage.ru_utime, usage.ru_stime].map(duration);
-                let peak = peak.max(usage.ru_maxrss as u64 * 1024);
-                return Ok(Outcome { status, elapsed: started.elapsed(), user, system, peak, last });
+            // Only when asked: whoever stopped the program alone would continue it alone, and leave this one stopped.
+            if let Some(signal) = stop_request.take_if(|_| is_stopped) {
+                signals::suffer(signal);
             }
-            is_stopped = !status.continued();
-        }
-        // Only when asked: whoever stopped the program alone would continue it alone, and leave this process stopped.
-        if let Some(signal) = stop_request.take_if(|_| is_stopped) {
-            signals::suffer(signal);
         }
     }
 }
@@ -109,8 +95,8 @@ fn next_change(program: u32) -> Option<(ExitStatus, libc::rusage)> {
     (changed > 0).then(|| (ExitStatus::from_raw(status), unsafe { usage.assume_init() }))
 }
 
-fn duration(time: libc::timeval) -> Duration {
-    Duration::from_secs(time.tv_sec as u64) + Duration::from_micros(time.tv_usec as u64)
+fn seconds(time: libc::timeval) -> f64 {
+    time.tv_sec as f64 + time.tv_usec as f64 / 1e6
 }
 
 /// Dies of the program's signal, or returns the status to exit with.

@@ -57,7 +57,7 @@ pub fn serve() -> c_int {
     let mut signal = [0];
     loop {
         match line.read_exact(&mut signal) {
-            Ok(()) => _ = line.write_all(&[Set::of(signal[0].into()).take(Duration::ZERO).is_some().into()]),
+            Ok(()) => _ = line.write_all(&[Set::of(&[signal[0].into()]).take(Duration::ZERO).is_some().into()]),
             Err(error) if error.kind() == ErrorKind::WouldBlock => while Set::all().take(Duration::ZERO).is_some() {},
             Err(_) => return 0,
         }

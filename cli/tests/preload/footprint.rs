@@ -97,7 +97,8 @@ cases! {
             c!(malloc(64 * MIB));
             assert!(block.reserve(mib * MIB));
         }
-        assert!(peak_mib() < 130, "{} MiB", peak_mib());
+        // A copy would take 200. Each of the six requests may have up to 12 MiB brought in ahead.
+        assert!(peak_mib() < 180, "{} MiB", peak_mib());
     }
 
     fn calloc_touches_nothing_new_or_recycled() {

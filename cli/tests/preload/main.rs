@@ -33,8 +33,21 @@ fn cases() -> impl Iterator<Item = &'static Case> {
     topics.into_iter().flatten()
 }
 
-fn run_apart(case: &Case) -> Result<Completion, Failed> {
+/// Sampled blocks get pages of their own, at random, so the cases about where blocks lie are left out.
+fn sampled_cases() -> impl Iterator<Item = &'static Case> {
+    let topics = ["faults::", "interface::", "no_child_deadlocks", "blocks_change_threads", "kernel::out_of"];
+    cases().filter(move |case| topics.iter().any(|topic| case.name.contains(topic)))
+}
+
+fn run_apart(case: &Case, is_sampled: bool) -> Result<Completion, Failed> {
     let mut command = Command::new(std::env::current_exe()?);
+    if is_sampled {
+        command = Command::new(env!("CARGO_BIN_EXE_millpond"));
+        command
+            .args(["run", "--stacks"])
+            .arg(std::env::current_exe()?)
+            .env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"));
+    }
     command.env(CASE_VARIABLE, case.name).env("LD_PRELOAD", LIBRARY).envs(case.settings.iter().copied());
     let output = command.stdin(Stdio::null()).output()?;
     let errors = String::from_utf8_lossy(&output.stderr);
@@ -56,6 +69,9 @@ fn main() {
         unsafe { libc::alarm(TIME_LIMIT_SECONDS) };
         return (cases().find(|case| case.name == name).unwrap().body)();
     }
-    let trials = cases().map(|case| Trial::ignorable_test(case.name, move || run_apart(case)));
+    let trials = cases().map(|case| Trial::ignorable_test(case.name, move || run_apart(case, false)));
+    let sampled =
+        |case: &'static Case| Trial::ignorable_test(format!("stacks::{}", case.name), || run_apart(case, true));
+    let trials = trials.chain(sampled_cases().map(sampled));
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit();
 }

@@ -61,7 +61,7 @@ pub fn is_ours(name: &CStr) -> bool {
     // SAFETY: `dladdr` fills `info`, with a C string in it, when it succeeds.
     unsafe {
         libc::dladdr(symbol(name), info.as_mut_ptr()) != 0
-            && CStr::from_ptr(info.assume_init().dli_fname).to_bytes() == LIBRARY.as_bytes()
+            && CStr::from_ptr(info.assume_init().dli_fname).to_bytes().ends_with(b"/libmillpond.so")
     }
 }
 

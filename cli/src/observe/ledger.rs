@@ -1,0 +1,71 @@
+//! Dividing one process's memory into terms, from the kernel's view and its heaps' and pools' own.
+
+use super::sharing::Charge;
+use super::tree::Member;
+use crate::recording::{Gauge, Gauges};
+use millpond::__private::{Origin, Reading};
+use std::collections::VecDeque;
+
+/// The two views are taken at different moments, so their difference is the median of this many samples.
+const SMOOTHING: usize = 7;
+const HEAP_TERMS: [Gauge; 5] = [Gauge::Live, Gauge::Cached, Gauge::Stranded, Gauge::Idle, Gauge::Metadata];
+
+#[derive(Default)]
+pub struct Ledger {
+    pub program: u32,
+    /// For each board and term: how much of what a forked child inherited is left. Its parent accounts for that.
+    inherited: Vec<(u64, [usize; 5])>,
+    outside: VecDeque<u64>,
+}
+
+fn heap_terms(usage: millpond::Usage) -> [usize; 5] {
+    [usage.live, usage.cached, usage.stranded, usage.idle, usage.metadata]
+}
+
+impl Ledger {
+    /// How many samples it has had, up to a few.
+    pub fn age(&self) -> usize {
+        self.outside.len()
+    }
+
+    /// The gauges now, and at their recent lowest. `readings` come with the numbers of their boards.
+    pub fn gauges(&mut self, member: &Member, charge: Charge, readings: &[(u64, &Reading)]) -> [Gauges; 2] {
+        let (mut now, mut dip) = (Gauges::default(), 0);
+        let earlier = std::mem::take(&mut self.inherited);
+        for &(board, reading) in readings {
+            if !matches!(reading.origin, Origin::Heap | Origin::HostPool) {
+                continue;
+            }
+            let known = earlier.iter().find(|(known, _)| *known == board);
+            let mut inherited = known.map_or(heap_terms(reading.inherited), |(_, inherited)| *inherited);
+            let current = heap_terms(reading.stats.memory.current);
+            for ((term, current), inherited) in HEAP_TERMS.into_iter().zip(current).zip(&mut inherited) {
+                *inherited = current.min(*inherited);
+                now.add(term, (current - *inherited) as u64);
+            }
+            self.inherited.push((board, inherited));
+            now.add(Gauge::Unwritten, reading.unwritten as u64);
+            dip += reading.dip as u64;
+        }
+        let committed: u64 = HEAP_TERMS.iter().map(|&term| now.get(term)).sum();
+        let rest = charge.anonymous.saturating_sub(committed.saturating_sub(now.get(Gauge::Unwritten)));
+        let copied = charge.copied.min(rest);
+        if self.outside.len() == SMOOTHING {
+            self.outside.pop_front();
+        }
+        self.outside.push_back(rest - copied);
+        let mut recent = Vec::from(self.outside.clone());
+        recent.sort_unstable();
+
+        now.set(Gauge::Resident, charge.anonymous + charge.files + charge.shared);
+        now.set(Gauge::CopyOnWrite, copied);
+        now.set(Gauge::OutsideHeap, recent[recent.len() / 2]);
+        now.set(Gauge::SharedMemory, charge.shared);
+        now.set(Gauge::FileCache, charge.files);
+        now.set(Gauge::Threads, member.threads);
+        now.set(Gauge::Descriptors, member.descriptors);
+        let mut low = now;
+        low.set(Gauge::Live, now.get(Gauge::Live).saturating_sub(dip));
+        [now, low]
+    }
+}

@@ -1,0 +1,80 @@
+//! The quantities that are followed over time.
+
+use serde::{Deserialize, Serialize};
+
+/// The order is that of the recording's arrays.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Gauge {
+    Resident,
+    Live,
+    Cached,
+    Stranded,
+    Idle,
+    Metadata,
+    CopyOnWrite,
+    OutsideHeap,
+    SharedMemory,
+    FileCache,
+    Device,
+    /// The part of the heap's terms that is not resident.
+    Unwritten,
+    Threads,
+    Descriptors,
+    SharedDescriptors,
+}
+
+impl Gauge {
+    /// The terms that host memory is divided into, each with its name and meaning.
+    pub const TERMS: [(Self, &str, &str); 9] = [
+        (Self::FileCache, "file_cache", "mapped files"),
+        (Self::OutsideHeap, "outside_heap", "anonymous memory outside millpond's heap"),
+        (Self::SharedMemory, "shared_memory", "shared segments"),
+        (Self::CopyOnWrite, "copy_on_write", "pages that forked workers have copied"),
+        (Self::Live, "live", "blocks that the program holds"),
+        (Self::Stranded, "stranded", "free space between small blocks"),
+        (Self::Cached, "cached", "free blocks in caches"),
+        (Self::Idle, "idle", "free pages, kept for reuse"),
+        (Self::Metadata, "metadata", "the heap's tables"),
+    ];
+
+    fn unit(self) -> u64 {
+        if self as usize >= Self::Threads as usize { 1 } else { 1024 }
+    }
+}
+
+/// Sizes in KiB, and counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Gauges([u32; 15]);
+
+pub fn kib(bytes: u64) -> u32 {
+    (bytes / 1024).try_into().unwrap_or(u32::MAX)
+}
+
+impl Gauges {
+    /// In bytes, or as a count.
+    pub fn get(&self, gauge: Gauge) -> u64 {
+        u64::from(self.0[gauge as usize]) * gauge.unit()
+    }
+
+    pub fn set(&mut self, gauge: Gauge, value: u64) {
+        self.0[gauge as usize] = (value / gauge.unit()).try_into().unwrap_or(u32::MAX);
+    }
+
+    pub fn add(&mut self, gauge: Gauge, value: u64) {
+        self.set(gauge, self.get(gauge).saturating_add(value));
+    }
+
+    pub fn combine(self, other: Self, combine: impl Fn(u32, u32) -> u32) -> Self {
+        Self(std::array::from_fn(|index| combine(self.0[index], other.0[index])))
+    }
+
+    /// The bytes that are in use, as opposed to those that the heap keeps for later and will give back.
+    pub fn held(&self) -> u64 {
+        use Gauge::*;
+        [Live, Stranded, CopyOnWrite, OutsideHeap, SharedMemory, FileCache, Device]
+            .map(|term| self.get(term))
+            .iter()
+            .sum()
+    }
+}

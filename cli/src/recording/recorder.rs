@@ -1,0 +1,119 @@
+//! Building a recording as the run goes, and writing it a whole line at a time.
+
+use super::{Frame, Header, Module, Program, Record, Recording, Site};
+use crate::terminal::say;
+use serde::Serialize;
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Write;
+
+/// The bytes of the file that each kind of description may take. The frames are bounded by being merged.
+const PROGRAM_BYTES: usize = 1 << 20;
+const SITE_BYTES: usize = 4 << 20;
+const REMARK_BYTES: usize = 1 << 20;
+
+pub struct Recorder {
+    pub recording: Recording,
+    file: Option<File>,
+    /// Samples that are not written yet, because the next may fall in the same frame.
+    pending: Option<Frame>,
+    programs: HashMap<Program, u32>,
+    modules: HashMap<Module, u32>,
+    program_bytes: usize,
+    site_bytes: usize,
+    remark_bytes: usize,
+}
+
+impl Recorder {
+    pub fn new(header: Header, file: Option<File>) -> Self {
+        let mut recorder = Self {
+            recording: Recording::new(header.clone()),
+            file,
+            pending: None,
+            programs: HashMap::new(),
+            modules: HashMap::new(),
+            program_bytes: 0,
+            site_bytes: 0,
+            remark_bytes: 0,
+        };
+        recorder.write(&header);
+        recorder
+    }
+
+    /// Returns the length of the line.
+    fn write(&mut self, value: &impl Serialize) -> usize {
+        let mut line = serde_json::to_vec(value).expect("records have no maps");
+        line.push(b'\n');
+        if let Some(Err(error)) = self.file.as_mut().map(|file| file.write_all(&line)) {
+            say(format_args!("warning: the recording ends here, and the program goes on: {error}"));
+            self.file = None;
+        }
+        line.len()
+    }
+
+    pub fn push(&mut self, record: Record) -> usize {
+        let len = self.write(&record);
+        self.recording.apply(record);
+        len
+    }
+
+    pub fn sample(&mut self, sample: Frame) {
+        match &mut self.pending {
+            Some(frame) if frame.has_room_for(&sample, sample.ms) => frame.absorb(sample),
+            _ => {
+                self.flush();
+                self.pending = Some(sample);
+            }
+        }
+    }
+
+    pub fn flush(&mut self) {
+        if let Some(frame) = self.pending.take() {
+            self.push(Record::Frame(frame));
+        }
+    }
+
+    /// A record that the verdict can do without.
+    pub fn remark(&mut self, record: Record) {
+        if self.remark_bytes < REMARK_BYTES {
+            self.remark_bytes += self.push(record);
+        }
+    }
+
+    pub fn note(&mut self, note: &str) {
+        if !self.recording.notes.iter().any(|known| known == note) {
+            self.push(Record::Note(note.to_owned()));
+        }
+    }
+
+    /// A job with ever new command lines comes to be named by first words, and then not at all.
+    pub fn program(&mut self, mut program: Program) -> u32 {
+        if !self.programs.contains_key(&program) && self.program_bytes > PROGRAM_BYTES / 2 {
+            program.command.truncate(program.command.find(' ').unwrap_or(usize::MAX));
+        }
+        if !self.programs.contains_key(&program) && self.program_bytes > PROGRAM_BYTES {
+            program = Program::default();
+        }
+        self.programs.get(&program).copied().unwrap_or_else(|| {
+            self.program_bytes += self.push(Record::Program(program.clone()));
+            *self.programs.entry(program).or_insert(self.recording.programs.len() as u32 - 1)
+        })
+    }
+
+    /// How much of the room for sites is used, from 0 to 1 or a little more.
+    pub fn site_share(&self) -> f64 {
+        self.site_bytes as f64 / SITE_BYTES as f64
+    }
+
+    pub fn module(&mut self, module: Module) -> u32 {
+        self.modules.get(&module).copied().unwrap_or_else(|| {
+            self.site_bytes += self.push(Record::Module(module.clone()));
+            *self.modules.entry(module).or_insert(self.recording.modules.len() as u32 - 1)
+        })
+    }
+
+    pub fn site(&mut self, site: Site) -> u32 {
+        self.site_bytes += self.push(Record::Site(site));
+        self.recording.sites.len() as u32 - 1
+    }
+}

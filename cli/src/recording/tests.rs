@@ -1,0 +1,65 @@
+use super::*;
+use crate::report::Report;
+use crate::verdict::{Kind, judge};
+use std::io::{BufReader, Seek};
+
+/// Every size is at its limit: the most processes and sites in each frame, and ever new commands and stacks.
+#[test]
+fn a_week_stays_small() {
+    let mut file = tempfile::tempfile().unwrap();
+    let mut recorder = Recorder::new(Header::new(Vec::new(), false, true), Some(file.try_clone().unwrap()));
+    let module = recorder.module(Module { path: "library".into(), bytes: 0, modified: 0 });
+    while recorder.site_share() < 1.0 {
+        recorder.site(Site { calls: vec![(module, 1 << 28); 40], python: Vec::new() });
+    }
+    let mut ms = 0;
+    while ms < 7 * 86_400_000 {
+        let mut low = Gauges::default();
+        Gauge::TERMS.iter().for_each(|&(term, ..)| low.set(term, 900 << 20));
+        low.set(Gauge::Resident, 8 << 30);
+        low.add(Gauge::Live, ms * 10);
+        let program = recorder.program(Program { command: format!("job {ms:0196}"), ..Program::default() });
+        let processes = (0..MAX_PROCESSES as i32).map(|index| Row(4_000_000 + index, program, low)).collect();
+        let sites = (0..MAX_SITES as u32).map(|site| (1000 + site, 1 << 20)).collect();
+        recorder.sample(Frame { ms, samples: 1, work_ms: ms, mean: low, low, processes, sites, ..Frame::default() });
+        ms += 50.max(ms / 2000);
+    }
+    recorder.flush();
+    let len = file.metadata().unwrap().len();
+    assert!(len < 50_000_000, "{len}");
+    file.rewind().unwrap();
+    let recording = read(BufReader::new(file)).unwrap();
+    assert!(recording.frames == recorder.recording.frames && recording.frames.len() <= 512);
+    assert_eq!(judge(&recording).first.kind, Kind::Leak);
+    assert!(Report::new(&recording).html().len() < 400_000);
+}
+
+/// Cut anywhere, it gives what it holds. With any number changed, it gives an error or a report.
+#[test]
+fn damage_never_panics() {
+    let whole = include_bytes!("../../tests/diagnosis/fixtures/version-1.jsonl");
+    let header = whole.iter().position(|&byte| byte == b'\n').unwrap();
+    let mut frames = 0;
+    for len in (0..whole.len()).step_by(37) {
+        let Ok(recording) = read(&whole[..len]) else {
+            assert!(len < header);
+            continue;
+        };
+        assert!(recording.frames.len() >= frames);
+        frames = recording.frames.len();
+    }
+    assert!(frames > 30);
+
+    let mut random = fastrand::Rng::with_seed(1);
+    let starts: Vec<_> =
+        (1..whole.len()).filter(|&at| whole[at].is_ascii_digit() && b":[,".contains(&whole[at - 1])).collect();
+    let reports = (0..1500).filter_map(|_| {
+        let start = random.choice(&starts).copied()?;
+        let end = start + whole[start..].iter().position(|byte| !byte.is_ascii_digit())?;
+        let number = random.choice(["0", "1", "99", "4294967295", "35000000000000", "18446744073709551615", "-1"])?;
+        let recording = read(&[&whole[..start], number.as_bytes(), &whole[end..]].concat()[..]).ok()?;
+        let report = Report::new(&recording);
+        Some(report.html().len() + report.json().len() + report.lines().len())
+    });
+    assert!(reports.count() > 500);
+}

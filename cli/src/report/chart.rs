@@ -1,0 +1,75 @@
+//! Charts over time. The shapes are SVG that stretches, and the labels are HTML, which stays legible on a phone.
+
+use crate::verdict::words;
+use maud::{Markup, html};
+
+const SIDE: f64 = 1000.0;
+const GRID_LINES: usize = 4;
+/// How many strips of a chart have a tooltip.
+const STRIPS: usize = 64;
+
+pub struct Series {
+    pub name: String,
+    pub about: String,
+    /// A number from the style sheet's palette.
+    pub colour: usize,
+    /// In bytes, one for each time.
+    pub values: Vec<f64>,
+}
+
+/// A round size at or above `bytes`.
+fn ceiling(bytes: f64) -> f64 {
+    let power = bytes.max(4096.0).log2().floor().exp2();
+    [1.0, 1.25, 1.5, 2.0].into_iter().map(|factor| factor * power).find(|&top| top >= bytes).unwrap_or(bytes)
+}
+
+/// `layers` are stacked from the bottom up, and `line` is drawn over them.
+pub fn stacked(label: &str, times: &[f64], layers: &[Series], line: Option<&Series>) -> Markup {
+    let heights: Vec<Vec<f64>> = (0..=layers.len())
+        .map(|count| {
+            (0..times.len()).map(|index| layers[..count].iter().map(|layer| layer.values[index]).sum()).collect()
+        })
+        .collect();
+    let all = heights.iter().chain(line.map(|line| &line.values)).flatten();
+    let (top, end) = (ceiling(all.copied().fold(0.0, f64::max)), times.last().map_or(1.0, |end| end.max(0.001)));
+    let points = |values: &[f64]| -> Vec<String> {
+        let point = |(time, value): (&f64, &f64)| format!("{:.1},{:.0}", SIDE * time / end, SIDE * (1.0 - value / top));
+        times.iter().zip(values).map(point).collect()
+    };
+    let area =
+        |pair: &[Vec<f64>]| points(&pair[1]).into_iter().chain(points(&pair[0]).into_iter().rev()).collect::<Vec<_>>();
+    let tooltip = |strip: usize| {
+        let time = end * (strip as f64 + 0.5) / STRIPS as f64;
+        let index = times.partition_point(|&known| known < time).min(times.len() - 1);
+        let rows = line.into_iter().chain(layers.iter().rev()).filter(|series| series.values[index] > 0.0);
+        let rows = rows.map(|series| format!("\n{}: {}", series.name, words::size(series.values[index])));
+        words::duration(times[index]) + &rows.collect::<String>()
+    };
+    let shares = || (0..=GRID_LINES).map(|step| step as f64 / GRID_LINES as f64);
+    html! {
+        figure {
+            .sizes { @for share in shares().rev() { span { (words::size(top * share)) } } }
+            svg role="img" aria-label=(label) viewBox="0 0 1000 1000" preserveAspectRatio="none" {
+                @for share in shares() { line .grid x1="0" x2=(SIDE) y1=(SIDE * share) y2=(SIDE * share) {} }
+                @for (layer, pair) in layers.iter().zip(heights.windows(2)) {
+                    polygon class={ "c" (layer.colour) } points=(area(pair).join(" ")) {}
+                }
+                @if let Some(line) = line { polyline points=(points(&line.values).join(" ")) {} }
+                @for strip in (0..STRIPS).filter(|_| !times.is_empty()) {
+                    @let width = SIDE / STRIPS as f64;
+                    rect x=(width * strip as f64) width=(width) height=(SIDE) { title { (tooltip(strip)) } }
+                }
+            }
+            .times { @for share in shares() { span { (words::duration(end * share)) } } }
+        }
+        ul .legend {
+            @for (series, is_line) in line.map(|line| (line, true)).into_iter().chain(layers.iter().rev().map(|layer| (layer, false))) {
+                li {
+                    i .dashed[is_line] .{ "c" (series.colour) } {}
+                    span { b { (series.name) } " " (series.about) }
+                    data { "peak " (words::size(series.values.iter().copied().fold(0.0, f64::max))) }
+                }
+            }
+        }
+    }
+}

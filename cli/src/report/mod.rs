@@ -1,0 +1,58 @@
+//! One result, as text, as JSON and as a page.
+
+mod chart;
+mod page;
+mod text;
+
+use crate::recording::{Class, End, Gauge, Recording};
+use crate::verdict::sites::{self, GrowingSite};
+use crate::verdict::{self, Verdict};
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+/// Fields may be added to a version, and none is changed or taken away.
+const JSON_VERSION: u32 = 1;
+
+#[derive(Serialize)]
+pub struct Report<'a> {
+    version: u32,
+    command: &'a [String],
+    #[serde(flatten)]
+    end: End,
+    /// False if the recording was cut off.
+    complete: bool,
+    verdict: Verdict,
+    sites: Vec<GrowingSite>,
+    classes: &'a [Class],
+    timeline: Vec<Map<String, Value>>,
+    #[serde(skip)]
+    recording: &'a Recording,
+}
+
+impl<'a> Report<'a> {
+    pub fn new(recording: &'a Recording) -> Self {
+        let timeline = recording.frames.iter().map(|frame| {
+            let sizes = Gauge::TERMS.iter().map(|&(term, name, _)| (term, name));
+            let sizes = sizes.chain([(Gauge::Resident, "resident"), (Gauge::Device, "device")]);
+            let sizes = sizes.map(|(gauge, name)| (gauge, format!("{name}_bytes")));
+            let counts = [(Gauge::Threads, "threads".into()), (Gauge::Descriptors, "descriptors".into())];
+            let values = sizes.chain(counts).map(|(gauge, name)| (name, frame.mean.get(gauge).into()));
+            values.chain([("seconds".to_owned(), frame.seconds().into())]).collect()
+        });
+        Self {
+            version: JSON_VERSION,
+            command: &recording.header.command,
+            end: recording.ending(),
+            complete: recording.end.is_some(),
+            verdict: verdict::judge(recording),
+            sites: sites::growing(recording),
+            classes: &recording.classes,
+            timeline: timeline.collect(),
+            recording,
+        }
+    }
+
+    pub fn json(&self) -> String {
+        serde_json::to_string_pretty(self).expect("all keys are strings") + "\n"
+    }
+}

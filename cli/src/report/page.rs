@@ -1,0 +1,178 @@
+//! The report as one page, with no script and nothing to fetch. `maud` escapes all text.
+
+use super::Report;
+use super::chart::{self, Series};
+use super::text::name_and_location;
+use crate::recording::{Class, Frame, Gauge, Place};
+use crate::verdict::sites::GrowingSite;
+use crate::verdict::{Finding, Process, words};
+use bytesize::ByteSize;
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+const PROCESSES: usize = 8;
+const CLASSES: usize = 12;
+/// The palette's grey.
+const REST: usize = 8;
+
+impl Report<'_> {
+    pub fn html(&self) -> String {
+        let (command, verdict) = (self.command.join(" "), &self.verdict);
+        let page = html! {
+            (DOCTYPE)
+            html lang="en" {
+                head {
+                    meta charset="utf-8";
+                    meta name="viewport" content="width=device-width, initial-scale=1";
+                    meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                    title { "millpond: " (verdict.first.kind) }
+                    style { (PreEscaped(include_str!("page.css"))) }
+                }
+                body {
+                    header {
+                        code { (command) }
+                        p {
+                            (words::duration(self.end.seconds)) " · peak " (ByteSize(self.end.peak_bytes))
+                            @if let Some(bytes) = self.end.final_bytes { " · final " (ByteSize(bytes)) }
+                            @if let Some(ending) = self.ending() { " · " (ending) }
+                        }
+                    }
+                    section #verdict {
+                        h1 { (heading(&verdict.first)) }
+                        (finding(&verdict.first))
+                        @if let Some(outlook) = self.outlook() { p { (outlook) } }
+                        @if let Some(second) = &verdict.second {
+                            h2 { "Second cause: " (heading(second)) }
+                            (finding(second))
+                        }
+                        @for note in &verdict.notes { p .aside { (note) } }
+                    }
+                    (self.charts())
+                    section #sites { h2 { "Growing call sites" } (self.call_sites()) }
+                    section #classes { h2 { "Fragmentation by size class" } (classes(self.classes)) }
+                }
+            }
+        };
+        page.into_string()
+    }
+
+    fn series(&self, name: &str, about: &str, colour: usize, value: impl Fn(&Frame) -> u64) -> Series {
+        let values = self.recording.frames.iter().map(|frame| value(frame) as f64).collect();
+        Series { name: name.to_owned(), about: about.to_owned(), colour, values }
+    }
+
+    fn charts(&self) -> Markup {
+        let times: Vec<_> = self.recording.frames.iter().map(Frame::seconds).collect();
+        let mean = |name, about, colour, gauge| self.series(name, about, colour, |frame| frame.mean.get(gauge));
+        let has_values = |series: &Series| series.values.iter().any(|&value| value > 0.0);
+        let terms = Gauge::TERMS.into_iter().enumerate().map(|(colour, (term, name, about))| match term {
+            Gauge::OutsideHeap if self.recording.header.attached => mean("anonymous", "on any allocator", colour, term),
+            _ => mean(name, about, colour, term),
+        });
+        let terms: Vec<_> = terms.filter(has_values).collect();
+        let resident = mean("resident", "as the kernel counts it", REST, Gauge::Resident);
+        let device = [mean("device", "in use by the job", 0, Gauge::Device)];
+        html! {
+            section #terms {
+                h2 { "Memory by term" }
+                (chart::stacked("Memory over time, by term", &times, &terms, Some(&resident)))
+            }
+            section #processes {
+                h2 { "Memory by process" }
+                (chart::stacked("Memory over time, by process", &times, &self.processes(), None))
+            }
+            @if has_values(&device[0]) {
+                section #device { h2 { "GPU memory" } (chart::stacked("GPU memory over time", &times, &device, None)) }
+            }
+        }
+    }
+
+    /// The processes that weigh most over the run, and then the rest as one.
+    fn processes(&self) -> Vec<Series> {
+        let mut weights = BTreeMap::new();
+        for row in self.recording.frames.iter().flat_map(|frame| &frame.processes) {
+            let (weight, program) = weights.entry(row.0).or_insert((0, 0));
+            (*weight, *program) = (*weight + row.2.get(Gauge::Resident), row.1);
+        }
+        let mut largest: Vec<_> = weights.into_iter().collect();
+        largest.sort_by_key(|&(_, (weight, _))| Reverse(weight));
+        let has_more = largest.len() > PROCESSES;
+        largest.truncate(PROCESSES);
+        let own = |frame: &Frame, id| frame.row(id).map_or(0, |row| row.2.get(Gauge::Resident));
+        let named = largest.iter().enumerate().map(|(colour, &(id, (_, program)))| {
+            let process = Process::new(self.recording, id, program);
+            self.series(&process.title(), &process.command, colour, |frame| own(frame, id))
+        });
+        let rest = |frame: &Frame| {
+            frame.low.get(Gauge::Resident).saturating_sub(largest.iter().map(|&(id, _)| own(frame, id)).sum())
+        };
+        named.chain(has_more.then(|| self.series("all others", "", REST, rest))).collect()
+    }
+
+    fn call_sites(&self) -> Markup {
+        html! {
+            @if !self.recording.header.stacks {
+                p .aside { "Run the job with " code { "millpond run --stacks" } " to see them." }
+            } @else if self.sites.is_empty() {
+                p .aside { "No call site's live bytes grew." }
+            }
+            @for site in &self.sites { (call_site(site)) }
+        }
+    }
+}
+
+fn heading(finding: &Finding) -> String {
+    finding.kind.to_string().replace('_', " ")
+}
+
+fn finding(finding: &Finding) -> Markup {
+    html! { p .summary { (finding.summary) } @if let Some(advice) = finding.advice { p { (advice) } } }
+}
+
+fn place(place: &Place) -> Markup {
+    let (name, location) = name_and_location(place);
+    html! { code { (name) } " " span .aside { (location) } }
+}
+
+fn call_site(site: &GrowingSite) -> Markup {
+    html! {
+        details {
+            summary {
+                b { "+" (ByteSize(site.bytes)) } " (" (words::speed(site.bytes_per_second)) ") "
+                @if let Some(first) = site.python.first().or(site.telling().next()) { (place(first)) }
+            }
+            @for frames in [&site.python, &site.frames].into_iter().filter(|frames| !frames.is_empty()) {
+                ol { @for frame in frames { li { (place(frame)) } } }
+            }
+        }
+    }
+}
+
+fn classes(classes: &[Class]) -> Markup {
+    let parts = |class: &Class| [(4, class.live_bytes), (6, class.cached_bytes), (5, class.stranded_bytes)];
+    let mut worst = classes.to_vec();
+    worst.sort_by_key(|class| Reverse(class.stranded_bytes));
+    worst.truncate(CLASSES);
+    let widest = worst.iter().map(|class| parts(class).iter().map(|part| part.1 as f64).sum()).fold(1.0, f64::max);
+    html! {
+        @if worst.is_empty() {
+            p .aside { "No heap reported its size classes." }
+        } @else {
+            p .aside { "The classes with the most stranded bytes, when the tree had the most." }
+            table {
+                tr { th { "Block" } th { i .c4 {} " Live" } th { i .c5 {} " Stranded" } th .bar {} }
+                @for class in &worst {
+                    tr {
+                        @for bytes in [class.size, class.live_bytes, class.stranded_bytes] { td { (ByteSize(bytes)) } }
+                        td .bar {
+                            @for (colour, bytes) in parts(class) {
+                                i .{ "c" (colour) } style={ "width:" (format!("{:.1}%", 99.0 * bytes as f64 / widest)) } {}
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

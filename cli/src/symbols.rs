@@ -1,0 +1,101 @@
+//! Turning the addresses of growing call sites into functions, files and lines.
+
+use crate::recording::{Module, Place, Record, Recording};
+use crate::verdict::sites;
+use addr2line::Loader;
+use memmap2::Mmap;
+use object::{Object, ObjectSegment, ObjectSymbol, SymbolKind};
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+/// The names of the candidate sites that have none yet.
+pub fn resolve(recording: &Recording) -> Vec<Record> {
+    let numbers = sites::candidates(recording).into_iter().map(|(site, ..)| site);
+    let unnamed: Vec<_> = numbers.filter(|site| !recording.names.contains_key(site)).collect();
+    let calls = |site: u32| &recording.sites[site as usize].calls;
+    let mut wanted = BTreeMap::<_, BTreeSet<_>>::new();
+    for &(module, offset) in unnamed.iter().flat_map(|&site| calls(site)) {
+        wanted.entry(module).or_default().insert(offset);
+    }
+    // One module at a time, since debug information is large.
+    let mut places = HashMap::new();
+    for (number, offsets) in wanted {
+        let module = &recording.modules[number as usize];
+        let mut found = look_up(module, &offsets).unwrap_or_default();
+        for offset in offsets {
+            let mut frames = found.remove(&offset).unwrap_or_else(|| vec![Place::default()]);
+            frames.iter_mut().for_each(|place| place.address = Some(format!("{}+{offset:#x}", module.path)));
+            places.insert((number, offset), frames);
+        }
+    }
+    let frames = |site| calls(site).iter().flat_map(|call| places[call].clone()).collect();
+    unnamed.into_iter().map(|site| Record::Names { site, frames: frames(site) }).collect()
+}
+
+fn map(path: &Path) -> Option<Mmap> {
+    // SAFETY: it is a file of code that was run, and those are replaced, not rewritten.
+    unsafe { Mmap::map(&File::open(path).ok()?) }.ok()
+}
+
+/// Where a distribution or `objcopy` has put the debug information of a stripped file.
+fn debug_file(path: &Path, file: &object::File<'_>) -> Option<PathBuf> {
+    let id: String =
+        file.build_id().ok().flatten().unwrap_or_default().iter().map(|byte| format!("{byte:02x}")).collect();
+    let by_id =
+        id.split_at_checked(2).map(|(folder, name)| format!("/usr/lib/debug/.build-id/{folder}/{name}.debug").into());
+    let link = file.gnu_debuglink().ok().flatten().and_then(|(name, _)| str::from_utf8(name).ok());
+    let by_link =
+        link.into_iter().flat_map(|name| [path.with_file_name(name), path.with_file_name(".debug").join(name)]);
+    by_id.into_iter().chain(by_link).find(|candidate| candidate.is_file() && candidate != path)
+}
+
+/// For each offset, its inlined calls and then the function that they are in. `None` if the file has changed.
+fn look_up(module: &Module, offsets: &BTreeSet<u64>) -> Option<HashMap<u64, Vec<Place>>> {
+    let path = Path::new(&module.path);
+    let found = fs::metadata(path).ok()?;
+    (found.is_file() && (found.size(), found.mtime()) == (module.bytes, module.modified)).then_some(())?;
+    let bytes = map(path)?;
+    let file = object::File::parse(&*bytes).ok()?;
+    let address_of = |offset: u64| {
+        file.segments().find_map(|segment| {
+            let (start, len) = segment.file_range();
+            segment.address().checked_add(offset.checked_sub(start).filter(|&within| within < len)?)
+        })
+    };
+    let addresses: BTreeMap<_, _> = offsets.iter().filter_map(|&offset| Some((address_of(offset)?, offset))).collect();
+
+    // By their sizes: in a stripped library the nearest exported symbol is often some other function.
+    let mut symbols = HashMap::new();
+    for symbol in file.symbols().chain(file.dynamic_symbols()).filter(|symbol| symbol.kind() == SymbolKind::Text) {
+        for (&address, _) in addresses.range(symbol.address()..symbol.address().saturating_add(symbol.size())) {
+            symbols.entry(address).or_insert(symbol.name().ok());
+        }
+    }
+    let debug = if file.has_debug_symbols() { Some(path.to_owned()) } else { debug_file(path, &file) };
+    let debug = debug.and_then(|path| Loader::new(path).ok());
+    let places = addresses.into_iter().map(|(address, offset)| {
+        let mut places = debug.as_ref().and_then(|debug| inlined(debug, address)).unwrap_or_default();
+        let mut outermost = places.pop().unwrap_or_default();
+        let symbol = symbols.get(&address).copied().flatten();
+        outermost.function = outermost.function.or_else(|| Some(addr2line::demangle_auto(symbol?.into(), None).into()));
+        places.push(outermost);
+        (offset, places)
+    });
+    Some(places.collect())
+}
+
+fn inlined(debug: &Loader, address: u64) -> Option<Vec<Place>> {
+    let (mut frames, mut places) = (debug.find_frames(address).ok()?, Vec::new());
+    while let Ok(Some(frame)) = frames.next() {
+        places.push(Place {
+            function: frame.function.as_ref().and_then(|name| name.demangle().ok()).map(Cow::into_owned),
+            file: frame.location.as_ref().and_then(|location| location.file).map(str::to_owned),
+            line: frame.location.and_then(|location| location.line),
+            address: None,
+        });
+    }
+    Some(places)
+}

@@ -1,0 +1,52 @@
+//! `millpond watch`.
+
+use crate::recording::Header;
+use crate::signals::Set;
+use crate::terminal::{self, say};
+use crate::{job, observe};
+use anyhow::{Context, Result, ensure};
+use procfs::process::Process;
+use std::time::{Duration, Instant};
+
+const PATIENCE: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The job's first process. Its descendants are watched too
+    #[arg(value_parser = clap::value_parser!(i32).range(1..))]
+    pid: i32,
+    /// Stop after this long, instead of at the job's end or Ctrl-C
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
+    duration: Option<Duration>,
+    #[command(flatten)]
+    job: job::Options,
+}
+
+fn parse_seconds(text: &str) -> Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
+
+/// A process whose main thread has ended looks like a zombie, but has more threads.
+fn is_running(process: &Process) -> bool {
+    process.stat().is_ok_and(|stat| stat.state != 'Z' || stat.num_threads > 1)
+}
+
+pub fn watch(&Options { pid, duration, ref job }: &Options) -> Result<()> {
+    let process = Process::new(pid).ok().filter(is_running).with_context(|| format!("there is no process {pid}"))?;
+    ensure!(process.stat()?.vsize > 0 || process.stat()?.num_threads > 1, "process {pid} has no memory of its own");
+    let prepared = job.prepare()?;
+    let endings = Set::of(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP]);
+    endings.mask(libc::SIG_BLOCK);
+    Set::of(&[libc::SIGPIPE, libc::SIGXFSZ]).mask(libc::SIG_BLOCK);
+    say(format_args!("watching process {pid}; Ctrl-C gives the verdict and leaves it running"));
+    if process.fd().is_err() {
+        say(format_args!("warning: it is another user's, so its shared pages and descriptors are hidden"));
+    }
+
+    let started = Instant::now();
+    let followed = prepared.follow(pid, started, Header::new(observe::arguments(pid), true, false), None);
+    while is_running(&process) && duration.is_none_or(|end| started.elapsed() < end) && endings.take(PATIENCE).is_none()
+    {
+    }
+    followed.finish(None, 0, terminal::print)
+}

@@ -1,0 +1,126 @@
+//! A real program for each verdict.
+
+use crate::support::Bench;
+use std::path::Path;
+
+const RATE: &str = "/verdict/bytes_per_second";
+
+pub fn flat_and_swinging_programs_are_steady() {
+    let said = Bench::new().run("./causes 6 flat swing");
+    assert!(said.is("steady").json["verdict"]["seconds_to_limit"].is_null());
+}
+
+pub fn workers_that_come_and_go_are_steady() {
+    Bench::new().run("./causes 5 flat churn").is("steady").is_near("/peak_bytes", 105.0);
+}
+
+pub fn shared_pages_count_once() {
+    Bench::new().run("./causes 2 share").is("too_short").is_near("/peak_bytes", 205.0).is_near("/final_bytes", 205.0);
+}
+
+pub fn growth_that_stops_has_converged() {
+    Bench::new().run("./causes 6 converge").is("converged").is_near("/verdict/bytes", 122.0);
+}
+
+pub fn a_leak_has_a_rate_a_process_and_a_deadline() {
+    let said = Bench::new().run("./causes 4 in_worker leak");
+    let verdict = &said.is("leak").is_near(RATE, 9.8).has("--stacks").has("At this rate").json["verdict"];
+    assert!(verdict["process"]["forked"] == true && verdict["second"].is_null(), "{verdict}");
+    let bytes = verdict["seconds_to_limit"].as_f64().unwrap() * verdict["bytes_per_second"].as_f64().unwrap();
+    assert!((bytes / verdict["limit"]["free_bytes"].as_f64().unwrap() - 1.0).abs() < 1e-6);
+}
+
+pub fn a_slow_leak_is_found_and_named_under_a_swing() {
+    let said = Bench::new().run("--stacks ./causes 15 trickle swing");
+    said.is("leak").is_near(RATE, 2.0).blames("frames", "trickle", "causes.c", "the trickle");
+}
+
+pub fn filling_an_old_block_is_neither_a_leak_nor_outside_the_heap() {
+    Bench::new().run("./causes 6 fill_buffer").is("too_short").has("fills blocks that it allocated earlier");
+}
+
+pub fn survivors_fragment_their_class() {
+    let said = Bench::new().run("./causes 5 fragment");
+    let classes = said.is("fragmentation").json["classes"].as_array().unwrap();
+    assert_eq!(classes.iter().max_by_key(|class| class["stranded_bytes"].as_u64()).unwrap()["size"], 256);
+}
+
+pub fn writing_workers_copy_their_parent() {
+    Bench::new().run("./causes 5 copy").is("copy_on_write").is_near(RATE, 25.0).has("and 1 more");
+}
+
+pub fn segments_pile_up_in_every_form() {
+    let forms = [
+        ("map_shared", "Shared memory grows"),
+        ("hold_segment", "memfd:batch"),
+        ("hold_empty_segment", "Descriptors of shared segments"),
+        ("leave_segment", "/dev/shm/millpond-test"),
+        ("leave_system_v_segment", "System V segment"),
+    ];
+    std::thread::scope(|scope| {
+        for (form, words) in forms {
+            scope.spawn(move || _ = Bench::new().run(&format!("./causes 5 {form}")).is("shared_memory").has(words));
+        }
+        // These are not its segments.
+        let neighbour = Bench::new().run("./causes 5 swing");
+        assert!(!neighbour.text.contains("shared_memory"), "{}", neighbour.text);
+    });
+}
+
+pub fn mapped_files_are_no_leak() {
+    let said = Bench::new().run("./causes 8 map_file");
+    assert!(said.is("file_cache").has("dataset.bin").json["verdict"]["seconds_to_limit"].is_null());
+}
+
+pub fn a_second_cause_and_growing_counts_are_listed() {
+    let said = Bench::new().run("./causes 5 map_anonymous map_anonymous leak hold_handles");
+    said.is("outside_heap").has("second cause  leak").has("number of threads").has("number of open descriptors");
+    said.is_near(RATE, 19.5).is_near("/verdict/second/bytes_per_second", 9.8);
+}
+
+pub fn workers_can_copy_and_leak_at_once() {
+    Bench::new().run("./causes 5 copy copy trickle").is("copy_on_write").has("second cause  leak");
+}
+
+pub fn gpu_memory_comes_from_nvml() {
+    let bench = Bench::new();
+    bench.build("cc", "nvml.c", "-shared -fPIC -o libnvidia-ml.so.1");
+    let said = bench.finish(bench.millpond("run --json out.json ./causes 5 use_gpu").env("LD_LIBRARY_PATH", "."));
+    said.is("device").is_near(RATE, 50.0).has("the GPU's memory (80.0 GiB)");
+}
+
+pub fn a_library_loaded_later_is_named_and_demangled() {
+    let bench = Bench::new();
+    bench.build("c++", "plugin.cpp", "-shared -fPIC -O2 -g -fomit-frame-pointer -o plugin.so");
+    let said = bench.run("--stacks ./causes 4 call_plugin");
+    said.is("leak").blames("frames", "loader::Cache<float>::remember(int)", "plugin.cpp", "the leak");
+    said.is_near("/sites/0/bytes_per_second", 9.5).has("call_plugin at");
+}
+
+pub fn rust_names_are_demangled() {
+    let bench = Bench::new();
+    bench.build("rustc", "leak.rs", "-g -O -o leak");
+    bench.run("--stacks ./leak").is("leak").blames("frames", "leak::hoard", "leak.rs", "the leak");
+}
+
+pub fn python_lines_are_named(python: &Path) {
+    let (bench, script) = (Bench::new(), crate::support::fixture("leak.py"));
+    let said = bench.finish(bench.millpond("run --stacks --json out.json").args([python, &script]).arg("buffers"));
+    said.is("leak").blames("python", "keep_büffers", "leak.py", "the leak");
+    said.blames("python", "<module>", "leak.py", "its caller");
+}
+
+pub fn python_objects_are_outside_the_heap(python: &Path) {
+    let (bench, script) = (Bench::new(), crate::support::fixture("leak.py"));
+    let mut command = bench.millpond("run --json out.json");
+    let said = bench.finish(command.args([python, &script]).arg("objects").env("RANK", "5"));
+    said.is("outside_heap").has("Likely owner: Python objects").has("in rank 5, process");
+}
+
+/// This test program, which has millpond as its global allocator, is the job.
+pub fn a_rust_program_shows_its_own_heap_and_pools() {
+    let bench = Bench::new();
+    let said =
+        bench.finish(bench.millpond("run --json out.json").arg(std::env::current_exe().unwrap()).arg("--be-the-job"));
+    assert!(said.is("leak").is_near(RATE, 25.0).json["verdict"]["second"].is_null(), "{}", said.text);
+}

@@ -1,0 +1,159 @@
+//! What is shown to browsers, scrapers and other users, and what a program can do to the command.
+
+use crate::support::{Bench, eventually, fetch, fixture, serve};
+use serde_json::Value;
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+const HOSTILE: &[u8] = b"<script>x</script>\"'\\\n\x1b[2J\xff";
+const HOSTILE_TEXT: &str = "<script>x</script>\"'\\\n\x1b[2J\u{fffd}";
+
+/// A run whose command line and leaking function are hostile. It leaves `page.html`.
+fn hostile_run(bench: &Bench) -> crate::support::Said {
+    let status = Command::new("objcopy")
+        .args(["--strip-debug", "--redefine-sym"])
+        .arg(OsStr::from_bytes(&[b"leak=", &HOSTILE[..HOSTILE.len() - 1]].concat()))
+        .arg(bench.path("causes"))
+        .status();
+    assert!(status.unwrap().success());
+    let mut command = bench.millpond("run --stacks --json out.json --html page.html ./causes 4 leak fragment leak");
+    bench.finish(command.arg(OsStr::from_bytes(HOSTILE)))
+}
+
+pub fn hostile_text_stays_text_in_json_and_on_the_terminal() {
+    let said = hostile_run(&Bench::new());
+    assert_eq!(said.json["command"][5], HOSTILE_TEXT);
+    assert_eq!(said.json["sites"][0]["frames"][0]["function"], HOSTILE_TEXT.trim_end_matches('\u{fffd}'));
+    assert!(said.text.lines().all(|line| line.starts_with("millpond: ") && !line.contains('\x1b')), "{}", said.text);
+}
+
+pub fn the_page_works_in_a_browser(browser: &Path) {
+    let bench = Bench::new();
+    hostile_run(&bench);
+    fs::copy(fixture("probe.html"), bench.path("probe.html")).unwrap();
+    for (scheme, is_dark) in [(0, true), (1, false)] {
+        let mut command = Command::new(browser);
+        command.args(["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]);
+        command.args([
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--allow-file-access-from-files",
+        ]);
+        command.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
+        command.arg(format!("--user-data-dir={}", bench.path(&format!("profile-{scheme}")).display()));
+        command
+            .arg(format!("--blink-settings=preferredColorScheme={scheme}"))
+            .arg("--dump-dom")
+            .arg(bench.path("probe.html"));
+        let page = String::from_utf8(command.output().unwrap().stdout).unwrap();
+        let found = page.split_once("<xmp>").unwrap().1.split_once("</xmp>").unwrap().0;
+        for seen in serde_json::from_str::<[Value; 2]>(found).unwrap() {
+            assert_eq!((&seen["active"], &seen["overflow"], &seen["dark"]), (&0.into(), &0.into(), &is_dark.into()));
+            assert!(
+                seen["contrast"].as_f64().unwrap() > 4.5 && seen["smallestFont"].as_f64().unwrap() > 12.0,
+                "{seen}"
+            );
+            assert!(seen["heading"] == "leak" && seen["shapes"].as_u64().unwrap() >= 4, "{seen}");
+            assert!(seen["command"].as_str().unwrap().ends_with(HOSTILE_TEXT), "{seen}");
+            assert!(
+                seen["site"].as_str().unwrap().contains("<script>x</script>\"'") && seen["class"] == "256 B",
+                "{seen}"
+            );
+        }
+    }
+}
+
+/// Checks the format's grammar and its naming rules, and returns the sum of one metric.
+fn sum(page: &str, wanted: &str) -> f64 {
+    let (mut families, mut series, mut sum) = (Vec::new(), Vec::new(), 0.0);
+    for line in page.lines().filter(|line| !line.starts_with("# HELP millpond_")) {
+        if let Some((name, kind)) = line.strip_prefix("# TYPE ").and_then(|rest| rest.split_once(' ')) {
+            assert!(!families.contains(&name) && (kind == "counter") == name.ends_with("_total"), "{line}");
+            families.push(name);
+            continue;
+        }
+        let (key, value) = line.rsplit_once(' ').unwrap();
+        assert!(key.split('{').next() == families.last().copied() && !series.contains(&key), "{line}");
+        series.push(key);
+        sum += value.parse::<f64>().unwrap() * f64::from(families.last() == Some(&wanted));
+    }
+    sum
+}
+
+pub fn metrics_cover_the_tree_on_loopback() {
+    let bench = Bench::new();
+    let job = std::env::current_exe().unwrap();
+    let script = OsStr::new(r#""$0" --be-the-job & exec ./causes 30 flat "$1""#);
+    let (_job, address) =
+        serve(&bench, &["sh".as_ref(), "-c".as_ref(), script, job.as_os_str(), OsStr::from_bytes(HOSTILE)]);
+    assert!(address.starts_with("127.0.0.1:") && fetch(&address, "/other").contains(" 404 "));
+    let page = eventually(|| {
+        let answer = fetch(&address, "/metrics");
+        let (head, page) = answer.split_once("\r\n\r\n").unwrap();
+        assert!(head.contains("text/plain; version=0.0.4"));
+        let [heaps, pools] = ["heap", "pool"].map(|owner| sum(page, &format!("millpond_{owner}_live_bytes")));
+        (heaps > 45e6 && pools > 5e6).then(|| page.to_owned())
+    });
+    assert!(sum(&page, "millpond_tree_live_bytes") > 50e6 && sum(&page, "millpond_pool_misses_total") > 0.0);
+    assert!(page.contains("flat <script>x</script>\\\"'\\\\\\n\x1b[2J\u{fffd}\""), "{page}");
+}
+
+pub fn stats_serialise_and_export() {
+    let pool = millpond::Pool::builder().host().unwrap();
+    let (_batch, heap) = (pool.take(1 << 20).unwrap(), millpond::stats());
+    let page =
+        millpond::Prometheus::new().pool("a\"\n", &pool.stats()).heap(&heap).pool("b", &pool.stats()).to_string();
+    assert_eq!(sum(&page, "millpond_heap_live_bytes"), heap.current.live as f64);
+    assert!(page.contains("\nmillpond_pool_live_bytes{pool=\"a\\\"\\n\"} 1048576\n"), "{page}");
+    let json = serde_json::json!([heap, pool.stats()]);
+    assert!(json[0]["peak"]["live"] == heap.peak.live && json[0]["classes"][0]["size"] == 16);
+    assert!(json[1]["memory"]["current"]["live"] == 1 << 20 && json[1]["misses"] == 1);
+}
+
+pub fn a_program_that_scribbles_cannot_crash_the_command() {
+    let said = Bench::new().run("--stacks --html page.html ./causes 4 leak scribble");
+    assert!(said.has("scribbled").has("verdict").output.status.success(), "{}", said.text);
+}
+
+/// Run by root, which can be another user.
+pub fn other_users_are_kept_out() {
+    const NOBODY: u32 = 65534;
+    let bench = Bench::new();
+    let (_job, address) = serve(&bench, &["./causes", "30", "flat"]);
+    let heaps = || {
+        fetch(&address, "/metrics")
+            .lines()
+            .filter(|line| line.starts_with("millpond_heap_live"))
+            .map(str::to_owned)
+            .collect::<Vec<_>>()
+    };
+    let id = eventually(|| Some(heaps().first()?.split('"').nth(1)?.to_owned()));
+
+    let maps = fs::read_to_string(format!("/proc/{id}/maps")).unwrap();
+    let range = maps.lines().find(|line| line.contains("millpond-board")).unwrap().split(' ').next().unwrap();
+    let board = format!("/proc/{id}/map_files/{range}");
+    for attempt in [r#"cat "$0""#, r#"echo >> "$0""#] {
+        assert!(!Command::new("sh").args(["-c", attempt, &board]).uid(NOBODY).output().unwrap().status.success());
+    }
+
+    // A stranger who learns the socket's name is not taken for a part of the job.
+    let folder = tempfile::tempdir().unwrap();
+    fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
+    let library = bench.say(&format!("lib --install {}", folder.path().display())).text;
+    let environment = String::from_utf8_lossy(&fs::read(format!("/proc/{id}/environ")).unwrap()).into_owned();
+    let key = environment.split('\0').find_map(|entry| entry.strip_prefix("MILLPOND_WATCHER=")).unwrap();
+    let mut stranger = Command::new("sh");
+    stranger.args(["-c", "x=$(seq 900000); grep -q millpond-board /proc/$$/maps && sleep 1; echo $?"]).uid(NOBODY);
+    let stranger = stranger.env("LD_PRELOAD", library.trim()).env("MILLPOND_WATCHER", key);
+    let mut stranger = stranger.stdout(std::process::Stdio::piped()).spawn().unwrap();
+    while stranger.try_wait().unwrap().is_none() {
+        assert_eq!(heaps().len(), 1);
+        std::thread::sleep(std::time::Duration::from_millis(50));
+    }
+    assert_eq!(stranger.wait_with_output().unwrap().stdout, b"0\n");
+}

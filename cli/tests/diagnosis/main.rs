@@ -1,0 +1,107 @@
+//! The diagnosis, on real programs. A test that lacks Python, a browser or root shows as ignored.
+
+mod causes;
+mod commands;
+mod exposure;
+mod support;
+
+use libtest_mimic::{Arguments, Trial};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+#[global_allocator]
+static ALLOCATOR: millpond::Millpond = millpond::Millpond;
+
+/// Leaks 12.5 MiB a second from its own heap, and as much from a pool.
+fn be_the_job() {
+    let (pool, mut kept) = (millpond::Pool::builder().host().unwrap(), Vec::new());
+    for _ in 0..250 {
+        kept.push((vec![1u8; 256 << 10], pool.take_zeroed(256 << 10).unwrap()));
+        kept.last_mut().unwrap().1.fill(1);
+        std::hint::black_box(&kept);
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+fn trial(name: impl Into<String>, test: impl FnOnce() + Send + 'static) -> Trial {
+    Trial::test(name, || {
+        test();
+        Ok(())
+    })
+}
+
+fn with_program(name: &str, program: Option<PathBuf>, test: fn(&Path)) -> Trial {
+    let is_missing = program.is_none();
+    trial(name, move || test(&program.unwrap())).with_ignored_flag(is_missing)
+}
+
+/// The interpreter itself, if `name` leads to one that works. A version manager's stand-in may not.
+fn python(name: &str) -> Option<PathBuf> {
+    let script = "import sys; print(sys.executable if sys.version_info >= (3, 10) else '', end='')";
+    let path = String::from_utf8(std::process::Command::new(name).args(["-c", script]).output().ok()?.stdout).ok()?;
+    (!path.is_empty()).then(|| path.into())
+}
+
+macro_rules! trials {
+    ($($module:ident: [$($test:ident),* $(,)?]),* $(,)?) => {
+        vec![$($(trial(concat!(stringify!($module), "::", stringify!($test)), $module::$test)),*),*]
+    };
+}
+
+fn main() {
+    if std::env::args_os().nth(1).is_some_and(|word| word == "--be-the-job") {
+        return be_the_job();
+    }
+    let mut trials = trials! {
+        causes: [
+            flat_and_swinging_programs_are_steady,
+            workers_that_come_and_go_are_steady,
+            shared_pages_count_once,
+            growth_that_stops_has_converged,
+            a_leak_has_a_rate_a_process_and_a_deadline,
+            a_slow_leak_is_found_and_named_under_a_swing,
+            filling_an_old_block_is_neither_a_leak_nor_outside_the_heap,
+            survivors_fragment_their_class,
+            writing_workers_copy_their_parent,
+            segments_pile_up_in_every_form,
+            mapped_files_are_no_leak,
+            a_second_cause_and_growing_counts_are_listed,
+            workers_can_copy_and_leak_at_once,
+            gpu_memory_comes_from_nvml,
+            a_library_loaded_later_is_named_and_demangled,
+            rust_names_are_demangled,
+            a_rust_program_shows_its_own_heap_and_pools,
+        ],
+        commands: [
+            a_killed_program_has_a_verdict_that_its_recording_repeats,
+            a_recording_survives_the_command,
+            the_first_format_still_opens,
+            other_files_get_an_error_that_says_why,
+            a_mistake_loses_no_file_and_no_run,
+            watch_judges_a_job_on_another_allocator_and_leaves_it_running,
+            compare_takes_turns,
+        ],
+        exposure: [
+            hostile_text_stays_text_in_json_and_on_the_terminal,
+            metrics_cover_the_tree_on_loopback,
+            stats_serialise_and_export,
+            a_program_that_scribbles_cannot_crash_the_command,
+        ],
+    };
+    for name in (10..=15).map(|minor| format!("python3.{minor}")) {
+        let title = format!("causes::python_lines_are_named::{name}");
+        trials.push(with_program(&title, python(&name), causes::python_lines_are_named));
+    }
+    let browser =
+        ["chromium", "chromium-browser", "google-chrome"].into_iter().find_map(|name| which::which(name).ok());
+    trials.extend([
+        with_program("causes::python_objects", python("python3"), causes::python_objects_are_outside_the_heap),
+        with_program("exposure::the_page_works_in_a_browser", browser, exposure::the_page_works_in_a_browser),
+        trial("exposure::other_users_are_kept_out", exposure::other_users_are_kept_out)
+            .with_ignored_flag(!rustix::process::geteuid().is_root()),
+    ]);
+    // The programs mostly sleep.
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads.get_or_insert(4);
+    libtest_mimic::run(&arguments, trials).exit();
+}
