@@ -44,10 +44,10 @@ pub use prometheus::Prometheus;
 #[cfg(not(all(test, loom)))]
 pub mod __private {
     pub use crate::heap::process::{
-        Slot, alloc, alloc_cached, alloc_slow, alloc_zeroed, free_cached, free_slow, owns, realloc,
+        Slot, alloc, alloc_cached, alloc_slow, alloc_zeroed, free_cached, free_slow, is_cut_to_size, owns, realloc,
         register_fork_handlers, trim_with, usable_size,
     };
-    pub use crate::os::{fatal, memory::page_size, now_ms, thread_time_ns};
+    pub use crate::os::{fatal, memory::page_size, now_ms};
     pub use crate::settings::{SETTINGS, WATCHER, is_mistaken};
     pub use crate::space::GRANULE;
     pub use crate::space::classes::{MAX_MEDIUM, MIN_ALIGN, index_for};

@@ -58,6 +58,6 @@ pub fn now_ms() -> u64 {
 }
 
 /// The processor time that this thread has used, in nanoseconds.
-pub fn thread_time_ns() -> u64 {
+pub(crate) fn thread_time_ns() -> u64 {
     clock_ns(libc::CLOCK_THREAD_CPUTIME_ID)
 }

@@ -27,7 +27,7 @@ pub struct Owners {
 
 impl Owners {
     pub fn new() -> Self {
-        Self { budget: Budget::new(0.001, 0.02), looks: HashMap::new() }
+        Self { budget: Budget::new(0.001, 0.005), looks: HashMap::new() }
     }
 
     /// Looks at the process that has grown most, and returns its program's number and the owners of its terms.

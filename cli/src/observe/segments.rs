@@ -60,7 +60,7 @@ pub struct Segments {
 
 impl Segments {
     pub fn new() -> Self {
-        Self { budget: Budget::new(0.002, 0.04), history: History::default(), survey: Survey::default() }
+        Self { budget: Budget::new(0.001, 0.03), history: History::default(), survey: Survey::default() }
     }
 
     pub fn update(&mut self, tree: &Tree) {

@@ -62,7 +62,7 @@ impl Sharing {
     pub fn new() -> Self {
         Self {
             started: Instant::now(),
-            budget: Budget::new(0.004, 0.03),
+            budget: Budget::new(0.003, 0.02),
             price: None,
             children: HashMap::new(),
             copies_per_fault: 0.0,

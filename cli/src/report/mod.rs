@@ -6,7 +6,7 @@ mod text;
 
 use crate::recording::{Class, End, Gauge, Recording};
 use crate::verdict::sites::{self, GrowingSite};
-use crate::verdict::{self, Verdict};
+use crate::verdict::{self, Kind, Verdict};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -39,13 +39,19 @@ impl<'a> Report<'a> {
             let values = sizes.chain(counts).map(|(gauge, name)| (name, frame.mean.get(gauge).into()));
             values.chain([("seconds".to_owned(), frame.seconds().into())]).collect()
         });
+        let (mut verdict, sites) = (verdict::judge(recording), sites::growing(recording));
+        if recording.header.stacks && verdict.first.kind == Kind::Leak && sites.is_empty() {
+            let note =
+                "No call site grew: --stacks sees malloc and new, but not pools or a Rust program's own Millpond.";
+            verdict.notes.push(note.to_owned());
+        }
         Self {
             version: JSON_VERSION,
             command: &recording.header.command,
             end: recording.ending(),
             complete: recording.end.is_some(),
-            verdict: verdict::judge(recording),
-            sites: sites::growing(recording),
+            verdict,
+            sites,
             classes: &recording.classes,
             timeline: timeline.collect(),
             recording,

@@ -120,7 +120,12 @@ pub fn python_objects_are_outside_the_heap(python: &Path) {
 /// This test program, which has millpond as its global allocator, is the job.
 pub fn a_rust_program_shows_its_own_heap_and_pools() {
     let bench = Bench::new();
-    let said =
-        bench.finish(bench.millpond("run --json out.json").arg(std::env::current_exe().unwrap()).arg("--be-the-job"));
-    assert!(said.is("leak").is_near(RATE, 25.0).json["verdict"]["second"].is_null(), "{}", said.text);
+    let said = bench.finish(
+        bench.millpond("run --stacks --json out.json").arg(std::env::current_exe().unwrap()).arg("--be-the-job"),
+    );
+    assert!(
+        said.is("leak").is_near(RATE, 25.0).has("No call site grew").json["verdict"]["second"].is_null(),
+        "{}",
+        said.text
+    );
 }

@@ -97,7 +97,7 @@ fn sample(block: *mut u8, draw: pace::Draw) {
 }
 
 fn forget(block: *mut u8) {
-    if block.addr().is_multiple_of(GRANULE) {
+    if raw::is_cut_to_size(block) {
         keeping_errno(|| sites::remove(block.addr()));
     }
 }

@@ -7,6 +7,7 @@
 use crate::tls::Tls;
 use core::cell::Cell;
 use heap::__private::{self as raw, Slot};
+use std::time::Instant;
 
 /// The mean bytes between samples, at the first level.
 const INTERVAL: usize = 256 << 10;
@@ -15,13 +16,15 @@ const MAX_INTERVAL: usize = 64 << 20;
 const MAX_BLOCKS: usize = 1024;
 /// Sampling earns a nanosecond for this many on the processor. A thread that mostly waits still gets a sample in each
 /// period.
-const WORK_PER_CREDIT: u64 = 80;
+const WORK_PER_CREDIT: u64 = 128;
 const FREE_PERIOD_MS: u64 = 40;
-/// A sample that takes longer has met a cost that comes once, such as a page fault.
+/// A sample that takes longer has met a cost that comes once, such as a page fault, or was preempted.
 const MAX_COST_NS: u64 = 100_000;
 const MAX_DEBT_NS: i64 = 1_000_000;
 /// What is not timed: reading the clock, and the slow paths of a sampled block.
-const UNTIMED_NS: u64 = 1500;
+const UNTIMED_NS: u64 = 3000;
+/// Nor is it timed that a block from a cache would have been in the processor's too.
+const COLD_BYTES_PER_NS: usize = 4;
 
 /// Rows for the size classes, then for the powers of two.
 const CLASS_ROWS: usize = 96;
@@ -52,6 +55,18 @@ pub(super) struct Draw {
 
 fn interval(level: u8) -> f64 {
     (INTERVAL << (level - 1)) as f64
+}
+
+/// This thread's processor time, as of the last tick. Reading its exact clock makes the scheduler switch sooner, which
+/// slowed 64 workers on two cores by a fifth.
+fn worked_ns() -> u64 {
+    // SAFETY: it is all integers, and is valid for writing.
+    let usage = unsafe {
+        let mut usage = core::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage
+    };
+    [usage.ru_utime, usage.ru_stime].iter().map(|time| (time.tv_sec * 1_000_000 + time.tv_usec) as u64 * 1000).sum()
 }
 
 impl Pace {
@@ -112,19 +127,20 @@ impl Pace {
     /// Also for a forked child, which would otherwise pick what its siblings pick.
     pub(super) fn reseed(&self) {
         let place = core::ptr::from_ref(self).addr() as u64;
-        self.random.set(place.rotate_left(24) ^ raw::thread_time_ns() ^ u64::from(std::process::id()) << 40);
+        self.random.set(place.rotate_left(24) ^ raw::now_ms() ^ u64::from(std::process::id()) << 40);
         self.worked_ns.set(0);
     }
 
     /// Runs `sample`, and sets the row's level by what the thread can afford.
     pub(super) fn pay_for(&self, Draw { row, size, .. }: Draw, sample: impl FnOnce()) {
-        let began = raw::thread_time_ns();
+        let began = Instant::now();
         self.is_busy.set(true);
         sample();
         self.is_busy.set(false);
-        let (ended, now) = (raw::thread_time_ns(), raw::now_ms());
-        let worked = began.saturating_sub(self.worked_ns.replace(ended));
-        let cost = (ended.saturating_sub(began) + UNTIMED_NS).min(MAX_COST_NS);
+        let (took, worked, now) = (began.elapsed().as_nanos() as u64, worked_ns(), raw::now_ms());
+        let worked = worked.saturating_sub(self.worked_ns.replace(worked));
+        let cold = if size <= raw::MAX_MEDIUM { (size / COLD_BYTES_PER_NS) as u64 } else { 0 };
+        let cost = (took + UNTIMED_NS + cold).min(MAX_COST_NS);
         let earned = worked / WORK_PER_CREDIT + now.saturating_sub(self.clock_ms.replace(now)) * cost / FREE_PERIOD_MS;
         let debt = (self.debt_ns.get() - earned as i64).max(0) + cost as i64;
         self.debt_ns.set(debt.min(2 * MAX_DEBT_NS));

@@ -9,7 +9,7 @@ pub use global::Millpond;
 pub use hooks::register_fork_handlers;
 pub use thread::Slot;
 
-use super::map::MAP;
+use super::map::{LARGE, MAP};
 use super::pages::chunks;
 use super::{Block, Heap};
 use crate::metrics::Stats;
@@ -136,6 +136,12 @@ unsafe fn resize_large<S: Slot>(block: Span, size: usize, align: usize) -> *mut 
 /// The bytes that the owner of `block`, a block of this heap, may use.
 pub fn usable_size(block: *const u8) -> usize {
     Block::at(block.addr()).size()
+}
+
+/// Whether `block`, a block of this heap, belongs to no size class.
+#[inline]
+pub fn is_cut_to_size(block: *const u8) -> bool {
+    MAP.kind(block.addr()) == LARGE
 }
 
 /// Whether `address` lies in the heap, or in a part that the heap has unmapped and nobody has mapped since.
