@@ -19,7 +19,7 @@ fn thread_seconds() -> f64 {
 impl Budget {
     /// `advance` is the seconds that it may spend before it has earned any.
     pub fn new(share: f64, advance: f64) -> Self {
-        Self { share, credit: advance, since: Instant::now(), most_credit: advance.max(10.0 * share) }
+        Self { share, credit: advance, since: Instant::now(), most_credit: advance.max(60.0 * share) }
     }
 
     pub fn credit(&self) -> f64 {

@@ -5,6 +5,7 @@ use super::maps;
 use crate::recording::{Gauge, Gauges, Owner, Row};
 use procfs::process::{MMapPath, MemoryMap, VmFlags};
 use std::collections::HashMap;
+use std::time::Instant;
 
 /// A process is looked at again when it has grown by an eighth, and by this much.
 const LEAST_GROWTH: u64 = 3 << 20;
@@ -21,18 +22,19 @@ struct Look {
 }
 
 pub struct Owners {
+    started: Instant,
     budget: Budget,
     looks: HashMap<i32, Look>,
 }
 
 impl Owners {
     pub fn new() -> Self {
-        Self { budget: Budget::new(0.001, 0.005), looks: HashMap::new() }
+        Self { started: Instant::now(), budget: Budget::new(0.002, 0.015), looks: HashMap::new() }
     }
 
     /// Looks at the process that has grown most, and returns its program's number and the owners of its terms.
     pub fn update(&mut self, rows: &[Row]) -> Option<(u32, Vec<(Gauge, Owner)>)> {
-        self.budget.is_due(0.9).then_some(())?;
+        self.budget.is_due((self.started.elapsed().as_secs_f64() / 3.0).clamp(1.0, 30.0)).then_some(())?;
         self.looks.retain(|id, _| rows.iter().any(|row| row.0 == *id));
         let growth = |Row(id, _, now): &Row, term| {
             let before = self.looks.get(id).map_or(0, |look| look.gauges.get(term));
@@ -41,7 +43,7 @@ impl Owners {
         let most = |row| growth(row, Gauge::OutsideHeap).max(growth(row, Gauge::FileCache));
         let row = rows.iter().filter(|row| most(row).is_some()).max_by_key(|row| most(row))?;
         let (outside_growth, &Row(id, program, gauges)) = (growth(row, Gauge::OutsideHeap), row);
-        let mappings = self.budget.spend(|| maps::read(id, "smaps")).0?;
+        let mappings = self.budget.spend(|| maps::with_sizes(id, "smaps")).0?;
 
         let mut look = Look { gauges, ..Look::default() };
         for map in &mappings {
@@ -58,7 +60,7 @@ impl Owners {
             |(path, bytes): &(&String, &u64)| bytes.saturating_sub(*earlier.files.get(*path).unwrap_or(&0));
         let file = look.files.iter().max_by_key(file_growth).filter(|file| file_growth(file) > LEAST_GROWTH / 2);
         let outside = outside_growth.and_then(|growth| {
-            outside_owner(&mappings, look.unreserved.saturating_sub(earlier.unreserved) > growth / 2)
+            outside_owner(&mappings, look.unreserved.saturating_sub(earlier.unreserved) > growth / 3)
         });
         let owners =
             [(Gauge::FileCache, file.map(|(path, _)| Owner::Named(path.clone()))), (Gauge::OutsideHeap, outside)];

@@ -11,6 +11,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 const FOLDER: &str = "/dev/shm";
+/// A process with no more shared memory resident, as one is with only its board, is taken to map none.
+const LITTLE: u64 = 256 << 10;
 
 /// A device and an inode, or 0 and the id of a System V segment.
 type Key = (u64, u64);
@@ -54,18 +56,21 @@ struct History {
 
 pub struct Segments {
     budget: Budget,
+    rest: f64,
     history: History,
     pub survey: Survey,
 }
 
 impl Segments {
     pub fn new() -> Self {
-        Self { budget: Budget::new(0.001, 0.03), history: History::default(), survey: Survey::default() }
+        Self { budget: Budget::new(0.003, 0.02), rest: 0.0, history: History::default(), survey: Survey::default() }
     }
 
     pub fn update(&mut self, tree: &Tree) {
-        if self.budget.is_due(if self.history.makers.is_some() { 0.2 } else { 0.0 }) {
-            self.survey = self.budget.spend(|| self.history.survey(tree)).0;
+        if self.budget.is_due(self.rest) {
+            let (survey, cost) = self.budget.spend(|| self.history.survey(tree));
+            // Savings are spent slowly, so that the series does not go from fine steps to coarse ones.
+            (self.survey, self.rest) = (survey, (100.0 * cost).max(0.2));
         }
     }
 }
@@ -106,9 +111,9 @@ impl History {
         survey.has_gpu_open = self.has_gpu_open;
         self.add_named(tree, &mut segments);
 
-        let mappers = tree.members.iter().filter(|(_, member)| member.shared > 0 && !segments.is_empty());
+        let mappers = tree.members.iter().filter(|(_, member)| member.shared > LITTLE && !segments.is_empty());
         let mapped: HashSet<Key> = mappers
-            .flat_map(|(&id, _)| maps::read(id, "maps").unwrap_or_default())
+            .flat_map(|(&id, _)| maps::with_permission(id, 's'))
             .map(|map| match map.pathname {
                 MMapPath::Vsys(_) => (0, map.inode),
                 _ => (rustix::fs::makedev(map.dev.0 as u32, map.dev.1 as u32), map.inode),

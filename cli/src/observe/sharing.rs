@@ -12,6 +12,10 @@ use std::time::Instant;
 
 /// Where at least this share of a child's faults were copies, its next faults are counted as copies too.
 const MOSTLY: f64 = 0.7;
+/// Up to this many times the copies that walks have found.
+const MAX_GUESS: u64 = 3;
+/// The seconds between walks while forked children fault little.
+const CALM_SECONDS: f64 = 5.0;
 
 /// Of a forked child, as of the last walk or its birth.
 #[derive(Clone, Copy, Default)]
@@ -53,7 +57,7 @@ fn largest_and_rest(tree: &Tree, kind: usize) -> (f64, f64) {
 
 /// The anonymous bytes that others are given a share of, and its own share of files and of shared memory.
 fn walk(id: i32) -> Option<[u64; 3]> {
-    let rollup = maps::read(id, "smaps_rollup")?.pop()?;
+    let rollup = maps::with_sizes(id, "smaps_rollup")?.pop()?;
     let field = |name| maps::field(&rollup, name);
     Some([field("Anonymous")?.saturating_sub(field("Pss_Anon")?), field("Pss_File")?, field("Pss_Shmem")?])
 }
@@ -83,7 +87,7 @@ impl Sharing {
         // A new process may be a `vfork`, which seems to have a copy of all its parent's pages.
         let settled: Vec<_> = tree.members.iter().filter(|(_, member)| !member.is_new).collect();
         let rest = if self.has_walked { (self.started.elapsed().as_secs_f64() / 8.0).clamp(0.1, 2.0) } else { 0.0 };
-        if settled.len() < 2 || !self.budget.is_due(rest) {
+        if settled.len() < 2 || !self.budget.is_due(rest) || !self.is_worth_a_walk(tree) {
             return;
         }
         let resident = settled.iter().map(|(_, member)| member.resident() as f64).sum::<f64>().max(1.0);
@@ -91,7 +95,7 @@ impl Sharing {
             let (&id, largest) = settled.iter().copied().max_by_key(|(_, member)| member.resident()).expect("two");
             self.budget.spend(|| walk(id)).1 / largest.resident().max(1) as f64
         });
-        if price * resident <= self.budget.credit() {
+        if price * resident <= 2.0 * self.budget.credit() {
             let walk_all = || settled.iter().filter_map(|&(&id, member)| Some((id, member, walk(id)?))).collect();
             let (walks, cost): (Vec<_>, _) = self.budget.spend(walk_all);
             self.price = Some(cost / resident);
@@ -102,6 +106,14 @@ impl Sharing {
                 self.learn(tree, &walks);
             }
         }
+    }
+
+    /// A child that has made few faults has made few copies.
+    fn is_worth_a_walk(&self, tree: &Tree) -> bool {
+        let faulted: u64 =
+            self.children.iter().map(|(id, child)| tree.members[id].faulted.saturating_sub(child.faulted)).sum();
+        let shared: u64 = self.children.values().map(|child| child.shared).sum();
+        faulted >= shared / 12 || (self.has_walked && self.budget.idle_seconds() > CALM_SECONDS)
     }
 
     /// Whether it has yet to afford its first walk.
@@ -142,7 +154,7 @@ impl Sharing {
         tree.members.iter().map(move |(&id, member)| {
             let child = self.children.get(&id).copied().unwrap_or_default();
             let faulted = member.faulted.saturating_sub(child.faulted) as f64;
-            let estimate = ((faulted * self.copies_per_fault) as u64).min(child.shared);
+            let estimate = ((faulted * self.copies_per_fault) as u64).min(child.shared).min(MAX_GUESS * child.copied);
             let charge = Charge {
                 anonymous: member.anonymous.saturating_sub(child.shared - estimate),
                 copied: child.copied + estimate,

@@ -4,7 +4,7 @@ use super::boards::Board;
 use super::maps;
 use crate::recording::{MAX_SITES, Module, Place, Recorder, Site, kib};
 use millpond::__private::stacks;
-use procfs::process::{MMPermissions, MMapPath};
+use procfs::process::MMapPath;
 use std::cell::LazyCell;
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -41,8 +41,8 @@ pub struct Sites {
 }
 
 fn code(process: i32) -> Vec<Code> {
-    let mappings = maps::read(process, "maps").unwrap_or_default().into_iter();
-    let code = mappings.filter(|map| map.perms.contains(MMPermissions::EXECUTE)).filter_map(|map| {
+    let mappings = maps::with_permission(process, 'x').into_iter();
+    let code = mappings.filter_map(|map| {
         let MMapPath::Path(path) = map.pathname else { return None };
         Some(Code { addresses: map.address.0..map.address.1, offset: map.offset, path })
     });
