@@ -8,6 +8,7 @@ use procfs::process::MMapPath;
 use std::cell::LazyCell;
 use std::cmp::Reverse;
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
@@ -111,12 +112,11 @@ impl Sites {
         largest.sort_unstable_by_key(|&(hash, (live, ..))| (Reverse(live), hash));
         let rows =
             largest.into_iter().take(MAX_SITES).enumerate().filter_map(|(place, (hash, (live, which, start)))| {
-                if !self.numbers.contains_key(&hash) {
+                if let Entry::Vacant(number) = self.numbers.entry(hash) {
                     // As the room for descriptions runs out, it is kept for ever larger sites.
                     let places = MAX_SITES as f64 * (1.0 - recorder.site_share()).max(0.0).powi(2);
-                    let stack =
-                        ((place as f64) < places).then(|| read_stack(&boards[which], start, &code[which]))??;
-                    self.numbers.insert(hash, record(stack, recorder));
+                    ((place as f64) < places).then_some(())?;
+                    number.insert(record(read_stack(&boards[which], start, &code[which])?, recorder));
                 }
                 Some((self.numbers[&hash], kib(live)))
             });

@@ -46,6 +46,8 @@ pub fn stacked(label: &str, times: &[f64], layers: &[Series], line: Option<&Seri
         words::duration(times[index]) + &rows.collect::<String>()
     };
     let shares = || (0..=GRID_LINES).map(|step| step as f64 / GRID_LINES as f64);
+    let swatches = layers.iter().rev().map(|layer| (layer, format!("c{}", layer.colour)));
+    let keys = line.map(|line| (line, "dashed".to_owned())).into_iter().chain(swatches);
     html! {
         figure {
             .sizes { @for share in shares().rev() { span { (words::size(top * share)) } } }
@@ -63,9 +65,9 @@ pub fn stacked(label: &str, times: &[f64], layers: &[Series], line: Option<&Seri
             .times { @for share in shares() { span { (words::duration(end * share)) } } }
         }
         ul .legend {
-            @for (series, is_line) in line.map(|line| (line, true)).into_iter().chain(layers.iter().rev().map(|layer| (layer, false))) {
+            @for (series, class) in keys {
                 li {
-                    i .dashed[is_line] .{ "c" (series.colour) } {}
+                    i .(class) {}
                     span { b { (series.name) } " " (series.about) }
                     data { "peak " (words::size(series.values.iter().copied().fold(0.0, f64::max))) }
                 }

@@ -2,7 +2,7 @@
 
 use super::Report;
 use super::chart::{self, Series};
-use super::text::name_and_location;
+use super::text::{name_and_location, site_lines};
 use crate::recording::{Class, Frame, Gauge, Place};
 use crate::verdict::sites::GrowingSite;
 use crate::verdict::{Finding, Process, words};
@@ -48,8 +48,7 @@ impl Report<'_> {
                         }
                         @for note in &verdict.notes { p .aside { (note) } }
                     }
-                    (self.charts())
-                    section #sites { h2 { "Growing call sites" } (self.call_sites()) }
+                    (self.charts_and_sites())
                     section #classes { h2 { "Fragmentation by size class" } (classes(self.classes)) }
                 }
             }
@@ -62,7 +61,7 @@ impl Report<'_> {
         Series { name: name.to_owned(), about: about.to_owned(), colour, values }
     }
 
-    fn charts(&self) -> Markup {
+    fn charts_and_sites(&self) -> Markup {
         let times: Vec<_> = self.recording.frames.iter().map(Frame::seconds).collect();
         let mean = |name, about, colour, gauge| self.series(name, about, colour, |frame| frame.mean.get(gauge));
         let has_values = |series: &Series| series.values.iter().any(|&value| value > 0.0);
@@ -78,6 +77,7 @@ impl Report<'_> {
                 h2 { "Memory by term" }
                 (chart::stacked("Memory over time, by term", &times, &terms, Some(&resident)))
             }
+            section #sites { h2 { "Growing call sites" } (self.call_sites()) }
             section #processes {
                 h2 { "Memory by process" }
                 (chart::stacked("Memory over time, by process", &times, &self.processes(), None))
@@ -139,8 +139,8 @@ fn call_site(site: &GrowingSite) -> Markup {
     html! {
         details {
             summary {
-                b { "+" (ByteSize(site.bytes)) } " (" (words::speed(site.bytes_per_second)) ") "
-                @if let Some(first) = site.python.first().or(site.telling().next()) { (place(first)) }
+                b { "+" (ByteSize(site.bytes)) } " (" (words::speed(site.bytes_per_second)) ")"
+                @for line in site_lines(site) { code { (line) } }
             }
             @for frames in [&site.python, &site.frames].into_iter().filter(|frames| !frames.is_empty()) {
                 ol { @for frame in frames { li { (place(frame)) } } }
@@ -167,7 +167,8 @@ fn classes(classes: &[Class]) -> Markup {
                         @for bytes in [class.size, class.live_bytes, class.stranded_bytes] { td { (ByteSize(bytes)) } }
                         td .bar {
                             @for (colour, bytes) in parts(class) {
-                                i .{ "c" (colour) } style={ "width:" (format!("{:.1}%", 99.0 * bytes as f64 / widest)) } {}
+                                @let width = format!("width:{:.1}%", 99.0 * bytes as f64 / widest);
+                                i .{ "c" (colour) } style=(width) {}
                             }
                         }
                     }

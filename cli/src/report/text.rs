@@ -2,6 +2,7 @@
 
 use super::Report;
 use crate::recording::{Exit, Place};
+use crate::verdict::sites::GrowingSite;
 use crate::verdict::{Finding, Kind, words};
 use bytesize::ByteSize;
 use std::os::unix::process::ExitStatusExt;
@@ -24,7 +25,12 @@ fn frame_line(place: &Place) -> String {
     let (name, location) = name_and_location(place);
     let short: String = name.chars().take(MAX_NAME_CHARS).collect();
     let location = if place.line.is_some() { &location } else { location.rsplit('/').next().unwrap_or_default() };
-    format!("  {short}{} at {location}", if short.len() < name.len() { "…" } else { "" })
+    format!("{short}{} at {location}", if short.len() < name.len() { "…" } else { "" })
+}
+
+/// The frames that say most.
+pub(super) fn site_lines(site: &GrowingSite) -> impl Iterator<Item = String> {
+    site.telling().chain(site.python.iter().take(PYTHON_FRAMES)).map(frame_line)
 }
 
 impl Report<'_> {
@@ -67,8 +73,7 @@ impl Report<'_> {
                 "call site",
                 format!("grew by {} ({})", ByteSize(site.bytes), words::speed(site.bytes_per_second)),
             ));
-            let frames = site.telling().chain(site.python.iter().take(PYTHON_FRAMES));
-            rows.extend(frames.map(|place| ("", frame_line(place))));
+            rows.extend(site_lines(site).map(|line| ("", format!("  {line}"))));
         }
         rows.extend(verdict.notes.iter().map(|note| ("note", note.clone())));
         self.ending().into_iter().chain(rows.into_iter().map(|(label, text)| format!("{label:14}{text}"))).collect()

@@ -160,12 +160,13 @@ fn count_notes(frames: &[Frame]) -> impl Iterator<Item = String> {
 
 fn circumstances(recording: &Recording) -> impl Iterator<Item = String> {
     let kills = recording.end.as_ref().map_or(0, |end| end.oom_kills);
+    let killed = format!("The kernel ran out of memory for this cgroup, and killed {kills} of its processes.");
+    let blind = "This is the kernel's view only. It cannot see live heap bytes, fragmentation, memory outside malloc \
+                 or call sites.";
     let notes = [
-        (kills > 0).then(|| format!("The kernel ran out of memory for this cgroup, and killed {kills} of its processes.")),
+        (kills > 0).then_some(killed),
         recording.end.is_none().then(|| "The recording is cut off, so the run may have gone on.".into()),
-        recording.header.attached.then(|| {
-            "This is the kernel's view only. It cannot see live heap bytes, fragmentation, memory outside malloc or call sites.".into()
-        }),
+        recording.header.attached.then(|| blind.into()),
     ];
     notes.into_iter().flatten().chain(recording.notes.iter().cloned())
 }

@@ -15,8 +15,9 @@ const TELLING_CALLS: usize = 5;
 const CALLS_UNDER_PYTHON: usize = 3;
 
 /// How names start in the libraries that stand between a program and `malloc`.
-const PLUMBING: &str = "std:: __gnu_cxx:: alloc:: core:: hashbrown:: __rust __rdl_ Py _Py strdup __strdup strndup __GI_ \
-                        xmalloc xrealloc xcalloc g_malloc c10::alloc_cpu c10::DefaultCPUAllocator";
+const PLUMBING: &str = "std:: __gnu_cxx:: alloc:: core:: hashbrown:: __rust __rdl_ Py _Py strdup __strdup \
+                        strndup __GI_ xmalloc xrealloc xcalloc g_malloc c10::alloc_cpu \
+                        c10::DefaultCPUAllocator";
 /// The same, for those that start a program or a thread.
 const ROOTS: &str = "__libc_start _start start_thread clone __clone thread_start execute_native_thread_routine";
 

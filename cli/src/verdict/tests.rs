@@ -47,9 +47,12 @@ proptest! {
     }
 
     #[test]
-    fn a_leak_is_found_under_noise_and_after_a_warm_up(seed: u64, noise in 0.0..8.0, warm_up in 0.01..6.0f64, size in 0.0..4000.0) {
+    fn a_leak_is_found_under_noise_and_after_a_warm_up(
+        seed: u64, noise in 0.0..8.0, warm_up in 0.01..6.0f64, size in 0.0..4000.0,
+    ) {
         let mut random = fastrand::Rng::with_seed(seed);
-        let rate = growth(&sampled(15.0, |time| size * (time / warm_up).min(1.0) + 2.0 * time + noise * random.f64()), LEAST);
+        let points = sampled(15.0, |time| size * (time / warm_up).min(1.0) + 2.0 * time + noise * random.f64());
+        let rate = growth(&points, LEAST);
         prop_assert!(rate.is_some_and(|rate| (1.5..3.0).contains(&rate)), "{:?}", rate);
     }
 
@@ -66,7 +69,9 @@ proptest! {
     }
 
     #[test]
-    fn a_warm_up_levels_off(seed: u64, end in 0.3..0.7f64, size in 100.0..5000.0, is_curved: bool, seconds in 6.0..600.0) {
+    fn a_warm_up_levels_off(
+        seed: u64, end in 0.3..0.7f64, size in 100.0..5000.0, is_curved: bool, seconds in 6.0..600.0,
+    ) {
         let mut random = fastrand::Rng::with_seed(seed);
         let ramp = |share: f64| if is_curved { 1.0 - (-4.0 * share).exp() } else { share.min(1.0) };
         let points = sampled(seconds, |time| size * ramp(time / seconds / end) + 2.0 * random.f64());
