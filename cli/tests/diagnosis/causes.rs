@@ -94,7 +94,9 @@ pub fn a_library_loaded_later_is_named_and_demangled() {
     bench.build("c++", "plugin.cpp", "-shared -fPIC -O2 -g -fomit-frame-pointer -o plugin.so");
     let said = bench.run("--stacks ./causes 4 call_plugin");
     said.is("leak").blames("frames", "loader::Cache<float>::remember(int)", "plugin.cpp", "the leak");
-    said.is_near("/sites/0/bytes_per_second", 9.5).has("call_plugin at");
+    // It allocates 10 MB a second, and the estimate rests on some 50 random samples.
+    let rate = said.has("call_plugin at").json["sites"][0]["bytes_per_second"].as_f64().unwrap();
+    assert!((3e6..2e7).contains(&rate), "{rate}");
 }
 
 pub fn rust_names_are_demangled() {
