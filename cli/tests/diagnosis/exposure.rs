@@ -21,13 +21,15 @@ fn hostile_run(bench: &Bench) -> crate::support::Said {
         .arg(bench.path("causes"))
         .status();
     assert!(status.unwrap().success());
-    let mut command = bench.millpond("run --stacks --json out.json --html page.html ./causes 4 leak fragment leak");
+    let mut command = bench.millpond("run --stacks --json out.json --html page.html ./causes 4 fragment");
+    // Sites are ranked by estimates, so this one has to be far ahead of the one that fragments.
+    command.args(["leak"; 6]);
     bench.finish(command.arg(OsStr::from_bytes(HOSTILE)))
 }
 
 pub fn hostile_text_stays_text_in_json_and_on_the_terminal() {
     let said = hostile_run(&Bench::new());
-    assert_eq!(said.json["command"][5], HOSTILE_TEXT);
+    assert_eq!(said.json["command"][9], HOSTILE_TEXT);
     assert_eq!(said.json["sites"][0]["frames"][0]["function"], HOSTILE_TEXT.trim_end_matches('\u{fffd}'));
     assert!(said.text.lines().all(|line| line.starts_with("millpond: ") && !line.contains('\x1b')), "{}", said.text);
 }
