@@ -5,9 +5,9 @@ use crate::recording::{End, Header, Recorder};
 use crate::signals::Inherited;
 use crate::supervise::{self, Running};
 use crate::terminal::{self, say};
+use crate::verdict::words;
 use crate::{library, preloadable};
 use anyhow::{Context, Result, bail, ensure};
-use bytesize::ByteSize;
 use std::ffi::{OsString, c_int};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
@@ -80,7 +80,7 @@ fn table(results: &[Vec<End>; 2]) -> Vec<String> {
         let ratio = sides[0].zip(sides[1]).map(|(system, ours)| format!("{:.2}", ours[0] / system[0]));
         format!("{label:14}{system:>18}{ours:>18}{:>8}", ratio.unwrap_or_default())
     };
-    let size = |bytes: f64| ByteSize(bytes as u64).to_string();
+    let size = |bytes: f64| words::size(bytes).to_string();
     vec![
         format!("{:14}{:>18}{:>18}{:>8}", "", SIDES[0], SIDES[1], "ratio"),
         row("time", |end| Some(end.seconds), |seconds| format!("{seconds:.2} s")),

@@ -56,9 +56,11 @@ impl Observer {
         boards: Option<Boards>,
         latest: Option<Latest>,
     ) -> Self {
-        // Each board is a descriptor.
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        let _ = boards.as_ref().map(|_| setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }));
+        if boards.is_some() {
+            // Each board is a descriptor.
+            let maximum = getrlimit(Resource::Nofile).maximum;
+            let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+        }
 
         let sampler = Arc::new(Mutex::new(Sampler::new(root, started, recorder, boards, latest)));
         let ((stop, stopped), shared) = (mpsc::channel(), sampler.clone());

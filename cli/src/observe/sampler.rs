@@ -119,7 +119,7 @@ impl Sampler {
 
         self.name_owners(&processes);
         self.keep_classes(now.get(Gauge::Stranded));
-        self.publish(now, rows(0));
+        self.publish(now, || rows(0));
         self.last = Some(now.get(Gauge::Resident));
         self.recorder.sample(Frame {
             ms,
@@ -222,13 +222,13 @@ impl Sampler {
         self.recorder.remark(Record::Classes(classes.into_values().collect()));
     }
 
-    fn publish(&self, total: Gauges, rows: Vec<Row>) {
+    fn publish(&self, total: Gauges, rows: impl FnOnce() -> Vec<Row>) {
         let Some(Ok(mut latest)) = self.latest.as_ref().map(|latest| latest.lock()) else { return };
         let programs = &self.recorder.recording.programs;
         let readings = self.boards.iter().flat_map(Boards::readings);
         *latest = Snapshot {
             total,
-            processes: rows
+            processes: rows()
                 .into_iter()
                 .map(|Row(id, program, now)| (id, programs[program as usize].clone(), now))
                 .collect(),
