@@ -64,14 +64,14 @@ pub struct Segments {
 impl Segments {
     pub fn new() -> Self {
         // The advance has to last through a short run: a series that stalls for want of credit reads as flat.
-        Self { budget: Budget::new(0.003, 0.15), rest: 0.0, history: History::default(), survey: Survey::default() }
+        Self { budget: Budget::new(0.003, 0.50), rest: 0.0, history: History::default(), survey: Survey::default() }
     }
 
     pub fn update(&mut self, tree: &Tree) {
         if self.budget.is_due(self.rest) {
             let (survey, cost) = self.budget.spend(|| self.history.survey(tree));
             // Savings are spent slowly, so that the series does not go from fine steps to coarse ones.
-            (self.survey, self.rest) = (survey, (50.0 * cost).max(0.2));
+            (self.survey, self.rest) = (survey, (50.0 * cost).clamp(0.2, 0.4));
         }
     }
 }
