@@ -39,7 +39,7 @@ pub use pool::{Buffer, Builder, Frozen, Host, Memory, Pool, Row, Token};
 pub use pool::{Device, DeviceBuffer};
 pub use prometheus::Prometheus;
 
-/// For `libmillpond.so` and the `millpond` command, which are released in step with this crate. Not part of its API.
+/// For `libmillpond.so`, the `millpond` command and the wheel, which are released in step with this crate. Not part of its API.
 #[doc(hidden)]
 #[cfg(not(all(test, loom)))]
 pub mod __private {
@@ -48,9 +48,13 @@ pub mod __private {
         register_fork_handlers, trim_with, usable_size,
     };
     pub use crate::os::{fatal, memory::page_size, now_ms};
+    #[cfg(feature = "cuda")]
+    pub use crate::pool::foreign;
     pub use crate::settings::{SETTINGS, WATCHER, is_mistaken};
     pub use crate::space::GRANULE;
     pub use crate::space::classes::{MAX_MEDIUM, MIN_ALIGN, index_for};
     pub use crate::sync::keeping_errno;
-    pub use crate::watch::{Board, COUNTERS, Origin, Reading, STACKS, WORDS, address, open, stacks};
+    pub use crate::watch::{Board, COUNTERS, Mark, Origin, Reading, STACKS, WORDS, address, open, stacks};
+    #[cfg(fuzzing)]
+    pub use crate::{heap::tests::fuzz::fuzz_heap, pool::tests::fuzz::fuzz_pool};
 }

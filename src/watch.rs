@@ -1,10 +1,11 @@
-//! What a heap or a pool tells `millpond run`: its counters, on a board of its own.
+//! What a heap or a pool tells `millpond run`: its counters, on a board of its own. And a program's marks.
 //!
 //! The layout is private to one release. A checksum stands in for a lock, so the reader also notices a torn write, a
 //! writer that was killed, and a stray write by the program.
 
 use crate::metrics::{ClassStats, PoolStats, Stats, Usage};
 pub use crate::os::board::Board;
+use crate::os::{board, now_ms};
 use crate::settings;
 use crate::space::classes::ROWS;
 use crate::sync::Relaxed;
@@ -50,6 +51,35 @@ pub fn open(greeting: &[u8], words: usize) -> Result<Board, i32> {
     Board::open(&address(settings::watcher().ok_or(libc::ENOENT)?), greeting, words)
 }
 
+/// A label on the timeline.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Mark<'a> {
+    /// When it was made, by [`now_ms`].
+    pub clock_ms: u64,
+    /// The program's text.
+    pub label: &'a str,
+}
+
+impl<'a> Mark<'a> {
+    /// In bytes.
+    pub const MAX_LABEL: usize = 200;
+    const GREETING: &'static [u8] = b"mark 1";
+
+    /// Tells the watcher, if there is one and it keeps up. A longer label is cut.
+    pub fn send(label: &str) {
+        if let Some(key) = settings::watcher() {
+            let label = &label[..label.floor_char_boundary(Self::MAX_LABEL)];
+            let _ = board::tell(&address(key), &[Self::GREETING, &now_ms().to_ne_bytes(), label.as_bytes()].concat());
+        }
+    }
+
+    /// `None` for any other message.
+    pub fn decode(message: &'a [u8]) -> Option<Self> {
+        let (&clock, label) = message.strip_prefix(Self::GREETING)?.split_first_chunk()?;
+        Some(Self { clock_ms: u64::from_ne_bytes(clock), label: str::from_utf8(label).ok()? })
+    }
+}
+
 /// Whose counters they are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
@@ -87,7 +117,13 @@ impl Reading {
         Self { origin, stats, dip: 0, unwritten: 0, inherited: Usage::ZERO }
     }
 
-    fn encode(&self) -> [u64; WORDS] {
+    /// A heap's terms and nothing more.
+    pub fn of_heap(memory: Stats) -> Self {
+        Self::new(Origin::Heap, PoolStats { memory, ..PoolStats::default() })
+    }
+
+    /// The layout of [`COUNTERS`].
+    pub fn encode(&self) -> [u64; WORDS] {
         let PoolStats { memory, hits, misses, waits, waited } = &self.stats;
         let sizes = [self.origin as usize, self.dip, self.unwritten, memory.classes().len()].into_iter();
         let usages = [memory.current, memory.peak, self.inherited].into_iter().flat_map(Usage::terms);

@@ -1,13 +1,28 @@
-//! glibc's calls for tuning and inspecting the heap.
+//! glibc's calls for tuning and inspecting the heap, and two for the Python package.
 
 use crate::tls::Tls;
 use core::ffi::c_int;
+use heap::__private::{Reading, WORDS};
 use heap::Usage;
 use std::io::Write;
 
 #[unsafe(no_mangle)]
 extern "C" fn malloc_trim(_keep: usize) -> c_int {
     c_int::from(heap::__private::trim_with::<Tls>() > 0)
+}
+
+/// Private to the Python package, which may be of another release: the number changes with the layout. False unless
+/// `probe`, a block from `malloc`, is ours, as it is not behind another allocator in `LD_PRELOAD`.
+#[unsafe(no_mangle)]
+extern "C" fn millpond_counters_1(probe: *mut u8, words: &mut [u64; WORDS]) -> bool {
+    *words = Reading::of_heap(heap::stats()).encode();
+    heap::__private::owns(probe)
+}
+
+/// Private to the Python package.
+#[unsafe(no_mangle)]
+extern "C" fn millpond_trim_1() -> usize {
+    heap::__private::trim_with::<Tls>()
 }
 
 /// Accepts every option and ignores it: they all tune glibc's own mechanisms.

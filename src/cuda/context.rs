@@ -26,6 +26,12 @@ impl Context {
         Scope::of(&self.0)
     }
 
+    /// Waits for the work that the default stream has now.
+    pub(crate) fn wait_for_default_stream(&self, _: &Scope) {
+        // SAFETY: rule 1 (in scope). A context that has failed runs nothing more.
+        unsafe { sys::cuStreamSynchronize(core::ptr::null_mut()) };
+    }
+
     fn location(&self) -> sys::CUmemLocation {
         let device = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
         // SAFETY: it is these two fields in every version of CUDA, though the second has changed its name.

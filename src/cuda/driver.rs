@@ -11,16 +11,19 @@ use std::sync::OnceLock;
 
 /// The names that cudarc finds on Linux, in its order.
 const LIBRARIES: [&CStr; 2] = [c"libcuda.so", c"libcuda.so.1"];
-/// The newest function that we call, from CUDA 12.0. A driver that has it has the others, for which cudarc would
+/// The newest function that we need, from CUDA 12.0. A driver that has it has the others, for which cudarc would
 /// panic. cudarc itself declares it only if the program chose such a version.
 const STREAM_GET_ID: &CStr = c"cuStreamGetId";
 /// How long the process's exit waits for calls that are under way.
 const EXIT_WAIT_MS: usize = 2000;
 
 pub(super) type StreamGetId = unsafe extern "C" fn(sys::CUstream, *mut u64) -> sys::CUresult;
+pub(super) type RecordContext = unsafe extern "C" fn(sys::CUcontext, sys::CUevent) -> sys::CUresult;
 
 pub(super) struct Driver {
     pub(super) stream_get_id: StreamGetId,
+    /// From CUDA 12.5.
+    pub(super) record_context: Option<RecordContext>,
 }
 
 static DRIVER: OnceLock<Result<Driver, Error>> = OnceLock::new();
@@ -52,7 +55,11 @@ fn load() -> Result<Driver, Error> {
     process::at_exit(at_exit);
     // SAFETY: this is the function's signature.
     let stream_get_id = unsafe { core::mem::transmute::<*mut c_void, StreamGetId>(function.as_ptr()) };
-    Ok(Driver { stream_get_id })
+    let record_context = library.symbol(c"cuCtxRecordEvent").map(|function| {
+        // SAFETY: this is the function's signature.
+        unsafe { core::mem::transmute::<*mut c_void, RecordContext>(function.as_ptr()) }
+    });
+    Ok(Driver { stream_get_id, record_context })
 }
 
 extern "C" fn at_exit() {

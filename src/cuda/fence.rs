@@ -2,14 +2,36 @@
 
 use super::{Guarded, Scope, failed};
 use crate::error::Error;
+use core::marker::PhantomData;
 use cudarc::driver::result::{event, stream};
-use cudarc::driver::{CudaEvent, CudaStream, DriverError, sys};
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, sys};
+use std::sync::Arc;
+
+/// A stream that is alive: cudarc's, or another library's.
+#[derive(Clone, Copy)]
+pub(crate) struct Stream<'a>(sys::CUstream, PhantomData<&'a CudaStream>);
+
+impl<'a> Stream<'a> {
+    pub(crate) fn of(stream: &'a CudaStream) -> Self {
+        Self(stream.cu_stream(), PhantomData)
+    }
+
+    /// # Safety
+    /// `handle` stays that of a stream for `'a`.
+    pub(crate) unsafe fn foreign(handle: usize) -> Self {
+        Self(handle as sys::CUstream, PhantomData)
+    }
+
+    pub(crate) fn is_default(self) -> bool {
+        self.0.is_null()
+    }
+}
 
 /// Handles are used again after a stream is destroyed, and this number is not.
-pub(crate) fn stream_id(scope: &Scope, stream: &CudaStream) -> Result<u64, Error> {
+pub(crate) fn stream_id(scope: &Scope, stream: Stream<'_>) -> Result<u64, Error> {
     let mut id = 0;
     // SAFETY: rule 1 (in scope). The stream is alive, and `id` is valid for writing.
-    unsafe { (scope.permit.0.stream_get_id)(stream.cu_stream(), &mut id) }.result().map_err(failed("name a stream"))?;
+    unsafe { (scope.permit.0.stream_get_id)(stream.0, &mut id) }.result().map_err(failed("name a stream"))?;
     Ok(id)
 }
 
@@ -17,14 +39,13 @@ pub(crate) fn stream_id(scope: &Scope, stream: &CudaStream) -> Result<u64, Error
 pub(crate) struct Fence(pub(crate) Guarded<CudaEvent>);
 
 impl Fence {
-    /// For streams of the same context as `stream`.
-    pub(crate) fn new(_: &Scope, stream: &CudaStream) -> Result<Self, Error> {
-        stream.context().new_event(None).map(|event| Self(Guarded::new(event))).map_err(failed("make an event"))
+    pub(crate) fn new(_: &Scope, context: &Arc<CudaContext>) -> Result<Self, Error> {
+        context.new_event(None).map(|event| Self(Guarded::new(event))).map_err(failed("make an event"))
     }
 
-    pub(crate) fn is_capturing(_: &Scope, stream: &CudaStream) -> bool {
+    pub(crate) fn is_capturing(_: &Scope, stream: Stream<'_>) -> bool {
         // SAFETY: rule 1 (in scope), and the stream is alive.
-        let status = unsafe { stream::is_capturing(stream.cu_stream()) };
+        let status = unsafe { stream::is_capturing(stream.0) };
         match status {
             Ok(status) => status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE,
             // The default stream, while one that waits for it is being captured.
@@ -33,16 +54,16 @@ impl Fence {
     }
 
     /// Moves it to the end of the work that `stream` has now. The scope is that of the stream's context.
-    pub(crate) fn record(&self, _: &Scope, stream: &CudaStream) -> Result<(), Error> {
+    pub(crate) fn record(&self, _: &Scope, stream: Stream<'_>) -> Result<(), Error> {
         // SAFETY: rule 1 (in scope), and both are alive.
-        unsafe { event::record(self.0.cu_event(), stream.cu_stream()) }.map_err(failed("record an event"))
+        unsafe { event::record(self.0.cu_event(), stream.0) }.map_err(failed("record an event"))
     }
 
     /// Makes later work on `stream` wait for it. The scope is that of the stream's context.
-    pub(crate) fn hold_up(_: &Scope, stream: &CudaStream, event: &CudaEvent) -> Result<(), Error> {
+    pub(crate) fn hold_up(_: &Scope, stream: Stream<'_>, event: &CudaEvent) -> Result<(), Error> {
         let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
         // SAFETY: rule 1 (in scope), and both are alive.
-        unsafe { stream::wait_event(stream.cu_stream(), event.cu_event(), flags) }.map_err(failed("order two streams"))
+        unsafe { stream::wait_event(stream.0, event.cu_event(), flags) }.map_err(failed("order two streams"))
     }
 
     /// A context that has failed runs nothing more, so its fences count as passed.

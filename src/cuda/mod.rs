@@ -6,9 +6,11 @@
 mod context;
 mod driver;
 mod fence;
+mod horizon;
 mod scope;
 
 pub(crate) use context::{Context, Granule};
 pub(crate) use driver::failed;
-pub(crate) use fence::{Fence, stream_id};
+pub(crate) use fence::{Fence, Stream, stream_id};
+pub(crate) use horizon::Horizon;
 pub(crate) use scope::{Guarded, Scope};

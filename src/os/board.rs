@@ -50,6 +50,13 @@ fn connect(name: &[u8]) -> Result<RawDescriptor, Errno> {
     is_trusted.then_some(line).ok_or(libc::EACCES)
 }
 
+/// Sends one message to the listener at the abstract `name`, and never waits.
+pub(crate) fn tell(name: &[u8], message: &[u8]) -> Result<(), Errno> {
+    let (line, flags) = (connect(name)?, libc::MSG_NOSIGNAL as usize);
+    // SAFETY: `message` is valid for reading its length.
+    unsafe { call(libc::SYS_sendto, [line.0, address_of(message.as_ptr()), message.len(), flags, 0]) }.map(drop)
+}
+
 fn create_file(len: usize) -> Result<RawDescriptor, Errno> {
     let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: `limit` is valid for writing.

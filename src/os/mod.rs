@@ -3,7 +3,7 @@
 
 pub(crate) mod board;
 pub(crate) mod descriptor;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub(crate) mod faults;
 pub(crate) mod memfd;
 pub(crate) mod memory;
@@ -27,7 +27,7 @@ pub(crate) type Errno = i32;
 
 /// Makes a call that returns -1 on failure.
 fn checked(call: impl FnOnce() -> isize) -> Result<usize, Errno> {
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     faults::next()?;
     match keeping_errno(call) {
         (-1, errno) => Err(errno),

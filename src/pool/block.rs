@@ -143,6 +143,16 @@ impl Block {
         }
     }
 
+    /// See [`Loan::offer`](super::foreign::Loan::offer). Any block but a worker's is dropped.
+    #[cfg(feature = "cuda")]
+    pub(super) fn offer(self, len: usize) -> Option<Token> {
+        self.lease()?;
+        let lease = self.into_parts().1?;
+        let token = Token::new(lease.key, len);
+        lease.offer();
+        Some(token)
+    }
+
     /// See [`Buffer::send`](super::Buffer::send).
     pub(super) fn send<T, E: From<Error>>(
         self,

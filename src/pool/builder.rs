@@ -33,7 +33,7 @@ impl Pool {
         Self { handle: Handle::new(link, heir), memory: Host }
     }
 
-    fn served(link: Link) -> Self {
+    pub(super) fn served(link: Link) -> Self {
         let address = link.address().expect("a shared pool has a server");
         Self::on_host(link, Heir::Worker(address))
     }
@@ -50,10 +50,10 @@ impl Builder {
         Self { idle_time, ..self }
     }
 
-    fn config(self) -> Result<Config, Error> {
+    pub(super) fn config(self) -> Result<Config, Error> {
         match self {
             Self { budget: 0, .. } => Err(Error::invalid("a pool's budget cannot be 0 bytes")),
-            Self { budget, idle_time } => Ok(Config { budget, idle_time }),
+            Self { budget, idle_time } => Ok(Config { budget, idle_time, is_strict: false }),
         }
     }
 
@@ -78,7 +78,7 @@ impl Builder {
 impl Builder {
     /// Page-locked memory, which every device copies to and from at full speed, while the processor goes on.
     pub fn pinned(self, ordinal: usize) -> Result<Pool, Error> {
-        let source = PinnedSource::new(HostSource::new(), Context::open(ordinal)?);
+        let source = PinnedSource::new(HostSource::new(), Some(Context::open(ordinal)?));
         Link::open(source, None, self.config()?).map(|link| Pool::on_host(link, Heir::Nothing))
     }
 
@@ -86,7 +86,7 @@ impl Builder {
     pub fn shared_pinned(self, ordinal: usize) -> Result<Pool, Error> {
         let (context, source) = (Context::open(ordinal)?, SharedSource::new()?);
         let file = source.file.clone();
-        Link::open(PinnedSource::new(source, context), Some(file), self.config()?).map(Pool::served)
+        Link::open(PinnedSource::new(source, Some(context)), Some(file), self.config()?).map(Pool::served)
     }
 
     /// A device's own memory, on its default stream. See [`Pool::on`] for other streams.

@@ -32,8 +32,11 @@ mod gpu;
 
 mod builder;
 
-#[cfg(test)]
-mod tests;
+#[cfg(feature = "cuda")]
+pub mod foreign;
+
+#[cfg(any(test, fuzzing))]
+pub(crate) mod tests;
 
 pub use buffer::{Buffer, Frozen, Row};
 pub use builder::Builder;

@@ -4,7 +4,7 @@
 //! what a copy writes or writes what a copy reads, and the pool before it reuses the block.
 
 use super::{Buffer, Frozen};
-use crate::cuda::{Fence, Guarded, Scope, stream_id};
+use crate::cuda::{Fence, Guarded, Scope, Stream, stream_id};
 use crate::error::Error;
 use crate::pool::block::Block;
 use crate::pool::engine::Unfinished;
@@ -35,7 +35,7 @@ impl Use {
     fn fence(&self) -> &Fence {
         if let Some(stream) = &self.default_stream
             && let Ok(scope) = Scope::of(stream.context())
-            && self.fence.record(&scope, stream).is_err()
+            && self.fence.record(&scope, Stream::of(stream)).is_err()
         {
             let _ = stream.synchronize();
         }
@@ -124,10 +124,10 @@ impl Streams {
 
     fn begin<'a>(&'a self, stream: &'a CudaStream, is_writing: bool) -> Result<SyncOnDrop<'a>, Error> {
         let scope = Scope::of(stream.context())?;
-        let id = stream_id(&scope, stream)?;
+        let id = stream_id(&scope, Stream::of(stream))?;
         let mut uses = self.0.lock();
         for other in uses.iter().filter(|other| other.stream_id != id && (is_writing || *other.is_writing.lock())) {
-            Fence::hold_up(&scope, stream, &other.fence().0)?;
+            Fence::hold_up(&scope, Stream::of(stream), &other.fence().0)?;
         }
         let is_default = stream.cu_stream().is_null();
         if !is_default && !stream.context().is_managing_stream_synchronization() {
@@ -135,7 +135,7 @@ impl Streams {
         }
         let index = uses.iter().position(|each| each.stream_id == id).unwrap_or(uses.len());
         if index == uses.len() {
-            let fence = Fence::new(&scope, stream)?;
+            let fence = Fence::new(&scope, stream.context())?;
             let default_stream = is_default.then(|| Guarded::new(stream.context().default_stream()));
             uses.push(Arc::new(Use { stream_id: id, fence, default_stream, is_writing: Lock::new(false) }));
         }

@@ -121,11 +121,15 @@ impl Buffer {
     ///
     /// # Errors
     /// That of `deliver`, or [`ErrorKind::InvalidInput`] if the pool is not shared.
-    pub fn send<T, E: From<Error>>(mut self, deliver: impl FnOnce(Token) -> Result<T, E>) -> Result<T, E> {
+    pub fn send<T, E: From<Error>>(self, deliver: impl FnOnce(Token) -> Result<T, E>) -> Result<T, E> {
+        let len = self.len;
+        self.into_block().send(len, deliver)
+    }
+
+    pub(super) fn into_block(mut self) -> Block {
         self.settle();
-        let mut buffer = ManuallyDrop::new(self);
         // SAFETY: the buffer is never dropped, and when settled it owns nothing else.
-        unsafe { ManuallyDrop::take(&mut buffer.block) }.send(buffer.len, deliver)
+        unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).block) }
     }
 
     /// Waits for the CUDA copies that use it.

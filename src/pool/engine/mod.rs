@@ -35,6 +35,8 @@ pub(super) const UNLIMITED: usize = 1 << 56;
 pub(super) struct Config {
     pub(super) budget: usize,
     pub(super) idle_time: Duration,
+    /// Whether a request that fits no segment is refused, rather than taking the pool past its budget.
+    pub(super) is_strict: bool,
 }
 
 pub(super) struct Engine {
@@ -66,7 +68,7 @@ impl Engine {
             leases: is_shared.then(|| Lock::new(Leases::new())),
             traits,
             source: Lock::new(Some(source)),
-            state: Lock::new(State::new(traits, config.budget)),
+            state: Lock::new(State::new(traits, config)),
             has_unfinished: plain::AtomicBool::new(false),
             bell: Signal::new(),
         });
@@ -200,7 +202,7 @@ impl Engine {
     }
 
     /// Checks the accounts of an engine at rest, with empty caches, and returns its idle and its released extents.
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub(super) fn scan(&self, blocks_out: usize) -> (Vec<Span>, Vec<Span>) {
         let state = self.state.lock();
         assert_eq!((state.blocks_out, state.stock.pages.promised), (blocks_out, 0));

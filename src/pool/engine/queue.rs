@@ -85,7 +85,8 @@ impl State {
             }
             let pages = &mut self.stock.pages;
             let cost = pages.cost(size);
-            let answer = match pages.has_room_for(cost).then(|| pages.patience(size).filter(|_| is_patient)) {
+            let fits = pages.has_room_for(cost) && !(self.is_strict && pages.would_pass_budget(size));
+            let answer = match fits.then(|| pages.patience(size).filter(|_| is_patient)) {
                 None => Answer::No,
                 Some(Some(patience)) => Answer::Soon(patience),
                 Some(None) => {

@@ -18,11 +18,17 @@ const MIN_TICK: Duration = Duration::from_millis(10);
 const MAX_TICK: Duration = Duration::from_secs(1 << 30);
 /// How often unfinished blocks are looked at while someone waits for them.
 const POLL: Duration = Duration::from_micros(200);
+const LINGERING_POLL: Duration = Duration::from_millis(50);
 
 /// Work that still uses a block which its holder has dropped.
 pub(in crate::pool) trait Unfinished: Send {
     /// Does not block.
     fn has_finished(&mut self) -> bool;
+
+    /// Whether it may take far longer than a device's queue does.
+    fn may_linger(&self) -> bool {
+        false
+    }
 }
 
 impl Engine {
@@ -32,9 +38,14 @@ impl Engine {
     /// The caller gives up `block`, which this engine has handed out.
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub(in crate::pool) unsafe fn put_after(&self, block: Span, work: Box<dyn Unfinished>) {
+        let may_linger = work.may_linger();
         self.update(|state| {
             state.note_activity();
-            state.unfinished.push_back((block, work));
+            if may_linger {
+                state.lingering.push((block, work));
+            } else {
+                state.unfinished.push_back((block, work));
+            }
             state.unfinished_bytes += block.len();
             state.must_ring |= state.is_closed || !state.queue.is_empty();
             self.has_unfinished.store(true, Relaxed);
@@ -45,6 +56,12 @@ impl Engine {
     pub(super) fn collect_finished(&self, is_thorough: bool) {
         if !self.has_unfinished.load(Relaxed) {
             return;
+        }
+        if is_thorough {
+            let mut lingering = core::mem::take(&mut self.state.lock().lingering);
+            let finished = lingering.extract_if(.., |(_, work)| work.has_finished());
+            finished.for_each(|(block, work)| self.put_finished(block, work));
+            self.state.lock().lingering.append(&mut lingering);
         }
         let count = self.state.lock().unfinished.len();
         for _ in 0..count {
@@ -57,13 +74,17 @@ impl Engine {
                 unfinished.push_back((block, work));
                 continue;
             }
-            drop(work);
-            self.update(|state| {
-                state.unfinished_bytes -= block.len();
-                self.has_unfinished.store(state.unfinished_bytes > 0, Relaxed);
-                state.put(block);
-            });
+            self.put_finished(block, work);
         }
+    }
+
+    fn put_finished(&self, block: Span, work: Box<dyn Unfinished>) {
+        drop(work);
+        self.update(|state| {
+            state.unfinished_bytes -= block.len();
+            self.has_unfinished.store(state.unfinished_bytes > 0, Relaxed);
+            state.put(block);
+        });
     }
 
     /// Gives back every free page, and returns how many bytes went.
@@ -139,9 +160,10 @@ impl Engine {
                 next_tick.get_or_insert(now + period);
             }
             let is_awaited = state.unfinished_bytes > 0 && (state.is_closed || !state.queue.is_empty());
+            let poll = if state.unfinished.is_empty() && !state.lingering.is_empty() { LINGERING_POLL } else { POLL };
             let patience = state.queue.patient_until().filter(|&end| end > now);
             drop(state);
-            let due = [next_tick, patience, is_awaited.then(|| now + POLL)].into_iter().flatten().min();
+            let due = [next_tick, patience, is_awaited.then(|| now + poll)].into_iter().flatten().min();
             self.bell.wait(due.map(|due| due.saturating_duration_since(Instant::now())));
         }
     }

@@ -1,8 +1,8 @@
 //! All that the engine's short lock guards.
 
-use super::Unfinished;
 use super::cache::Cache;
 use super::queue::Queue;
+use super::{Config, Unfinished};
 use crate::metrics::{PoolStats, Stats, Usage};
 use crate::os::Span;
 use crate::os::thread::Thread;
@@ -14,12 +14,16 @@ use std::sync::Arc;
 pub(super) struct State {
     pub(super) stock: Stock,
     pub(super) queue: Queue,
+    pub(super) is_strict: bool,
     /// The threads' caches that are open. The others are empty.
     pub(super) caches: Vec<Arc<Cache>>,
     /// Whether the kernel has the fence that closing a cache needs.
     pub(super) can_close_caches: bool,
     /// Dropped blocks that something still uses, oldest first.
     pub(super) unfinished: VecDeque<(Span, Box<dyn Unfinished>)>,
+    /// The same, where that may last. They are looked at less often.
+    pub(super) lingering: Vec<(Span, Box<dyn Unfinished>)>,
+    /// Of both.
     pub(super) unfinished_bytes: usize,
     /// Blocks that are not in the stock, and promises of blocks.
     pub(super) blocks_out: usize,
@@ -39,13 +43,15 @@ pub(super) struct State {
 }
 
 impl State {
-    pub(super) fn new(traits: Traits, budget: usize) -> Self {
+    pub(super) fn new(traits: Traits, Config { budget, is_strict, .. }: Config) -> Self {
         Self {
             stock: Stock::new(traits, budget),
             queue: Queue::default(),
+            is_strict,
             caches: Vec::new(),
             can_close_caches: false,
             unfinished: VecDeque::new(),
+            lingering: Vec::new(),
             unfinished_bytes: 0,
             blocks_out: 0,
             hits: 0,

@@ -4,7 +4,7 @@
 //! made at the first use, and is leaked rather than dropped, which would free the addresses.
 
 use super::Lane;
-use crate::cuda::{Fence, Scope};
+use crate::cuda::{Fence, Scope, Stream};
 use crate::error::Error;
 use crate::pool::block::Block;
 use bytemuck::Pod;
@@ -59,7 +59,7 @@ impl Bytes {
             && let Some((last_read, stream)) = target.take()
             && let Ok(scope) = self.lane.enter()
         {
-            let _ = Fence::hold_up(&scope, stream, last_read);
+            let _ = Fence::hold_up(&scope, Stream::of(stream), last_read);
         }
         slice
     }
@@ -89,7 +89,7 @@ fn tracked<'a>(own: &CudaStream, stream: &'a CudaStream, guard: SyncOnDrop<'a>) 
 
 impl Drop for Bytes {
     fn drop(&mut self) {
-        let block = self.block.take().expect("the buffer has its block");
+        let Some(block) = self.block.take() else { return };
         let Ok(scope) = self.lane.enter() else { return core::mem::forget(block) };
         // This makes the buffer's own stream wait for the others.
         self.slice.take().map(|slice| ManuallyDrop::into_inner(slice).leak());
@@ -101,6 +101,11 @@ impl DeviceBuffer {
     pub(super) fn new(lane: Arc<Lane>, block: Block, len: usize) -> Self {
         let bytes = Bytes { lane, block: Some(block), len, slice: OnceCell::new(), reads: Cell::new(0) };
         Self { bytes, items: PhantomData }
+    }
+
+    /// For a buffer that cudarc has not used.
+    pub(in crate::pool) fn into_block(mut self) -> Block {
+        self.bytes.block.take().expect("the buffer has its block")
     }
 
     pub(super) fn enter(&self) -> Result<Scope, Error> {

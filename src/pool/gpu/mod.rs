@@ -8,7 +8,7 @@ use super::block::Block;
 use super::engine::Unfinished;
 use super::handle::{Memory, Pool, Sealed};
 use super::source::Fences;
-use crate::cuda::{Fence, Guarded, Scope, failed, stream_id};
+use crate::cuda::{Fence, Guarded, Scope, Stream, failed, stream_id};
 use crate::error::Error;
 use crate::os::Span;
 use core::fmt;
@@ -16,7 +16,7 @@ use cudarc::driver::CudaStream;
 use std::sync::Arc;
 
 /// `CU_STREAM_PER_THREAD`, which is another stream on each thread.
-const PER_THREAD: usize = 2;
+pub(super) const PER_THREAD: usize = 2;
 
 /// A CUDA device's memory, as seen from one stream. Needs the feature `cuda`.
 #[derive(Clone)]
@@ -38,6 +38,10 @@ impl Device {
         Self::on(&scope, fences.clone(), context.default_stream(), Some(Guarded::new(witness)))
     }
 
+    pub(super) fn fences(&self) -> &Fences {
+        &self.0.fences
+    }
+
     fn on(
         scope: &Scope,
         fences: Arc<Fences>,
@@ -45,13 +49,22 @@ impl Device {
         witness: Option<Guarded<Arc<CudaStream>>>,
     ) -> Result<Self, Error> {
         let stream = Guarded::new(stream);
-        Ok(Self(Arc::new(Lane { stream_id: stream_id(scope, &stream)?, stream, fences, _witness: witness })))
+        Ok(Self(Arc::new(Lane {
+            stream_id: stream_id(scope, Stream::of(&stream))?,
+            stream,
+            fences,
+            _witness: witness,
+        })))
     }
 }
 
 impl Lane {
     fn enter(&self) -> Result<Scope, Error> {
         self.fences.context.enter()
+    }
+
+    fn stream(&self) -> Stream<'_> {
+        Stream::of(&self.stream)
     }
 
     /// Frees `block` in the stream's order.
@@ -64,10 +77,10 @@ impl Lane {
 
     /// False while the stream is being captured: an event there would be a part of the graph.
     fn fence(&self, scope: &Scope, span: Span) -> bool {
-        if Fence::is_capturing(scope, &self.stream) {
+        if Fence::is_capturing(scope, self.stream()) {
             return false;
         }
-        if self.fences.set(scope, span, &self.stream, self.stream_id).is_err() {
+        if self.fences.set(scope, span, self.stream(), self.stream_id).is_err() {
             let _ = self.stream.synchronize();
         }
         true
@@ -84,7 +97,7 @@ impl Unfinished for Captured {
     fn has_finished(&mut self) -> bool {
         let Ok(scope) = self.lane.enter() else { return false };
         // This is not the stream's own thread, so a new capture may begin at any moment.
-        let is_sound = self.lane.fence(&scope, self.span) && !Fence::is_capturing(&scope, &self.lane.stream);
+        let is_sound = self.lane.fence(&scope, self.span) && !Fence::is_capturing(&scope, self.lane.stream());
         if !is_sound {
             self.lane.fences.lift(self.span, |_, _| {});
         }
@@ -98,7 +111,7 @@ impl Memory for Device {
 
 impl Sealed<DeviceBuffer> for Device {
     fn __check(&self) -> Result<(), Error> {
-        if Fence::is_capturing(&self.0.enter()?, &self.0.stream) {
+        if Fence::is_capturing(&self.0.enter()?, self.0.stream()) {
             return Err(Error::invalid("a graph would outlive the buffer: take buffers before the capture begins"));
         }
         Ok(())
@@ -106,11 +119,7 @@ impl Sealed<DeviceBuffer> for Device {
 
     fn __wrap(&self, block: Block, len: usize) -> Result<DeviceBuffer, Error> {
         let (lane, scope) = (&self.0, self.0.enter()?);
-        lane.fences.lift(block.span(), |fence, stream_id| {
-            if stream_id != lane.stream_id && Fence::hold_up(&scope, &lane.stream, &fence.0).is_err() {
-                fence.wait();
-            }
-        });
+        lane.fences.hand_to(&scope, block.span(), lane.stream(), lane.stream_id);
         Ok(DeviceBuffer::new(lane.clone(), block, len))
     }
 

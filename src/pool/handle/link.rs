@@ -89,7 +89,7 @@ impl Handle {
         if link.generation.is_current() { Ok(&link.supplier) } else { Err(pointer) }
     }
 
-    pub(super) fn supplier(&self) -> Result<&Supplier, Error> {
+    pub(in crate::pool) fn supplier(&self) -> Result<&Supplier, Error> {
         self.current().or_else(|inherited| {
             let own = Box::into_raw(Box::new(self.heir.open()?));
             if self.link.compare_exchange(inherited, own, Release, Acquire).is_err() {

@@ -43,7 +43,8 @@ struct Calls {
 pub(in crate::pool) struct Lease {
     pub(in crate::pool) worker: Arc<Worker>,
     pub(in crate::pool) key: u64,
-    is_delivered: bool,
+    /// What the owner is told when this is dropped.
+    last_call: Option<Call>,
 }
 
 fn disconnected() -> Error {
@@ -116,7 +117,7 @@ impl Worker {
 
     fn accept_grant(self: &Arc<Self>, words: &[u64]) -> Result<(Span, Lease), Error> {
         let (key, location) = wire::decode_grant(words).ok_or_else(disconnected)?;
-        let lease = Lease { worker: self.clone(), key, is_delivered: false };
+        let lease = Lease { worker: self.clone(), key, last_call: Some(Call::Drop(key)) };
         Ok((self.file.map(location)?, lease))
     }
 
@@ -196,15 +197,21 @@ impl Drop for Worker {
 impl Lease {
     /// Leaves the block to whoever receives its token.
     pub(in crate::pool) fn mark_delivered(mut self) {
-        self.is_delivered = true;
+        self.last_call = Some(Call::Delivered(self.key));
+    }
+
+    /// The same, but the block comes back if the worker ends first.
+    #[cfg(feature = "cuda")]
+    pub(in crate::pool) fn offer(mut self) {
+        self.last_call = None;
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if self.worker.generation.is_current() {
+        if let Some(call) = self.last_call.filter(|_| self.worker.generation.is_current()) {
             // Without the owner there is nobody to give it to.
-            let _ = self.worker.call(if self.is_delivered { Call::Delivered(self.key) } else { Call::Drop(self.key) });
+            let _ = self.worker.call(call);
         }
     }
 }

@@ -32,7 +32,7 @@ impl DeviceSource {
     /// # Safety
     /// Rule 3 (free pages).
     unsafe fn unmap(&mut self, scope: &Scope, span: Span, loose: &mut Vec<Granule>) {
-        self.fences.lift(span, |fence, _| fence.wait());
+        self.fences.wait_for(scope, span);
         for page in span.pieces(self.page) {
             // SAFETY: the caller's promise, and every fence on it has been passed.
             if self.mapped.contains_key(&page.start) && unsafe { self.fences.context.unmap(scope, page) } {

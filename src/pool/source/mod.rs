@@ -12,7 +12,11 @@ mod shared;
 pub(super) use host::HostSource;
 pub(super) use shared::{Location, SharedFile, SharedSource};
 #[cfg(feature = "cuda")]
-pub(super) use {device::DeviceSource, fences::Fences, pinned::PinnedSource};
+pub(super) use {
+    device::DeviceSource,
+    fences::Fences,
+    pinned::{PinnedSource, Segments},
+};
 
 use crate::error::Error;
 use crate::os::Span;

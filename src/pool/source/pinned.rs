@@ -6,30 +6,60 @@ use super::{Refusal, Source, Style, Traits};
 use crate::cuda::Context;
 use crate::error::Error;
 use crate::os::{Span, memory};
+use crate::sync::Lock;
 use crate::watch::Origin;
 use core::mem::ManuallyDrop;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 pub(in crate::pool) struct PinnedSource<S> {
     /// Never dropped while any of its pages may still be registered.
     pages: ManuallyDrop<S>,
-    context: Context,
-    pinned: BTreeMap<usize, Span>,
+    /// Without one, segments wait for [`Segments::pin_around`].
+    context: Option<Arc<Context>>,
+    pub(in crate::pool) segments: Arc<Segments>,
 }
 
-impl<S: Source> PinnedSource<S> {
-    pub(in crate::pool) fn new(pages: S, context: Context) -> Self {
-        Self { pages: ManuallyDrop::new(pages), context, pinned: BTreeMap::new() }
+/// By their starts.
+pub(in crate::pool) struct Segments(Lock<BTreeMap<usize, Segment>>);
+
+struct Segment {
+    span: Span,
+    pinned_by: Option<Arc<Context>>,
+}
+
+impl Segment {
+    fn pin(&mut self, context: Arc<Context>) -> Result<(), Error> {
+        // SAFETY: a copy from pageable memory has ended when its call returns, and a segment's pages stay until it is
+        // unpinned.
+        unsafe { context.pin(&context.enter()?, self.span) }?;
+        self.pinned_by = Some(context);
+        Ok(())
+    }
+
+    /// # Safety
+    /// Rule 3 (free pages). A block is out until its copies have finished.
+    unsafe fn unpin(&self) -> bool {
+        let Some(context) = &self.pinned_by else { return true };
+        // SAFETY: the caller's promise.
+        context.enter().is_ok_and(|scope| unsafe { context.unpin(&scope, self.span) })
     }
 }
 
-impl<S> PinnedSource<S> {
-    /// # Safety
-    /// Rule 3 (free pages). A block is out until its copies have finished.
-    unsafe fn unpin(&mut self, segment: Span) -> bool {
-        // SAFETY: the caller's promise.
-        let is_done = self.context.enter().is_ok_and(|scope| unsafe { self.context.unpin(&scope, segment) });
-        is_done && self.pinned.remove(&segment.start).is_some()
+impl Segments {
+    /// Pins the segment of a block that is out, unless it is pinned.
+    pub(in crate::pool) fn pin_around(&self, block: Span, ordinal: usize) -> Result<(), Error> {
+        match self.0.lock().range_mut(..=block.start).next_back() {
+            Some((_, segment)) if segment.pinned_by.is_none() => segment.pin(Arc::new(Context::open(ordinal)?)),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl<S: Source> PinnedSource<S> {
+    pub(in crate::pool) fn new(pages: S, context: Option<Context>) -> Self {
+        let segments = Arc::new(Segments(Lock::new(BTreeMap::new())));
+        Self { pages: ManuallyDrop::new(pages), context: context.map(Arc::new), segments }
     }
 }
 
@@ -43,43 +73,49 @@ impl<S: Source> Source for PinnedSource<S> {
     }
 
     fn reserve(&mut self, len: usize) -> Result<Span, Error> {
+        let region = self.pages.reserve(len)?;
         // `fork` would copy pinned private pages at once, and before Linux 5.9 could leave the device the wrong copy.
-        self.pages.reserve(len).inspect(|&region| memory::keep_from_children(region))
+        if self.origin() != Origin::SharedPool {
+            memory::keep_from_children(region);
+        }
+        Ok(region)
     }
 
-    unsafe fn commit(&mut self, segment: Span, _: &[Span]) -> Result<(), Refusal> {
-        let scope = self.context.enter()?;
-        if self.pinned.range(..segment.end).next_back().is_some_and(|(_, stuck)| stuck.end > segment.start) {
+    unsafe fn commit(&mut self, span: Span, _: &[Span]) -> Result<(), Refusal> {
+        if self.segments.0.lock().range(..span.end).next_back().is_some_and(|(_, stuck)| stuck.span.end > span.start) {
             return Err(Refusal { error: Error::system("unpin memory")(libc::EBUSY), is_lost: true });
         }
         // SAFETY: the caller's promise.
-        unsafe { self.pages.commit(segment, &[]) }?;
-        // SAFETY: the caller's promise, and the pages stay until they are unpinned.
-        if let Err(error) = unsafe { self.context.pin(&scope, segment) } {
+        unsafe { self.pages.commit(span, &[]) }?;
+        let mut segment = Segment { span, pinned_by: None };
+        if let Some(Err(error)) = self.context.clone().map(|context| segment.pin(context)) {
             // SAFETY: the caller's promise.
-            unsafe { self.pages.release(segment) };
+            unsafe { self.pages.release(span) };
             return Err(error.into());
         }
-        self.pinned.insert(segment.start, segment);
+        self.segments.0.lock().insert(span.start, segment);
         Ok(())
     }
 
-    unsafe fn release(&mut self, segment: Span) {
-        // SAFETY: the caller's promise, and the driver has let go of the pages.
+    unsafe fn release(&mut self, span: Span) {
+        let Some(segment) = self.segments.0.lock().remove(&span.start) else { return };
+        // SAFETY: the caller's promise, and the pages go only once the driver has let go of them.
         unsafe {
-            if self.unpin(segment) {
-                self.pages.release(segment);
+            if segment.unpin() {
+                return self.pages.release(span);
             }
         }
+        self.segments.0.lock().insert(span.start, segment);
     }
 }
 
 impl<S> Drop for PinnedSource<S> {
     fn drop(&mut self) {
+        let mut segments = self.segments.0.lock();
         // What is left is leased to workers, which keep the pages.
         // SAFETY: rule 2 (the engine outlives its blocks).
-        self.pinned.clone().into_values().for_each(|segment| _ = unsafe { self.unpin(segment) });
-        if self.pinned.is_empty() {
+        segments.retain(|_, segment| !unsafe { segment.unpin() });
+        if segments.is_empty() {
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.pages) };
         }

@@ -34,13 +34,22 @@ pub(super) fn total(spans: &[Span]) -> usize {
 impl Pages {
     /// How long a request that fits the budget should wait for a better place, if placing it now means a dear trade.
     pub(in crate::pool) fn patience(&self, size: usize) -> Option<Duration> {
-        let excess = (self.committed + self.promised + self.cost(size)).saturating_sub(self.limit);
         match self.traits.style {
-            _ if excess == 0 || self.held == 0 => None,
+            _ if self.excess(size) == 0 || self.held == 0 => None,
             Style::Movable => None,
-            Style::Segmented if excess > self.idle_segments().map(|idle| idle.span.len()).sum() => Some(BEFORE_EXCESS),
+            _ if self.would_pass_budget(size) => Some(BEFORE_EXCESS),
             Style::Segmented | Style::Fixed => Some(TRADE_PER_MIB * (size >> 20) as u32).filter(|wait| !wait.is_zero()),
         }
+    }
+
+    fn excess(&self, size: usize) -> usize {
+        (self.committed + self.promised + self.cost(size)).saturating_sub(self.limit)
+    }
+
+    /// Whether too few segments can go to make room for a new one.
+    pub(in crate::pool) fn would_pass_budget(&self, size: usize) -> bool {
+        let can_go = || self.idle_segments().map(|idle| idle.span.len()).sum();
+        self.traits.style == Style::Segmented && self.excess(size) > 0 && self.excess(size) > can_go()
     }
 
     /// The committed bytes beyond which idle pages are traded for new ones.

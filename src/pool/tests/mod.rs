@@ -1,9 +1,13 @@
 //! Tests on engines without a helper, with a scanner of the stock's invariants. `tests/pools` has the rest.
 
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 #[cfg(loom)]
 mod models;
-#[cfg(not(loom))]
+#[cfg(all(test, not(loom)))]
 mod sequences;
+#[cfg(not(loom))]
+mod steps;
 
 use super::block::{Block, Supplier};
 use super::engine::{Config, Engine};
@@ -97,7 +101,7 @@ struct Bench {
 impl Bench {
     fn new(traits: Traits, budget: usize) -> Self {
         let ledger = Arc::<Mutex<Ledger>>::default();
-        let config = Config { budget, idle_time: Duration::ZERO };
+        let config = Config { budget, idle_time: Duration::ZERO, is_strict: false };
         let engine = Engine::new(Box::new(Paper(traits, ledger.clone())), config, false);
         engine.allow_caches();
         Self { supplier: Supplier::Local(engine.clone()), engine, ledger, page: traits.page }

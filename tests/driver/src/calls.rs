@@ -111,6 +111,20 @@ calls! {
         driver.streams.clocks_of(driver.device()).iter().for_each(|clock| driver.finish(clock));
     }
 
+    fn cuDevicePrimaryCtxGetState(device: u32, flags: &mut u32, is_active: &mut i32) {
+        (*flags, *is_active) = (0, i32::from(driver.retained[device as usize] > 0));
+    }
+
+    fn cuCtxRecordEvent(context: usize, event: usize) {
+        let mut point = Clock::new();
+        assert!(!driver.streams.any_is_capturing(), "an event for a whole context broke a capture");
+        for (id, count) in driver.streams.clocks_of(context - 1).into_iter().flatten() {
+            point.entry(id).and_modify(|known| *known = count.max(*known)).or_insert(count);
+        }
+        let (device, _) = driver.streams.events.insert(event, (context - 1, point)).expect("an event that was destroyed");
+        assert_eq!(device, context - 1, "an event of another context");
+    }
+
     fn cuStreamCreate(stream: &mut usize, flags: u32) {
         assert_eq!(flags, 1, "only streams that do not wait for the default stream are simulated");
         *stream = driver.streams.create(driver.device());
@@ -261,7 +275,11 @@ calls! {
         }));
     }
 
-    // The last two are not the driver's.
+    // The rest are not the driver's.
+    fn simulatedPinned(start: usize, len: usize, is_pinned: &mut usize) {
+        *is_pinned = usize::from(driver.memory.is_pinned(&(start..start + len))?);
+    }
+
     fn simulatedDelay(stream: usize, milliseconds: u64) {
         driver.streams.enqueue(driver.stream(stream), Vec::new(), Duration::from_millis(milliseconds), Box::new(|_| ()));
     }

@@ -1,0 +1,116 @@
+//! A pool of any kind that hands out loans.
+
+use super::Loan;
+use crate::cuda::Horizon;
+use crate::error::Error;
+use crate::metrics::PoolStats;
+use crate::pool::block::Block;
+use crate::pool::engine::Config;
+use crate::pool::handle::Link;
+use crate::pool::source::{PinnedSource, Segments, SharedSource};
+use crate::pool::{Builder, Device, Pool, Token};
+use std::sync::Arc;
+
+/// The memory of a [`Lender`]. A number is that of a device.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    /// See [`Builder::host`].
+    Host,
+    /// See [`Builder::shared`].
+    Shared,
+    /// Shared, and pinned by [`Lender::receive`]. Making it calls no driver, so the process may still choose its
+    /// device or fork. It never exceeds its budget.
+    Pinnable,
+    /// See [`Builder::pinned`].
+    Pinned(usize),
+    /// See [`Builder::device`].
+    Device(usize),
+}
+
+enum AnyPool {
+    Host(Pool),
+    Device(Pool<Device>),
+}
+
+/// See [`Pool`] for the calls that have its names.
+pub struct Lender {
+    pool: AnyPool,
+    is_pinned: bool,
+    /// For [`Kind::Pinnable`].
+    segments: Option<Arc<Segments>>,
+}
+
+#[allow(missing_docs)]
+impl Lender {
+    pub fn new(builder: Builder, kind: Kind) -> Result<Self, Error> {
+        let mut segments = None;
+        let pool = match kind {
+            Kind::Host => AnyPool::Host(builder.host()?),
+            Kind::Shared => AnyPool::Host(builder.shared()?),
+            Kind::Pinned(ordinal) => AnyPool::Host(builder.pinned(ordinal)?),
+            Kind::Device(ordinal) => AnyPool::Device(builder.device(ordinal)?),
+            Kind::Pinnable => {
+                let (config, pages) = (Config { is_strict: true, ..builder.config()? }, SharedSource::new()?);
+                let (file, source) = (pages.file.clone(), PinnedSource::new(pages, None));
+                segments = Some(source.segments.clone());
+                AnyPool::Host(Pool::served(Link::open(source, Some(file), config)?))
+            }
+        };
+        Ok(Self { pool, is_pinned: matches!(kind, Kind::Pinned(_)), segments })
+    }
+
+    pub fn connect(address: &str) -> Result<Self, Error> {
+        Ok(Self { pool: AnyPool::Host(Pool::connect(address)?), is_pinned: false, segments: None })
+    }
+
+    pub fn address(&self) -> Option<&str> {
+        self.on_host().ok()?.address()
+    }
+
+    fn on_host(&self) -> Result<&Pool, Error> {
+        if let AnyPool::Host(pool) = &self.pool { Ok(pool) } else { Err(Error::invalid("the pool is on a device")) }
+    }
+
+    fn lend(&self, block: Block, len: usize, is_for_cuda: bool) -> Loan {
+        Loan::new(block, len, is_for_cuda, self.address().is_some())
+    }
+
+    /// A device's memory comes with no work pending on it, so any stream may use it at once.
+    pub async fn take_async(&self, len: usize) -> Result<Loan, Error> {
+        Ok(match &self.pool {
+            AnyPool::Host(pool) => self.lend(pool.take_async(len).await?.into_block(), len, self.is_pinned),
+            AnyPool::Device(pool) => self.lend(pool.take_async(len).await?.into_block(), len, true),
+        })
+    }
+
+    pub fn try_take(&self, len: usize) -> Result<Loan, Error> {
+        Ok(match &self.pool {
+            AnyPool::Host(pool) => self.lend(pool.try_take(len)?.into_block(), len, self.is_pinned),
+            AnyPool::Device(pool) => self.lend(pool.try_take(len)?.into_block(), len, true),
+        })
+    }
+
+    /// With the number of a device, a pinnable pool pins the loan. It stays pageable if the driver refuses, or could
+    /// not tell when its copies have ended without waiting for them.
+    pub fn receive(&self, token: Token, pin_through: Option<usize>) -> Result<Loan, Error> {
+        let buffer = self.on_host()?.receive(token)?;
+        let (len, block) = (buffer.len(), buffer.into_block());
+        let pinning = self.segments.as_ref().zip(pin_through).filter(|_| !block.is_leased() && Horizon::is_cheap());
+        let is_pinned = pinning.is_some_and(|(segments, ordinal)| segments.pin_around(block.span(), ordinal).is_ok());
+        Ok(self.lend(block, len, is_pinned))
+    }
+
+    pub fn stats(&self) -> PoolStats {
+        match &self.pool {
+            AnyPool::Host(pool) => pool.stats(),
+            AnyPool::Device(pool) => pool.stats(),
+        }
+    }
+
+    pub fn trim(&self) -> usize {
+        match &self.pool {
+            AnyPool::Host(pool) => pool.trim(),
+            AnyPool::Device(pool) => pool.trim(),
+        }
+    }
+}
