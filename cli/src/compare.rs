@@ -61,10 +61,9 @@ pub fn compare(Options { runs, command: words }: &Options) -> Result<c_int> {
 
 /// The median, and the lowest and highest.
 fn spread(values: impl Iterator<Item = f64>) -> Option<[f64; 3]> {
-    let mut values: Vec<_> = values.collect();
-    values.sort_by(f64::total_cmp);
-    let (&lowest, &highest) = values.first().zip(values.last())?;
-    Some([(values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0, lowest, highest])
+    let values: Vec<_> = values.collect();
+    let [lowest, highest] = [f64::min, f64::max].map(|choose| values.iter().copied().reduce(choose));
+    Some([crate::verdict::median(values)?, lowest?, highest?])
 }
 
 fn table(results: &[Vec<End>; 2]) -> Vec<String> {

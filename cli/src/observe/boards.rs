@@ -1,9 +1,9 @@
-//! Receiving the boards on which heaps and pools publish.
+//! Receiving the boards on which heaps and pools publish, and the programs' marks.
 //!
 //! A board is read with `pread` and never mapped, so nothing that its writer does to it can fault this process.
 
 use super::tree::Tree;
-use millpond::__private::{self as heap, Reading};
+use millpond::__private::{self as heap, Mark, Reading};
 use rustix::fs::{SealFlags, fcntl_add_seals, fcntl_get_seals};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SocketFlags};
@@ -35,6 +35,8 @@ pub struct Boards {
     /// Each with its last whole reading.
     pub counters: Vec<(Board, Option<Reading>)>,
     pub stacks: Vec<Board>,
+    /// Each with its process and its time by [`heap::now_ms`].
+    pub marks: Vec<(i32, u64, String)>,
 }
 
 impl Board {
@@ -50,17 +52,20 @@ impl Board {
     }
 }
 
-/// The greeting and the board.
-fn receive(line: &OwnedFd) -> Result<(Vec<u8>, File), Errno> {
-    let (mut greeting, mut room) = ([0; 32], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+/// The message, and the board if it has one.
+fn receive(line: &OwnedFd) -> Result<(Vec<u8>, Option<File>), Errno> {
+    let (mut greeting, mut room) =
+        ([0; 32 + Mark::MAX_LABEL], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
     let mut control = RecvAncillaryBuffer::new(&mut room);
     let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
     let len = net::recvmsg(line, &mut [IoSliceMut::new(&mut greeting)], &mut control, flags)?.bytes;
-    let Some(RecvAncillaryMessage::ScmRights(mut files)) = control.drain().next() else { return Err(Errno::INVAL) };
-    let file = files.next().ok_or(Errno::INVAL)?;
+    let file = match control.drain().next() {
+        Some(RecvAncillaryMessage::ScmRights(mut files)) => files.next(),
+        _ => None,
+    };
     // Only a file in memory has seals, and reading one never blocks.
-    fcntl_get_seals(&file)?;
-    Ok((greeting[..len].to_vec(), file.into()))
+    file.as_ref().map(fcntl_get_seals).transpose()?;
+    Ok((greeting[..len].to_vec(), file.map(File::from)))
 }
 
 impl Boards {
@@ -70,7 +75,8 @@ impl Boards {
         let listener = net::socket_with(AddressFamily::UNIX, net::SocketType::SEQPACKET, flags, None)?;
         net::bind(&listener, &net::SocketAddrUnix::new_abstract_name(&heap::address(key))?)?;
         net::listen(&listener, BACKLOG)?;
-        Ok(Self { key, listener, callers: Vec::new(), received: 0, counters: Vec::new(), stacks: Vec::new() })
+        let (callers, counters, stacks, marks) = Default::default();
+        Ok(Self { key, listener, callers, received: 0, counters, stacks, marks })
     }
 
     /// Takes the boards that have arrived, and returns who sent them. Another user's process has to be in the tree,
@@ -86,7 +92,11 @@ impl Boards {
         }
         let mut senders = Vec::new();
         self.callers.retain(|(line, process, since)| match receive(line) {
-            Ok((greeting, file)) => {
+            Ok((message, None)) => {
+                self.marks.extend(Mark::decode(&message).map(|mark| (*process, mark.clock_ms, mark.label.to_owned())));
+                false
+            }
+            Ok((greeting, Some(file))) => {
                 self.received += 1;
                 let board = Board { number: self.received, process: *process, file };
                 match &greeting[..] {

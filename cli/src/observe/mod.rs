@@ -81,7 +81,7 @@ impl Observer {
         let was_whole = self.thread.is_some_and(|thread| thread.join().is_ok());
         let sampler = Arc::into_inner(self.sampler).expect("the thread has ended").into_inner();
         let mut sampler = sampler.unwrap_or_else(|poisoned| poisoned.into_inner());
-        sampler.own_up();
+        sampler.finish();
         let Sampler { mut recorder, limits, last, .. } = sampler;
         if !was_whole {
             recorder.note("millpond could not keep a thread for sampling, so it has missed some or all of the run.");

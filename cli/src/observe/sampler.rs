@@ -11,8 +11,8 @@ use super::sharing::Sharing;
 use super::sites::Sites;
 use super::tree::{self, Tree};
 use super::{Latest, Snapshot};
-use crate::recording::{Class, Frame, Gauge, Gauges, Limit, MAX_PROCESSES, Owner, Record, Recorder, Row, kib};
-use millpond::__private::Origin;
+use crate::recording::{Class, Frame, Gauge, Gauges, Limit, MAX_PROCESSES, Mark, Owner, Record, Recorder, Row, kib};
+use millpond::__private::{Origin, now_ms};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
@@ -23,6 +23,8 @@ pub struct Sampler {
     /// The tree's resident bytes.
     pub last: Option<u64>,
     started: Instant,
+    /// The same, on the clock of the marks.
+    started_ms: u64,
     tree: Tree,
     boards: Option<Boards>,
     budget: Budget,
@@ -61,6 +63,7 @@ impl Sampler {
             limits: Limits::of(root),
             last: None,
             started,
+            started_ms: now_ms().saturating_sub(started.elapsed().as_millis() as u64),
             tree: Tree::new(root),
             boards,
             budget: Budget::new(0.004, 0.005),
@@ -91,6 +94,7 @@ impl Sampler {
             self.boards.iter_mut().for_each(|boards| boards.refresh(&self.tree));
             is_running
         });
+        self.keep_marks();
         if !is_running {
             return;
         }
@@ -133,6 +137,12 @@ impl Sampler {
             sites: self.site_rows.clone(),
             limits: self.limit.and_then(|(_, limit)| limit).into_iter().chain(device_limit).collect(),
         });
+    }
+
+    fn keep_marks(&mut self) {
+        for (pid, clock_ms, label) in self.boards.iter_mut().flat_map(|boards| boards.marks.drain(..)) {
+            self.recorder.mark(Mark { ms: clock_ms.min(now_ms()).saturating_sub(self.started_ms), pid, label });
+        }
     }
 
     fn accounts(&mut self) -> Accounts {
@@ -236,8 +246,10 @@ impl Sampler {
         };
     }
 
-    /// Records what kept it from seeing.
-    pub fn own_up(&mut self) {
+    /// Records the last marks, and what kept it from seeing.
+    pub fn finish(&mut self) {
+        self.boards.iter_mut().for_each(|boards| _ = boards.accept(&self.tree));
+        self.keep_marks();
         if self.sharing.is_refused {
             self.recorder
                 .note("The kernel did not show which pages are shared, so forked workers' copies are not counted.");

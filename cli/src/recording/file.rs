@@ -28,7 +28,12 @@ pub fn read(mut file: impl BufRead) -> Result<Recording> {
         Err(error) if error.is_eof() && line.starts_with(br#"{"f"#) => bail!("it is cut off in its first line"),
         _ => bail!("it is not a millpond recording; `millpond run --record FILE` makes one"),
     };
-    ensure!(label.version == VERSION, "it has format version {}, and this millpond reads {VERSION}", label.version);
+    // Each version has only added a kind of line.
+    let version = label.version;
+    ensure!(
+        (1..=VERSION).contains(&version),
+        "it has format version {version}, and this millpond reads 1 to {VERSION}"
+    );
     let mut recording = Recording::new(serde_json::from_slice(&line).context("line 1 is damaged")?);
 
     for number in 2.. {

@@ -4,7 +4,7 @@ use super::gauges::{Gauge, Gauges};
 use serde::{Deserialize, Serialize};
 
 pub const FORMAT: &str = "millpond-recording";
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The first line.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -46,7 +46,29 @@ pub enum Record {
     Classes(Vec<Class>),
     /// Something that could not be seen.
     Note(String),
+    /// From version 2.
+    Mark(Mark),
     End(End),
+}
+
+/// A label that the program has put on the timeline. Marks are not in order of time.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mark {
+    pub ms: u64,
+    pub pid: i32,
+    pub label: String,
+}
+
+impl Mark {
+    pub fn seconds(&self) -> f64 {
+        self.ms as f64 / 1000.0
+    }
+
+    /// The label with each number as `N`, which the marks of one cycle share.
+    pub fn kind(&self) -> String {
+        let runs = self.label.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+        runs.map(|run| if run[0].is_ascii_digit() { "N".into() } else { String::from_utf8_lossy(run) }).collect()
+    }
 }
 
 /// One or more samples of the tree.

@@ -26,6 +26,7 @@ pub struct Recording {
     pub owners: HashMap<(u32, Gauge), Owner>,
     pub classes: Vec<Class>,
     pub notes: Vec<String>,
+    pub marks: Vec<Mark>,
     /// `None` if it was cut off.
     pub end: Option<End>,
 }
@@ -42,6 +43,7 @@ impl Recording {
             owners: HashMap::new(),
             classes: Vec::new(),
             notes: Vec::new(),
+            marks: Vec::new(),
             end: None,
         }
     }
@@ -56,6 +58,7 @@ impl Recording {
             Record::Owner { program, term, owner } => _ = self.owners.insert((program, term), owner),
             Record::Classes(classes) => self.classes = classes,
             Record::Note(note) => self.notes.push(note),
+            Record::Mark(mark) => self.marks.push(mark),
             Record::End(end) => self.end = Some(end),
         }
     }

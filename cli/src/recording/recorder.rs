@@ -1,6 +1,6 @@
 //! Building a recording as the run goes, and writing it a whole line at a time.
 
-use super::{Frame, Header, Module, Program, Record, Recording, Site};
+use super::{Frame, Header, Mark, Module, Program, Record, Recording, Site, timeline};
 use crate::terminal::say;
 use serde::Serialize;
 use std::collections::HashMap;
@@ -11,6 +11,10 @@ use std::io::Write;
 const PROGRAM_BYTES: usize = 1 << 20;
 const SITE_BYTES: usize = 4 << 20;
 const REMARK_BYTES: usize = 1 << 20;
+const MARK_BYTES: usize = 1 << 20;
+/// After this many marks, those of one kind and process are kept only several frames apart.
+const DENSE_MARKS: usize = 1000;
+const FRAMES_BETWEEN_MARKS: u64 = 16;
 
 pub struct Recorder {
     pub recording: Recording,
@@ -22,6 +26,9 @@ pub struct Recorder {
     program_bytes: usize,
     site_bytes: usize,
     remark_bytes: usize,
+    mark_bytes: usize,
+    /// By kind and process: the time of the last that was kept.
+    last_marks: HashMap<(String, i32), u64>,
 }
 
 impl Recorder {
@@ -35,6 +42,8 @@ impl Recorder {
             program_bytes: 0,
             site_bytes: 0,
             remark_bytes: 0,
+            mark_bytes: 0,
+            last_marks: HashMap::new(),
         };
         recorder.write(&header);
         recorder
@@ -77,6 +86,15 @@ impl Recorder {
     pub fn remark(&mut self, record: Record) {
         if self.remark_bytes < REMARK_BYTES {
             self.remark_bytes += self.push(record);
+        }
+    }
+
+    pub fn mark(&mut self, mark: Mark) {
+        let (series, gap) = ((mark.kind(), mark.pid), FRAMES_BETWEEN_MARKS * timeline::width(mark.ms));
+        let is_due = self.last_marks.get(&series).is_none_or(|last| mark.ms >= last + gap);
+        if self.mark_bytes < MARK_BYTES && (is_due || self.recording.marks.len() < DENSE_MARKS) {
+            self.last_marks.insert(series, mark.ms);
+            self.mark_bytes += self.push(Record::Mark(mark));
         }
     }
 

@@ -63,3 +63,17 @@ fn damage_never_panics() {
     });
     assert!(reports.count() > 500);
 }
+
+#[test]
+fn a_week_of_marked_steps_leaves_room_for_its_epochs() {
+    let mut recorder = Recorder::new(Header::new(Vec::new(), false, false), None);
+    for ms in (0..7 * 86_400_000).step_by(5000) {
+        recorder.mark(Mark { ms, pid: 1, label: format!("step {ms}") });
+        if ms % 86_400_000 == 0 {
+            recorder.mark(Mark { ms, pid: 1, label: "epoch".into() });
+        }
+    }
+    let marks = &recorder.recording.marks;
+    assert!(marks.len() < 1500, "{}", marks.len());
+    assert_eq!(marks.iter().filter(|mark| mark.label == "epoch").count(), 7);
+}

@@ -8,7 +8,7 @@ pub const MAX_PROCESSES: usize = 80;
 pub const MAX_SITES: usize = 128;
 
 /// The width of a frame in a run of this length.
-fn width(ms: u64) -> u64 {
+pub(super) fn width(ms: u64) -> u64 {
     FIRST_WIDTH_MS * (ms / (FIRST_WIDTH_MS * MAX_FRAMES) + 1).next_power_of_two()
 }
 

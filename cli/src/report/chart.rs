@@ -1,5 +1,6 @@
 //! Charts over time. The shapes are SVG that stretches, and the labels are HTML, which stays legible on a phone.
 
+use super::Label;
 use crate::verdict::words;
 use maud::{Markup, html};
 
@@ -7,6 +8,8 @@ const SIDE: f64 = 1000.0;
 const GRID_LINES: usize = 4;
 /// How many strips of a chart have a tooltip.
 const STRIPS: usize = 64;
+/// The share of a chart's width that a mark's label has.
+const CAPTION: f64 = 0.1;
 
 pub struct Series {
     pub name: String,
@@ -23,8 +26,8 @@ fn ceiling(bytes: f64) -> f64 {
     [1.0, 1.25, 1.5, 2.0].into_iter().map(|factor| factor * power).find(|&top| top >= bytes).unwrap_or(bytes)
 }
 
-/// `layers` are stacked from the bottom up, and `line` is drawn over them.
-pub fn stacked(label: &str, times: &[f64], layers: &[Series], line: Option<&Series>) -> Markup {
+/// `layers` are stacked from the bottom up, and `line` is drawn over them. A strip shows the first of its `marks`.
+pub(super) fn stacked(label: &str, times: &[f64], marks: &[Label], layers: &[Series], line: Option<&Series>) -> Markup {
     let heights: Vec<Vec<f64>> = (0..=layers.len())
         .map(|count| {
             (0..times.len()).map(|index| layers[..count].iter().map(|layer| layer.values[index]).sum()).collect()
@@ -38,12 +41,20 @@ pub fn stacked(label: &str, times: &[f64], layers: &[Series], line: Option<&Seri
     };
     let area =
         |pair: &[Vec<f64>]| points(&pair[1]).into_iter().chain(points(&pair[0]).into_iter().rev()).collect::<Vec<_>>();
+    let mut flags = [None; STRIPS];
+    for mark in marks {
+        flags[((STRIPS as f64 * mark.seconds / end) as usize).min(STRIPS - 1)].get_or_insert(mark);
+    }
+    let place = |mark: &Label| (mark.seconds / end).min(1.0);
+    let mut captions: Vec<_> = flags.into_iter().flatten().filter(|mark| place(mark) <= 1.0 - CAPTION).collect();
+    captions.dedup_by(|later, earlier| place(later) - place(earlier) < CAPTION);
     let tooltip = |strip: usize| {
         let time = end * (strip as f64 + 0.5) / STRIPS as f64;
         let index = times.partition_point(|&known| known < time).min(times.len() - 1);
         let rows = line.into_iter().chain(layers.iter().rev()).filter(|series| series.values[index] > 0.0);
         let rows = rows.map(|series| format!("\n{}: {}", series.name, words::size(series.values[index])));
-        words::duration(times[index]) + &rows.collect::<String>()
+        let flag = flags[strip].map(|mark| format!(" · {}", mark.label)).unwrap_or_default();
+        words::duration(times[index]) + &flag + &rows.collect::<String>()
     };
     let shares = || (0..=GRID_LINES).map(|step| step as f64 / GRID_LINES as f64);
     let swatches = layers.iter().rev().map(|layer| (layer, format!("c{}", layer.colour)));
@@ -57,9 +68,20 @@ pub fn stacked(label: &str, times: &[f64], layers: &[Series], line: Option<&Seri
                     polygon class={ "c" (layer.colour) } points=(area(pair).join(" ")) {}
                 }
                 @if let Some(line) = line { polyline points=(points(&line.values).join(" ")) {} }
+                @for x in flags.into_iter().flatten().map(|mark| format!("{:.1}", SIDE * place(mark))) {
+                    line .mark x1=(x) x2=(x) y1="0" y2=(SIDE) {}
+                }
                 @for strip in (0..STRIPS).filter(|_| !times.is_empty()) {
                     @let width = SIDE / STRIPS as f64;
                     rect x=(width * strip as f64) width=(width) height=(SIDE) { title { (tooltip(strip)) } }
+                }
+            }
+            @if !captions.is_empty() {
+                .marks {
+                    @for mark in &captions {
+                        @let style = format!("left: {:.1}%; width: {:.0}%", 100.0 * place(mark), 100.0 * CAPTION);
+                        span style=(style) title=(mark.label) { (mark.label) }
+                    }
                 }
             }
             .times { @for share in shares() { span { (words::duration(end * share)) } } }

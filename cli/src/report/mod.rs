@@ -4,7 +4,7 @@ mod chart;
 mod page;
 mod text;
 
-use crate::recording::{Class, End, Gauge, Recording};
+use crate::recording::{Class, End, Gauge, Mark, Recording};
 use crate::verdict::sites::{self, GrowingSite};
 use crate::verdict::{self, Kind, Verdict};
 use serde::Serialize;
@@ -25,8 +25,16 @@ pub struct Report<'a> {
     sites: Vec<GrowingSite>,
     classes: &'a [Class],
     timeline: Vec<Map<String, Value>>,
+    marks: Vec<Label<'a>>,
     #[serde(skip)]
     recording: &'a Recording,
+}
+
+#[derive(Serialize)]
+struct Label<'a> {
+    seconds: f64,
+    pid: i32,
+    label: &'a str,
 }
 
 impl<'a> Report<'a> {
@@ -45,6 +53,9 @@ impl<'a> Report<'a> {
                 "No call site grew: --stacks sees malloc and new, but not pools or a Rust program's own Millpond.";
             verdict.notes.push(note.to_owned());
         }
+        let label = |mark: &'a Mark| Label { seconds: mark.seconds(), pid: mark.pid, label: &mark.label };
+        let mut marks: Vec<_> = recording.marks.iter().map(label).collect();
+        marks.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
         Self {
             version: JSON_VERSION,
             command: &recording.header.command,
@@ -54,6 +65,7 @@ impl<'a> Report<'a> {
             sites,
             classes: &recording.classes,
             timeline: timeline.collect(),
+            marks,
             recording,
         }
     }

@@ -75,15 +75,18 @@ impl Report<'_> {
         html! {
             section #terms {
                 h2 { "Memory by term" }
-                (chart::stacked("Memory over time, by term", &times, &terms, Some(&resident)))
+                (chart::stacked("Memory over time, by term", &times, &self.marks, &terms, Some(&resident)))
             }
             section #sites { h2 { "Growing call sites" } (self.call_sites()) }
             section #processes {
                 h2 { "Memory by process" }
-                (chart::stacked("Memory over time, by process", &times, &self.processes(), None))
+                (chart::stacked("Memory over time, by process", &times, &self.marks, &self.processes(), None))
             }
             @if has_values(&device[0]) {
-                section #device { h2 { "GPU memory" } (chart::stacked("GPU memory over time", &times, &device, None)) }
+                section #device {
+                    h2 { "GPU memory" }
+                    (chart::stacked("GPU memory over time", &times, &self.marks, &device, None))
+                }
             }
         }
     }

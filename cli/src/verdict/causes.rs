@@ -1,5 +1,6 @@
 //! Which terms grow, and in which process.
 
+use super::cycles::Cycles;
 use super::span::series;
 use super::trend::{self, Point};
 use crate::recording::{Frame, Gauge, Row};
@@ -43,18 +44,18 @@ fn own(frames: &[Frame], process: i32, gauge: Gauge) -> Vec<Point> {
 }
 
 /// The growth of the tree, or else of the processes that lasted, which others that come and go may hide.
-fn rate(frames: &[Frame], gauge: Gauge, least_rise: f64) -> Option<f64> {
+fn rate(frames: &[Frame], cycles: &Cycles, gauge: Gauge, least_rise: f64) -> Option<f64> {
     let whole = total(frames, gauge);
-    trend::growth(&whole, least_rise).or_else(|| {
+    cycles.growth(&whole, least_rise).or_else(|| {
         let each = frames.last()?.processes.iter().map(|row| own(frames, row.0, gauge));
         let lasting = each.filter(|points| trend::seconds(points) >= 0.75 * trend::seconds(&whole));
-        lasting.filter_map(|points| trend::growth(&points, least_rise)).reduce(|sum, rate| sum + rate)
+        lasting.filter_map(|points| cycles.growth(&points, least_rise)).reduce(|sum, rate| sum + rate)
     })
 }
 
 /// The rate of a count that grows.
-pub fn count_rate(frames: &[Frame], gauge: Gauge) -> Option<f64> {
-    rate(frames, gauge, LEAST_COUNT)
+pub fn count_rate(frames: &[Frame], cycles: &Cycles, gauge: Gauge) -> Option<f64> {
+    rate(frames, cycles, gauge, LEAST_COUNT)
 }
 
 /// `gain` scores the processes of `frame`.
@@ -65,12 +66,12 @@ fn cause(term: Gauge, rate: Option<f64>, frame: &Frame, gain: impl Fn(&Row) -> f
     Cause { term, rate, bytes: frame.low.get(term), process: most.map(|(row, _)| (row.0, row.1)), others }
 }
 
-fn growing(frames: &[Frame], term: Gauge) -> Option<Cause> {
+fn growing(frames: &[Frame], cycles: &Cycles, term: Gauge) -> Option<Cause> {
     // A program keeps touching new pages of its own code for a long time.
     let least_rise = least_rise(frames) * if term == Gauge::FileCache { 4.0 } else { 1.0 };
-    let by_bytes = rate(frames, term, least_rise).map(|rate| (term, rate));
+    let by_bytes = rate(frames, cycles, term, least_rise).map(|rate| (term, rate));
     let by_count = || {
-        count_rate(frames, Gauge::SharedDescriptors).filter(|_| term == Gauge::SharedMemory)?;
+        count_rate(frames, cycles, Gauge::SharedDescriptors).filter(|_| term == Gauge::SharedMemory)?;
         let bytes = total(frames, term);
         Some((Gauge::SharedDescriptors, trend::gain(&bytes).max(0.0) / trend::seconds(&bytes)))
     };
@@ -91,8 +92,8 @@ fn large_copies(frames: &[Frame]) -> Option<Cause> {
 }
 
 /// The largest comes first. Mapped files, which do no harm, count for a tenth.
-pub fn find(frames: &[Frame]) -> Vec<Cause> {
-    let mut causes: Vec<_> = TERMS.into_iter().filter_map(|term| growing(frames, term)).collect();
+pub fn find(frames: &[Frame], cycles: &Cycles) -> Vec<Cause> {
+    let mut causes: Vec<_> = TERMS.into_iter().filter_map(|term| growing(frames, cycles, term)).collect();
     let rate_of = |term| causes.iter().find(|cause| cause.term == term).map(|cause| cause.rate.unwrap_or(0.0));
     // A growing heap strands some space on the side, and a shrinking one strands what it no longer uses.
     let live = total(frames, Gauge::Live);

@@ -1,6 +1,7 @@
 //! Why memory grows, as a pure function of a recording.
 
 mod causes;
+mod cycles;
 pub mod sites;
 mod span;
 #[cfg(test)]
@@ -10,8 +11,10 @@ pub mod words;
 
 use crate::recording::{Frame, Gauge, Limit, Limiter, Recording};
 use causes::Cause;
+use cycles::Cycles;
 use serde::Serialize;
 use trend::Shape;
+pub use trend::median;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
@@ -101,13 +104,13 @@ impl Finding {
     }
 
     /// For a run in which no term keeps growing.
-    fn without_cause(frames: &[Frame]) -> Self {
+    fn without_cause(frames: &[Frame], cycles: &Cycles) -> Self {
         let least_rise = causes::least_rise(frames);
         let written = span::series(frames, |frame| frame.low.held().saturating_sub(frame.low.get(Gauge::Unwritten)));
         let unwritten = frames.last().map_or(0, |frame| frame.low.get(Gauge::Unwritten));
         let resident = span::series(frames, |frame| u64::from(frame.peak_kib) * 1024);
         let level = |from| trend::highest(trend::part(&resident, from, 1.0)).unwrap_or(0.0);
-        let (kind, level, summary) = match (trend::growth(&written, least_rise), trend::shape(&written, least_rise)) {
+        let (kind, level, summary) = match (cycles.growth(&written, least_rise), trend::shape(&written, least_rise)) {
             (Some(rate), _) if unwritten as f64 > least_rise => {
                 let (rate, left) = (words::speed(rate), words::size(unwritten as f64));
                 let what = "as the program fills blocks that it allocated earlier";
@@ -150,12 +153,17 @@ fn outlook(causes: &[Cause], frames: &[Frame]) -> Option<(Limit, f64)> {
     each.min_by(|a, b| a.1.total_cmp(&b.1))
 }
 
-fn count_notes(frames: &[Frame]) -> impl Iterator<Item = String> {
+fn count_notes(frames: &[Frame], cycles: &Cycles) -> impl Iterator<Item = String> {
     [(Gauge::Threads, "threads"), (Gauge::Descriptors, "open descriptors")].into_iter().filter_map(|(gauge, name)| {
-        let (rate, count) = (causes::count_rate(frames, gauge)?, frames.last()?.low.get(gauge));
+        let (rate, count) = (causes::count_rate(frames, cycles, gauge)?, frames.last()?.low.get(gauge));
         let (rate, unit) = if rate < 1.0 / 6.0 { (rate * 3600.0, "an hour") } else { (rate * 60.0, "a minute") };
         Some(format!("The number of {name} grows by {rate:.1} {unit}, to {count} so far."))
     })
+}
+
+fn cycle_note(finding: &Finding, cycles: &Cycles) -> Option<String> {
+    let bytes = finding.bytes_per_second.filter(|&rate| rate > 0.0)? * cycles.length()?;
+    Some(format!("The growth is {} from one mark \"{}\" to the next.", words::size(bytes), cycles.name))
 }
 
 fn circumstances(recording: &Recording) -> impl Iterator<Item = String> {
@@ -173,15 +181,18 @@ fn circumstances(recording: &Recording) -> impl Iterator<Item = String> {
 
 pub fn judge(recording: &Recording) -> Verdict {
     let frames = span::working(&recording.frames);
-    let causes = frames.map(causes::find).unwrap_or_default();
+    let cycles = Cycles::find(&recording.marks, frames.unwrap_or_default());
+    let causes = frames.map(|frames| causes::find(frames, &cycles)).unwrap_or_default();
     let mut findings = causes.iter().map(|cause| Finding::of(cause, recording));
-    let first = findings.next().or(frames.map(Finding::without_cause)).unwrap_or_else(|| {
+    let first = findings.next().or(frames.map(|frames| Finding::without_cause(frames, &cycles))).unwrap_or_else(|| {
         let summary = format!("It takes {} s of work, after the libraries have loaded, to tell.", trend::LEAST_SECONDS);
         Finding::plain(Kind::TooShort, summary, None)
     });
     let (limit, seconds_to_limit) = frames.and_then(|frames| outlook(&causes, frames)).unzip();
     let second = findings.next();
     let rest = findings.map(|finding| finding.summary);
-    let notes = rest.chain(frames.into_iter().flat_map(count_notes)).chain(circumstances(recording)).collect();
+    let counts = frames.into_iter().flat_map(|frames| count_notes(frames, &cycles));
+    let notes = cycle_note(&first, &cycles).into_iter().chain(rest).chain(counts).chain(circumstances(recording));
+    let notes = notes.collect();
     Verdict { first, second, limit, seconds_to_limit, notes }
 }

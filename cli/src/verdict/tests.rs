@@ -2,7 +2,7 @@
 
 use super::trend::{Point, Shape, growth, shape};
 use super::{Kind, judge};
-use crate::recording::{Frame, Gauge, Gauges, Header, Limit, Limiter, Program, Record, Recorder, Recording, Row};
+use crate::recording::{Frame, Gauge, Gauges, Header, Limit, Limiter, Mark, Program, Record, Recorder, Recording, Row};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use std::f64::consts::TAU;
@@ -178,4 +178,34 @@ fn stranded_space_is_no_cause_when_the_heap_just_grows_or_shrinks() {
     assert_eq!(kinds(2.0), (Kind::Fragmentation, Some(Kind::Leak)));
     assert_eq!(kinds(20.0), (Kind::Leak, None));
     assert_eq!(kinds(-5.0), (Kind::Steady, None));
+}
+
+/// The verdict without marks and with them, on epochs of 10 s that two ranks mark, and whose steps one of them marks.
+fn in_epochs(seconds: u64, live: impl Fn(f64) -> f64) -> (Kind, super::Verdict) {
+    let mut recording = run(seconds, |time| vec![(Gauge::Live, live(time))], |_| ());
+    let unmarked = judge(&recording).first.kind;
+    for ms in (0..seconds * 1000).step_by(500) {
+        recording.marks.push(Mark { ms, pid: 7, label: "step".into() });
+        let epoch = |pid| Mark { ms, pid, label: format!("epoch {}/20", ms / 10_000) };
+        recording.marks.extend([7, 8].map(epoch).into_iter().filter(|_| ms % 10_000 == 0));
+    }
+    (unmarked, judge(&recording))
+}
+
+#[test]
+fn marks_show_a_leak_under_epochs_of_uneven_height() {
+    let swing = |time: f64| [900.0, 500.0, 300.0][time as usize / 10] * (time / 10.0).fract();
+    let (unmarked, marked) = in_epochs(30, |time| 100.0 + 20.0 * (time / 10.0).floor() + swing(time));
+    assert_ne!(unmarked, Kind::Leak);
+    assert_eq!(marked.first.kind, Kind::Leak);
+    assert_eq!(marked.notes, ["The growth is 20.0 MiB from one mark \"epoch N/N\" to the next."]);
+}
+
+#[test]
+fn marks_neither_invent_a_leak_nor_hide_a_late_one() {
+    for seconds in [28, 35, 47, 120] {
+        let sawtooth = |time: f64| 100.0 * (time / 10.0).min(1.0) + 500.0 * (time / 10.0).fract();
+        assert!(matches!(in_epochs(seconds, sawtooth).1.first.kind, Kind::Steady | Kind::Converged), "{seconds}");
+    }
+    assert_eq!(in_epochs(50, |time| 100.0 + 30.0 * (time - 35.0).max(0.0)).1.first.kind, Kind::Leak);
 }

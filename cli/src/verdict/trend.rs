@@ -48,12 +48,15 @@ pub fn highest(points: &[Point]) -> Option<f64> {
     points.iter().map(|point| point.1).reduce(f64::max)
 }
 
+pub fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    Some((values.get(values.len().checked_sub(1)? / 2)? + values[values.len() / 2]) / 2.0)
+}
+
 /// The median of the slopes between pairs of points, which a few strays do not move.
 fn slope(points: &[Point]) -> Option<f64> {
     let pairs = points.iter().enumerate().flat_map(|(index, a)| points[index + 1..].iter().map(move |b| (a, b)));
-    let mut slopes: Vec<_> = pairs.filter(|(a, b)| b.0 > a.0).map(|(a, b)| (b.1 - a.1) / (b.0 - a.0)).collect();
-    slopes.sort_by(f64::total_cmp);
-    Some((slopes.get(slopes.len().checked_sub(1)? / 2)? + slopes[slopes.len() / 2]) / 2.0)
+    median(pairs.filter(|(a, b)| b.0 > a.0).map(|(a, b)| (b.1 - a.1) / (b.0 - a.0)).collect())
 }
 
 /// Where a line that rises at `rate` first touches each window from below.

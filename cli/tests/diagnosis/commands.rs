@@ -36,6 +36,13 @@ pub fn the_first_format_still_opens() {
     assert!(said.json["complete"] == true && said.json["command"][0] == "./causes");
 }
 
+pub fn the_second_format_still_opens() {
+    let bench = Bench::new();
+    let said = bench.finish(bench.millpond("report --json out.json").arg(fixture("version-2.jsonl")));
+    said.is("leak").has("from one mark \"epoch N\" to the next");
+    assert!(said.json["marks"].as_array().unwrap().len() == 5 && said.json["marks"][4]["label"] == "epoch 4");
+}
+
 pub fn other_files_get_an_error_that_says_why() {
     let (bench, good) = (Bench::new(), fs::read_to_string(fixture("version-1.jsonl")).unwrap());
     let files = [

@@ -76,6 +76,7 @@ fn main() {
             a_killed_program_has_a_verdict_that_its_recording_repeats,
             a_recording_survives_the_command,
             the_first_format_still_opens,
+            the_second_format_still_opens,
             other_files_get_an_error_that_says_why,
             a_mistake_loses_no_file_and_no_run,
             watch_judges_a_job_on_another_allocator_and_leaves_it_running,
