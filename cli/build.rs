@@ -36,12 +36,16 @@ fn main() -> Result<(), Box<dyn Error>> {
         cargo.arg("--config").arg(format!("target.{target}.linker={linker:?}"));
     }
     for (name, more_arguments) in [("EMBEDDED_LIBRARY", None), ("EMBEDDED_WITH_STACKS", Some("--features=stacks"))] {
-        if !cargo.args(more_arguments).status()?.success() {
-            return Err("libmillpond.so did not build".into());
-        }
         let library = out.join(name.to_lowercase()).join("libmillpond.so");
         std::fs::create_dir_all(out.join(name.to_lowercase()))?;
-        std::fs::copy(out.join("target").join(&target).join("release/libmillpond.so"), &library)?;
+        // Clippy links nothing, and has a build script and a folder of its own.
+        if cfg!(clippy) {
+            std::fs::write(&library, [])?;
+        } else if cargo.args(more_arguments).status()?.success() {
+            std::fs::copy(out.join("target").join(&target).join("release/libmillpond.so"), &library)?;
+        } else {
+            return Err("libmillpond.so did not build".into());
+        }
         println!("cargo::rustc-env={name}={}", library.display());
     }
     Ok(())

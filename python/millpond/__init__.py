@@ -1,0 +1,36 @@
+"""A fast and lean memory allocator and buffer pools for data pipelines.
+
+`millpond.torch`, `millpond.cupy` and `millpond.dask` each load their framework when they are first used.
+"""
+
+import importlib
+from types import ModuleType
+
+from . import _native
+from ._heap import NotLoadedError, is_loaded, mark, stats, trim
+from ._library import library_path
+from ._pool import DeviceArray, Pool, device_stats
+from ._stats import ClassStats, PoolStats, Stats, Usage
+
+__all__ = [
+    "ClassStats",
+    "DeviceArray",
+    "NotLoadedError",
+    "Pool",
+    "PoolStats",
+    "Stats",
+    "Usage",
+    "device_stats",
+    "is_loaded",
+    "library_path",
+    "mark",
+    "stats",
+    "trim",
+]
+__version__: str = _native.VERSION
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("cupy", "dask", "torch"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

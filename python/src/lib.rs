@@ -1,0 +1,27 @@
+//! `millpond._native`: what the Python package needs of Rust. `_native.pyi` describes it, and none of it is public.
+
+// The layers, bottom up. Each imports only from those before it.
+mod convert;
+mod dlpack;
+
+mod allocator;
+mod heap;
+mod memory;
+
+mod pool;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::allocator::{DeviceBlock, device_stats, plug_into_torch};
+    #[pymodule_export]
+    use super::convert::parse_size;
+    #[pymodule_export]
+    use super::heap::{heap_stats, heap_trim, mark};
+    #[pymodule_export]
+    use super::memory::Memory;
+    #[pymodule_export]
+    use super::pool::Pool;
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}
