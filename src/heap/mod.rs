@@ -19,8 +19,8 @@ mod reclaim;
 mod resize;
 mod small;
 mod stats;
-#[cfg(test)]
-mod tests;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod tests;
 mod watched;
 
 use crate::metrics::Usage;

@@ -71,12 +71,14 @@ impl Heap {
     /// Follows growth, before the new pages are written: trades idle ones for them, then accepts the new size.
     #[cold]
     fn settle(&self) {
-        let mut budget = self.pages.lock().excess();
-        while budget > 0 {
-            let released = self.trade(budget);
-            budget = if released == 0 { 0 } else { budget.saturating_sub(released) };
+        let mut unpaid = self.pages.lock().excess();
+        while unpaid > 0 {
+            match self.trade(unpaid) {
+                0 => break,
+                released => unpaid = unpaid.saturating_sub(released),
+            }
         }
-        let (sample, helper) = self.pages.lock().settle();
+        let (sample, helper) = self.pages.lock().settle(unpaid);
         if helper {
             self.wants_helper.store(true, Relaxed);
         }
@@ -123,8 +125,7 @@ impl Heap {
     /// Lets `ticks` pass, and gives back what has now been unused for long enough.
     pub(super) fn pass_time(&self, ticks: u32) {
         let mut pages = self.pages.lock();
-        pages.now = pages.now.wrapping_add(ticks);
-        let now = pages.now;
+        let now = pages.pass_time(ticks);
         self.tick.store(now, Relaxed);
         drop(pages);
         self.stats();

@@ -60,7 +60,7 @@ impl<T: Copy + Linked> Arena<T> {
     }
 
     /// Every record, removed ones included.
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub(crate) fn records(&self) -> impl Iterator<Item = (Id, &T)> {
         (1..).zip(self.records.iter())
     }

@@ -197,7 +197,7 @@ impl<T: Tags> Extents<T> {
     }
 
     /// Checks the map's own rules, and returns its extents.
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub(crate) fn scan(&self) -> Vec<Extent> {
         let mut all = Vec::new();
         for state in [State::Idle, State::Released] {

@@ -15,6 +15,8 @@ const ADVISE_AHEAD: usize = 16 * CHUNK;
 const MAX_GATHERED: usize = 64 * CHUNK;
 /// The most that is brought in on small pages before a block is handed out.
 const MAX_PREFAULTED: usize = 4 * CHUNK;
+/// A shorter gap is left to its faults.
+const LEAST_GAP: usize = 32 << 10;
 /// How much the helper brings in ahead of a growing heap, and the size from which that is a small share of the heap.
 const AHEAD: usize = 2 * CHUNK;
 const AHEAD_FROM: usize = 16 * AHEAD;
@@ -31,6 +33,11 @@ impl Pages {
             // Nothing is to be idle, not even the rest of the last chunk.
             empty.around(fresh.inner(CHUNK)).into_iter().for_each(|edge| self.chunks.demote(edge));
             empty = fresh.inner(CHUNK);
+        }
+
+        // At the ceiling and with gaps to spare, a gap that is taken again is one that a trade has released.
+        if purpose == Purpose::Block && self.excess() > 0 && self.extents.bytes(State::Idle) > self.slack() / 2 {
+            self.refilled += fresh.len() - fresh.overlap(empty).len();
         }
 
         // The neighbours' shares of those chunks share their fate, and must not merge with a source meanwhile.
@@ -100,6 +107,9 @@ impl Pages {
         if committed < HUGE_PAGES_FROM / 2 || !settings::huge_pages() {
             return self.chunks.demote(empty);
         }
+        if empty.is_empty() && self.fill_gap(fresh, block_len, purpose) {
+            return;
+        }
         let untrusted = match self.trust_for(purpose) {
             _ if empty.is_empty() => fresh,
             _ if committed < HUGE_PAGES_FROM => empty,
@@ -131,6 +141,17 @@ impl Pages {
                 self.plan_ahead(next, matches!(prefault, Prefault::Huge(_)));
             }
         }
+    }
+
+    /// Plans to bring in `fresh`, which shares its chunks with other pages, if the program is likely to fill it.
+    fn fill_gap(&mut self, fresh: Span, block_len: usize, purpose: Purpose) -> bool {
+        let gap = fresh.inner(memory::page_size());
+        let is_wanted = purpose == Purpose::Block && gap.len() >= LEAST_GAP && self.prefault.is_none();
+        let is_planned = is_wanted && self.prices.can_prefault() && self.trust[0].vouches_for(gap.len(), block_len);
+        if is_planned {
+            self.prefault = Some(Prefault::Gap(gap));
+        }
+        is_planned
     }
 
     /// Makes the first chunks of `next` idle, for the helper to bring in while the program fills those before them.

@@ -51,7 +51,7 @@ impl Pages {
 
     /// Chooses about `wanted` bytes of any idle pages, if too many lie between the blocks.
     pub(in crate::heap) fn choose_gaps(&mut self, wanted: usize, flight: &mut Flight) {
-        if self.extents.bytes(State::Idle) > self.slack() {
+        if self.extents.bytes(State::Idle) > self.gap_slack() {
             self.choose(wanted, flight, |pages, wanted| {
                 pages.top_of_longest(wanted, GRANULE, |idle| {
                     longer(longer(idle.around(pages.frontier)).around(pages.ahead))

@@ -40,10 +40,11 @@ impl Pages {
         self.helper_base.is_some_and(|base| self.committed() >= base + HELPER_FROM)
     }
 
-    /// Accepts the present size. Returns whether to sample the peaks, and whether to ask for the helper thread.
-    pub(in crate::heap) fn settle(&mut self) -> (bool, bool) {
-        if self.excess() > 0 {
-            self.ceiling = self.committed() + HEADROOM;
+    /// Accepts the `unpaid` bytes for which a thread found nothing to trade. Any other excess is another thread's, which
+    /// has yet to trade. Returns whether to sample the peaks, and whether to ask for the helper thread.
+    pub(in crate::heap) fn settle(&mut self, unpaid: usize) -> (bool, bool) {
+        if unpaid > 0 && self.excess() > 0 {
+            self.ceiling += unpaid.min(self.excess()) + HEADROOM;
         }
         let (sample, helper) = (self.in_use() > self.sample_at, self.deserves_helper());
         if sample {

@@ -8,7 +8,7 @@ mod growth;
 mod prices;
 mod put;
 mod regions;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 mod scan;
 mod take;
 mod trust;
@@ -51,6 +51,8 @@ pub(super) struct Pages {
     in_flight: usize,
     /// The recent peak of committed bytes. Growth past it first trades idle pages.
     ceiling: usize,
+    /// The bytes of released gaps that blocks have lately taken again, so that releasing them was in vain.
+    refilled: usize,
     /// The newest chunks, which are about to be used and must not be traded.
     frontier: Span,
     /// Idle chunks that the helper is bringing in. They may be handed out meanwhile, but are not chosen for release.
@@ -86,6 +88,7 @@ impl Pages {
             holes: 0,
             in_flight: 0,
             ceiling: 0,
+            refilled: 0,
             frontier: Span::EMPTY,
             ahead: Span::EMPTY,
             has_helper: false,
@@ -131,6 +134,19 @@ impl Pages {
     /// How much may lie unused in partly used chunks before it is worth breaking huge pages for.
     pub(super) fn slack(&self) -> usize {
         CHUNK + self.in_use() / 16
+    }
+
+    /// The same for the gaps between blocks. Work that keeps refilling them earns more, up to a limit.
+    fn gap_slack(&self) -> usize {
+        self.slack() + (self.refilled / 4).min(self.in_use() / 8)
+    }
+
+    /// Moves the heap's tick on, and returns it.
+    pub(super) fn pass_time(&mut self, ticks: u32) -> u32 {
+        self.refilled = self.refilled.min(self.in_use());
+        self.refilled -= self.refilled / 32 * ticks.min(32) as usize;
+        self.now = self.now.wrapping_add(ticks);
+        self.now
     }
 
     fn has_room(&mut self) -> bool {

@@ -19,12 +19,17 @@ pub(in crate::heap) enum Prefault {
     /// One small page's worth, of a huge page.
     Huge(Span),
     Small(Span),
+    /// Less than a chunk between other blocks. One call is cheaper than a fault for each page, and is not timed.
+    Gap(Span),
 }
 
 impl Prefault {
     /// Returns the nanoseconds that a chunk took, or `None` if the kernel refused.
     pub(in crate::heap) fn run(self) -> Option<u64> {
-        let (Self::Huge(span) | Self::Small(span)) = self;
+        let span = match self {
+            Self::Huge(span) | Self::Small(span) => span,
+            Self::Gap(span) => return memory::populate(span).then_some(0),
+        };
         let start = os::thread_time_ns();
         memory::populate(span).then(|| os::thread_time_ns().saturating_sub(start) / span.len().div_ceil(CHUNK) as u64)
     }
@@ -59,6 +64,7 @@ impl Prices {
     pub(super) fn record(&mut self, prefault: Prefault, nanoseconds: Option<u64>) {
         let price = if matches!(prefault, Prefault::Huge(_)) { &mut self.huge } else { &mut self.small };
         match nanoseconds {
+            Some(_) if matches!(prefault, Prefault::Gap(_)) => {}
             // Quick to fall, so that a retry that finds a bargain takes effect.
             Some(paid) if paid < *price => *price = price.midpoint(paid).min(4 * paid),
             Some(paid) => *price += (paid - *price) / 4,

@@ -51,6 +51,13 @@ impl Trust {
         Span::at(chunks.start + (chunks.len() - CHUNK) / CHUNK / 2 * CHUNK, len)
     }
 
+    /// Spends credit on bringing in `len` bytes of a new block, if there is plenty. Otherwise they should be a probe.
+    pub(super) fn vouches_for(&mut self, len: usize, block_len: usize) -> bool {
+        let vouches = self.credit > BASE_LIMIT / 2 + len && block_len <= 2 * self.longest_filled;
+        self.credit -= if vouches { len } else { 0 };
+        vouches
+    }
+
     /// Makes a probe of `fresh`, a part of a new block that is on small pages and not resident.
     pub(super) fn watch(&mut self, fresh: Span, block_len: usize) {
         let len = fresh.len().min(CHUNK);

@@ -6,7 +6,7 @@ mod central;
 mod holes;
 mod lane;
 mod medium;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 mod scan;
 
 pub(super) use cache::Cache;

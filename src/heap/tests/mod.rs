@@ -1,9 +1,13 @@
 //! Tests on private heaps, with a scanner of every invariant.
 
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 #[cfg(loom)]
 mod models;
-#[cfg(not(loom))]
+#[cfg(all(test, not(loom)))]
 mod sequences;
+#[cfg(not(loom))]
+mod world;
 
 use super::{Block, Cache, Heap};
 use crate::os::Span;

@@ -1,0 +1,147 @@
+//! Calls on a private heap, with every block's contents checked and the scanner run after each.
+
+use super::Held;
+use crate::heap::map::CHUNK;
+use crate::heap::{Block, Cache, Heap};
+use crate::os::{faults, memory};
+use crate::space::classes;
+
+#[derive(Clone, Debug)]
+pub(super) enum Call {
+    Alloc {
+        size: usize,
+        align: usize,
+        zeroed: bool,
+    },
+    /// Makes many blocks of one size, and keeps one in `keep`.
+    Burst {
+        size: usize,
+        count: usize,
+        keep: usize,
+    },
+    /// Frees and allocates one size in turns, as with a scratch buffer, and keeps the last.
+    Churn(usize),
+    Free(usize),
+    Resize(usize, usize),
+    Wait(u32),
+    WorkAhead,
+    Trim,
+    ThreadExit,
+    ForkAsParent,
+    ForkAsChild,
+}
+
+/// A heap, and three threads that take turns. One that has no cache uses the shared paths.
+pub(super) struct World {
+    pub(super) heap: Box<Heap>,
+    caches: [Option<&'static Cache>; 3],
+    pub(super) live: Vec<Held>,
+    refusals: usize,
+}
+
+impl World {
+    pub(super) fn new() -> Self {
+        let heap = Box::new(Heap::new());
+        heap.set_has_helper(true);
+        Self { caches: [heap.new_cache(), heap.new_cache(), None], heap, live: Vec::new(), refusals: 0 }
+    }
+
+    pub(super) fn alloc(&mut self, thread: usize, size: usize, align: usize, zeroed: bool) -> Option<Held> {
+        let held = Held::new(&self.heap, self.caches[thread], size, align, zeroed);
+        self.refusals += usize::from(held.is_none());
+        held
+    }
+
+    fn resize(&mut self, thread: usize, which: usize, size: usize) {
+        let is_large = |held: &&mut Held| matches!(Block::at(held.address), Block::Large(_));
+        let mut large: Vec<_> = self.live.iter_mut().filter(is_large).collect();
+        let Some(index) = which.checked_rem(large.len()) else { return };
+        let (held, size) = (&mut *large[index], size.max(classes::MAX_SMALL + 1));
+        let Block::Large(span) = Block::at(held.address) else { unreachable!() };
+        // SAFETY: the block is ours.
+        match unsafe { self.heap.resize_large(self.caches[thread], span, size, held.align) } {
+            Some(address) => {
+                Held { address, size: size.min(held.size), ..*held }.check();
+                *held = Held { address, size, ..*held }.painted();
+            }
+            None => self.refusals += 1,
+        }
+    }
+
+    pub(super) fn apply(&mut self, thread: usize, call: &Call) {
+        match *call {
+            Call::Alloc { size, align, zeroed } => {
+                let held = self.alloc(thread, size, align, zeroed);
+                self.live.extend(held);
+            }
+            Call::Burst { size, count, keep } => {
+                let blocks: Vec<_> = (0..count).filter_map(|_| self.alloc(thread, size, 16, false)).collect();
+                for (index, held) in blocks.into_iter().enumerate() {
+                    if index % keep == 1 { self.live.push(held) } else { held.free(&self.heap, self.caches[count % 3]) }
+                }
+            }
+            Call::Churn(size) => {
+                let (heap, cache) = (&self.heap, self.caches[thread]);
+                for block in (0..150).filter_map(|_| heap.alloc(cache, size, 16, false)) {
+                    // SAFETY: the block is ours.
+                    unsafe { heap.free(cache, block) };
+                }
+                self.apply(thread, &Call::Alloc { size, align: 16, zeroed: false });
+            }
+            Call::Free(which) => {
+                // One of the newest, or the survivors of bursts would crowd out the large blocks.
+                if let Some(back) = which.checked_rem(self.live.len().min(8)) {
+                    self.live.remove(self.live.len() - 1 - back).free(&self.heap, self.caches[thread]);
+                }
+            }
+            Call::Resize(which, size) => self.resize(thread, which, size),
+            Call::Wait(ticks) => self.heap.pass_time(ticks),
+            Call::WorkAhead => self.heap.work_ahead(),
+            Call::Trim => _ = self.heap.trim(self.caches[thread]),
+            Call::ThreadExit => match self.caches[thread].take() {
+                // SAFETY: the cache was just forgotten.
+                Some(cache) => unsafe { self.heap.retire_cache(cache) },
+                None => self.caches[thread] = self.heap.new_cache(),
+            },
+            Call::ForkAsParent | Call::ForkAsChild => {
+                self.heap.freeze();
+                self.apply(thread, &Call::Burst { size: 100, count: 10, keep: 4 });
+                self.heap.thaw();
+                if matches!(call, Call::ForkAsChild) {
+                    self.heap.become_child(self.caches[thread]);
+                    self.caches = [self.caches[thread], None, None];
+                }
+            }
+        }
+    }
+
+    fn scan_with_residency(&self) {
+        for span in self.heap.scan(&self.live) {
+            let mut pieces = span.inner(memory::page_size()).pieces(CHUNK).take(64);
+            assert!(pieces.all(|piece| memory::resident_bytes(piece) == Ok(0)), "{span:x?} is resident");
+        }
+    }
+}
+
+/// Each call comes with the number of its thread. None is refused, and in the end nothing stays mapped.
+pub(super) fn run(calls: &[(usize, Call)]) {
+    let mut world = World::new();
+    for (thread, call) in calls {
+        world.apply(*thread, call);
+        world.scan_with_residency();
+    }
+    assert_eq!(world.refusals, 0);
+    assert_eq!(world.heap.wind_up(world.live), 0);
+}
+
+/// The same with `percent` of the system calls failing, after which the heap still works.
+pub(super) fn run_with_faults(calls: &[(usize, Call)], seed: u64, percent: u32) {
+    let mut world = World::new();
+    for (step, (thread, call)) in (0..).zip(calls) {
+        faults::with(seed ^ step, percent, || world.apply(*thread, call));
+        world.heap.scan(&world.live);
+    }
+    let later = [100, 100_000, 10_000_000].map(|size| world.alloc(0, size, 16, true).expect("later calls succeed"));
+    world.live.extend(later);
+    world.heap.wind_up(world.live);
+}
