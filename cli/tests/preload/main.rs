@@ -8,6 +8,7 @@ mod interface;
 mod kernel;
 mod misuse;
 mod programs;
+mod soak;
 mod support;
 mod threads;
 
@@ -28,6 +29,7 @@ fn cases() -> impl Iterator<Item = &'static Case> {
         kernel::CASES,
         misuse::CASES,
         programs::CASES,
+        soak::CASES,
         threads::CASES,
     ];
     topics.into_iter().flatten()

@@ -235,12 +235,23 @@ pub fn in_child(body: impl FnOnce()) {
         unsafe { libc::_exit(outcome.is_err().into()) };
     }
     let mut status = 0;
-    assert_eq!(c!(waitpid(child, &raw mut status, 0)), child);
+    while c!(waitpid(child, &raw mut status, 0)) != child {
+        assert_eq!(errno(), libc::EINTR);
+    }
     assert!(ExitStatus::from_raw(black_box(status)).success(), "the child: {}", ExitStatus::from_raw(status));
 }
 
 /// Makes a system call fail from now on, in every thread.
 pub fn refuse(call: libc::c_long, error: c_int) {
+    add_filter(call, error, libc::SECCOMP_FILTER_FLAG_TSYNC);
+}
+
+/// The same, in this thread and those that it starts.
+pub fn refuse_here(call: libc::c_long, error: c_int) {
+    add_filter(call, error, 0);
+}
+
+fn add_filter(call: libc::c_long, error: c_int, flags: libc::c_ulong) {
     let step = |code: u32, skip_if_unequal, k| libc::sock_filter { code: code as u16, jt: 0, jf: skip_if_unequal, k };
     let mut steps = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
@@ -252,12 +263,7 @@ pub fn refuse(call: libc::c_long, error: c_int) {
     // SAFETY: the program outlives the calls.
     let failed = unsafe {
         libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1usize, 0usize, 0usize, 0usize) != 0
-            || libc::syscall(
-                libc::SYS_seccomp,
-                libc::SECCOMP_SET_MODE_FILTER,
-                libc::SECCOMP_FILTER_FLAG_TSYNC,
-                &program,
-            ) != 0
+            || libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) != 0
     };
     if failed {
         skip("no seccomp filters");
