@@ -31,7 +31,7 @@ unsafe extern "C" fn __register_atfork(
     static HAS_STREAM_HANDLERS: AtomicBool = AtomicBool::new(false);
     let Some(register) = REGISTER.get() else { return libc::ENOMEM };
     // This comes back here once, unless it is the heap that is calling.
-    crate::raw::register_fork_handlers();
+    heap::__private::register_fork_handlers();
     // SAFETY: the arguments are our caller's.
     let result = unsafe { register(prepare, parent, child, library) };
     if !HAS_STREAM_HANDLERS.swap(true, Relaxed) {
@@ -39,6 +39,8 @@ unsafe extern "C" fn __register_atfork(
         unsafe {
             register(Some(_IO_list_lock), Some(_IO_list_unlock), Some(_IO_list_resetlock), core::ptr::null_mut())
         };
+        #[cfg(feature = "stacks")]
+        crate::stacks::register_fork_handlers();
     }
     result
 }

@@ -37,7 +37,8 @@ fn cases() -> impl Iterator<Item = &'static Case> {
 
 /// Sampled blocks get pages of their own, at random, so the cases about where blocks lie are left out.
 fn sampled_cases() -> impl Iterator<Item = &'static Case> {
-    let topics = ["faults::", "interface::", "no_child_deadlocks", "blocks_change_threads", "kernel::out_of"];
+    let topics =
+        ["faults::", "interface::", "no_child_deadlocks", "programs::fork_", "blocks_change_threads", "kernel::out_of"];
     cases().filter(move |case| topics.iter().any(|topic| case.name.contains(topic)))
 }
 

@@ -1,7 +1,7 @@
 //! Keeps samples and `fork` apart: the unwinder may hold a lock of the loader's, which a child could never take.
 
 use super::{Pace, sites};
-use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use core::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 static SAMPLES: AtomicUsize = AtomicUsize::new(0);
 static FORKS: AtomicUsize = AtomicUsize::new(0);
@@ -23,15 +23,11 @@ impl Drop for Inside {
     }
 }
 
-/// The heap's and ours, ahead of any other library's.
+/// Called once, after the heap's and the streams' and ahead of any other library's.
 pub(crate) fn register_fork_handlers() {
-    static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
-    heap::__private::register_fork_handlers();
-    if !IS_REGISTERED.swap(true, SeqCst) {
-        // SAFETY: the handlers are safe functions, and this library is never unloaded.
-        if unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) } != 0 {
-            FORKS.fetch_add(1, SeqCst);
-        }
+    // SAFETY: the handlers are safe functions, and this library is never unloaded.
+    if unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) } != 0 {
+        FORKS.fetch_add(1, SeqCst);
     }
 }
 

@@ -80,8 +80,7 @@ impl Pace {
     /// Counts an allocation, and returns whether [`Self::draw`] has to look at it.
     #[inline(always)]
     pub(super) fn count(&self, row: usize, size: usize) -> bool {
-        // SAFETY: a row is a size class, or `CLASS_ROWS` plus a bit number.
-        let left = unsafe { self.bytes_left.get_unchecked(row) };
+        let Some(left) = self.bytes_left.get(row) else { return false };
         left.set(left.get().wrapping_sub_unsigned(size));
         left.get() < 0
     }
