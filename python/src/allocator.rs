@@ -48,7 +48,7 @@ unsafe extern "C" fn try_allocate(size: usize, device: c_int, stream: usize) -> 
 /// belongs to another unwinder than the one that may be linked in here.
 ///
 /// # Safety
-/// PyTorch calls it, whose streams are never destroyed.
+/// PyTorch calls it. Its own streams are never destroyed, and the manual asks that an external one outlive its tensors.
 unsafe extern "C-unwind" fn allocate(size: usize, device: c_int, stream: usize) -> usize {
     // SAFETY: the caller's promise.
     let Outcome { address, failure } = unsafe { try_allocate(size, device, stream) };
@@ -99,7 +99,8 @@ pub struct DeviceBlock {
 impl DeviceBlock {
     #[new]
     fn new(py: Python<'_>, size: usize, device: usize, stream: usize, stream_owner: Py<PyAny>) -> PyResult<Self> {
-        // SAFETY: the package passes the object that keeps the stream alive, and that is dropped after the block.
+        // SAFETY: the package passes the stream's owner, which is dropped after the block. For an external stream, as
+        // in `allocate`.
         let address = py.detach(|| unsafe { allocator::allocate(size, device, stream) }).map_err(exception)?;
         Ok(Self { address, _stream_owner: stream_owner })
     }

@@ -77,7 +77,8 @@ impl Pool {
                 }
                 let Some(left) = limit.checked_sub(started.elapsed()) else { return Ok(None) };
                 thread::park_timeout(left.min(SIGNAL_PERIOD));
-                Python::attach(|py| py.check_signals())?;
+                // A daemon thread may still be waiting when the interpreter has ended.
+                Python::try_attach(|py| py.check_signals()).transpose()?;
             }
         };
         // A request that has been holding out for a better place takes any at the end.

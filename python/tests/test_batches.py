@@ -229,6 +229,18 @@ def test_a_tensor_that_the_worker_keeps_is_not_recycled(budget):
         assert (batch == index).all() and (first == 0).all()
 
 
+def test_an_array_that_the_worker_keeps_arrives_when_the_pool_is_full():
+    kept = []
+
+    def keep(samples):
+        kept.append(data.default_collate(samples).numpy())
+        return kept[-1]
+
+    loader = DataLoader([torch.ones(100_000)], num_workers=1, collate_fn=keep, memory_budget="600KiB")
+    assert_same(list(loader), [numpy.ones((1, 100_000), "f4")])
+    assert loader.stats().fallbacks == 1
+
+
 def descriptors_and_segments(samples):
     batch = {"stacked": data.default_collate(samples), "joined": torch.cat(samples), "small": torch.ones(2)}
     links = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]

@@ -113,12 +113,15 @@ def test_a_forked_child_keeps_the_batch_that_it_inherited():
     eventually(lambda: usage(loader).live + usage(loader).cached == 0)
 
 
-def test_a_batch_can_be_sent_on():
-    queue = multiprocessing.get_context("fork").SimpleQueue()
+def test_a_batch_can_be_sent_on_and_its_arrays_stay():
+    queue, views = multiprocessing.get_context("fork").SimpleQueue(), []
     for batch in DataLoader(Images(12), num_workers=1):
+        views.append([tensor.numpy() for tensor in batch])
         queue.put(batch)
-    for _ in range(12):
+    for index, view in enumerate(views):
         check(queue.get())
+        check(view)
+        assert view[1] == index
 
 
 @pytest.mark.parametrize("persistent_workers", [False, True])

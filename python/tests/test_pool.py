@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 
 import numpy
 import pytest
@@ -106,6 +107,24 @@ def test_a_forked_child_shares_an_array_and_keeps_it_after_its_parent():
     os.write(writer, b"x")
     assert pool.empty(MIB, "u1").size == MIB
     assert os.waitpid(child, 0)[1] == 0
+
+
+def fork_twice():
+    pool = millpond.Pool("shared", budget=MIB)
+    if child := os.fork():
+        assert os.waitpid(child, 0)[1] == 0
+        return
+    for _ in range(3):
+        array = pool.empty(MIB, "u1", timeout=20)
+        array.fill(1)
+        grandchild = os.fork() or time.sleep(0.2) or os._exit(int(array.min() != 1))
+        del array
+        pool.empty(MIB, "u1", timeout=20).fill(0)
+        assert os.waitpid(grandchild, 0)[1] == 0
+
+
+def test_a_childs_array_comes_back_after_its_own_children():
+    apart(fork_twice)
 
 
 def fork_often_beside_a_kept_array():

@@ -108,7 +108,7 @@ impl Context {
     /// Pins host pages, for every context.
     ///
     /// # Safety
-    /// Rule 2 (unused). The span stays mapped until [`Self::unpin`].
+    /// No part of the span is pinned, and it stays mapped until [`Self::unpin`].
     pub(crate) unsafe fn pin(&self, _: &Scope, span: Span) -> Result<(), Error> {
         // SAFETY: rule 1 (in scope), and the caller's promise.
         let pinned = unsafe { sys::cuMemHostRegister_v2(span.as_ptr(), span.len(), sys::CU_MEMHOSTREGISTER_PORTABLE) };

@@ -15,7 +15,7 @@ from torch import UntypedStorage
 
 from .. import _native
 from .._arrays import bytes_of
-from ._storage import storage_over
+from ._storage import holding, storage_over, tensor_over
 
 # Large bytes: a token of the pool's, or a storage that travels the stock way.
 Parcel: TypeAlias = bytes | UntypedStorage
@@ -103,10 +103,13 @@ class _Parcels:
 
     def storage_at(self, index: int) -> Any:
         item = self.items[index]
-        return item if isinstance(item, UntypedStorage) else storage_over(item)
+        return item if isinstance(item, UntypedStorage) else holding(storage_over(item), item)
 
     def array_at(self, index: int, shape: tuple[int, ...], dtype: numpy.dtype[Any], strides: tuple[int, ...]) -> Any:
-        return numpy.ndarray(shape, dtype, bytes_of(self.items[index]), strides=strides)
+        item = self.items[index]
+        is_stock = isinstance(item, UntypedStorage)
+        data = tensor_over(item, torch.uint8, 0, (item.nbytes(),)).numpy() if is_stock else bytes_of(item)
+        return numpy.ndarray(shape, dtype, data, strides=strides)
 
 
 def _open(address: str, contents: bytes | None, parcels: list[Parcel], is_fallback: bool) -> Any:

@@ -11,6 +11,7 @@ from .._stats import NO_POOL
 from ._collate import Collate, LoaderStats, suited
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
+_SETTINGS = {"collate_fn", "memory_budget", "num_workers", "pin_memory"}
 
 
 class DataLoader(torch.utils.data.DataLoader[_Sample_co]):
@@ -60,8 +61,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample_co]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        is_setting = name in ("collate_fn", "memory_budget", "num_workers", "pin_memory")
-        if is_setting and "collate_fn" in vars(self) and self.num_workers > 0:
+        if name in _SETTINGS and _SETTINGS <= vars(self).keys() and self.num_workers > 0:
             vars(self)["collate_fn"] = suited(self.collate_fn, self.pin_memory, self.memory_budget)
 
     def stats(self) -> LoaderStats:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils.dlpack import from_dlpack
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from .._native import Memory
 
@@ -18,10 +18,16 @@ def storage_over(memory: Memory) -> UntypedStorage:
     return from_dlpack(memory.capsule((memory.size,), _DLPACK_BYTE, _DLPACK_CPU)).untyped_storage()
 
 
-def storage_with(data: bytes) -> UntypedStorage:
-    storage = torch.empty(len(data), dtype=torch.uint8, device="cpu").untyped_storage()
-    ctypes.memmove(storage.data_ptr(), data, len(data))
+def holding(storage: UntypedStorage, owner: object) -> UntypedStorage:
+    """Sending a storage to another process moves it to new bytes, while NumPy's views of it stay on the old ones."""
+    vars(storage)["_millpond_owner"] = owner
     return storage
+
+
+def storage_with(data: bytes) -> UntypedStorage:
+    owner = torch.empty(len(data), dtype=torch.uint8, device="cpu")
+    ctypes.memmove(owner.data_ptr(), data, len(data))
+    return holding(from_dlpack(to_dlpack(owner)).untyped_storage(), owner)
 
 
 def tensor_over(

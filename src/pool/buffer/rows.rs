@@ -61,14 +61,14 @@ impl Deref for Row {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: rule 1 (one holder), and the span is this row's alone.
+        // SAFETY: rule 1 (one holder). The span is this row's alone, and its copies ended before it was cut.
         unsafe { core::slice::from_raw_parts(self.span.as_ptr(), self.span.len()) }
     }
 }
 
 impl DerefMut for Row {
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: rule 1 (one holder), and the span is this row's alone.
+        // SAFETY: rule 1 (one holder). The span is this row's alone, and its copies ended before it was cut.
         unsafe { core::slice::from_raw_parts_mut(self.span.as_ptr(), self.span.len()) }
     }
 }

@@ -3,23 +3,31 @@
 //! Each such child holds one end of a socket pair until it ends or calls `exec`, and passes it on to its own children.
 
 use crate::os::process;
+use crate::sync::{Relaxed, plain::AtomicBool};
 use core::cell::RefCell;
+use core::time::Duration;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+const POLL: Duration = Duration::from_millis(50);
 
 /// Our end. A child that got none, for want of descriptors, never counts as gone.
 pub(super) struct Heir(Option<UnixStream>);
+
+type Held = (Box<dyn Send>, Vec<Arc<Heir>>);
 
 struct Estate {
     claims: usize,
     forks: u64,
     /// Each with the count of forks before its own.
     heirs: Vec<(u64, Arc<Heir>)>,
+    /// A thread looks after these for as long as there are any.
+    held: Vec<Held>,
 }
 
 /// Not the lock of `sync`: this one's guard has to wait between two `fork` handlers.
-static ESTATE: Mutex<Estate> = Mutex::new(Estate { claims: 0, forks: 0, heirs: Vec::new() });
+static ESTATE: Mutex<Estate> = Mutex::new(Estate { claims: 0, forks: 0, heirs: Vec::new(), held: Vec::new() });
 
 thread_local! {
     /// During a `fork`, with the child's end.
@@ -56,8 +64,34 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     if let Ok(Some((mut estate, own_end))) = FORKING.try_with(RefCell::take) {
         estate.heirs.clear();
-        core::mem::forget(own_end);
+        core::mem::forget((own_end, core::mem::take(&mut estate.held)));
     }
+}
+
+/// Comes before the first claim. It does not wait for another thread's call, which a `fork` might cut short.
+pub(super) fn watch_forks() {
+    static IS_WATCHING: AtomicBool = AtomicBool::new(false);
+    let is_watching = IS_WATCHING.swap(true, Relaxed) || process::on_fork(before_fork, in_parent, in_child);
+    assert!(is_watching, "no memory for the fork handlers");
+}
+
+/// Drops `value` once `heirs` have gone, or without a thread never.
+pub(super) fn hold(value: impl Send + 'static, heirs: Vec<Arc<Heir>>) {
+    let release = || loop {
+        std::thread::sleep(POLL);
+        let mut estate = estate();
+        let free: Vec<_> = estate.held.extract_if(.., |(_, heirs)| heirs.iter().all(|heir| heir.is_gone())).collect();
+        let is_last = estate.held.is_empty();
+        drop((estate, free));
+        if is_last {
+            return;
+        }
+    };
+    let mut estate = estate();
+    if estate.held.is_empty() && std::thread::Builder::new().spawn(release).is_err() {
+        return core::mem::forget(value);
+    }
+    estate.held.push((Box::new(value), heirs));
 }
 
 /// Makes heirs of the children that are forked from now on.
@@ -65,9 +99,6 @@ pub(super) struct Claim(u64);
 
 impl Claim {
     pub(super) fn new() -> Self {
-        static HANDLERS: Once = Once::new();
-        HANDLERS
-            .call_once(|| assert!(process::on_fork(before_fork, in_parent, in_child), "no memory for fork handlers"));
         let mut estate = estate();
         estate.claims += 1;
         Self(estate.forks)

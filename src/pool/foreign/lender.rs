@@ -1,6 +1,6 @@
 //! A pool of any kind that hands out loans.
 
-use super::Loan;
+use super::{Loan, heirs};
 use crate::cuda::Horizon;
 use crate::error::Error;
 use crate::metrics::PoolStats;
@@ -43,6 +43,7 @@ pub struct Lender {
 #[allow(missing_docs)]
 impl Lender {
     pub fn new(builder: Builder, kind: Kind) -> Result<Self, Error> {
+        heirs::watch_forks();
         let mut segments = None;
         let pool = match kind {
             Kind::Host => AnyPool::Host(builder.host()?),
@@ -60,6 +61,7 @@ impl Lender {
     }
 
     pub fn connect(address: &str) -> Result<Self, Error> {
+        heirs::watch_forks();
         Ok(Self { pool: AnyPool::Host(Pool::connect(address)?), is_pinned: false, segments: None })
     }
 
@@ -96,8 +98,9 @@ impl Lender {
         let buffer = self.on_host()?.receive(token)?;
         let (len, block) = (buffer.len(), buffer.into_block());
         let pinning = self.segments.as_ref().zip(pin_through).filter(|_| !block.is_leased() && Horizon::is_cheap());
-        let is_pinned = pinning.is_some_and(|(segments, ordinal)| segments.pin_around(block.span(), ordinal).is_ok());
-        Ok(self.lend(block, len, is_pinned))
+        // After a refusal, a later loan may still pin the same segment.
+        let _ = pinning.map(|(segments, ordinal)| segments.pin_around(block.span(), ordinal));
+        Ok(self.lend(block, len, pinning.is_some()))
     }
 
     pub fn stats(&self) -> PoolStats {

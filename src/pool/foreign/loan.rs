@@ -1,6 +1,6 @@
 //! A block that goes back only when nobody can be using it any more: no stream, and no forked child.
 
-use super::heirs::{Claim, Heir};
+use super::heirs::{self, Claim, Heir};
 use crate::cuda::Horizon;
 use crate::pool::Token;
 use crate::pool::block::Block;
@@ -36,8 +36,8 @@ impl Users {
         let mut users = Self { work: if is_for_cuda { Work::Unknown } else { Work::None }, heirs };
         match users.has_finished() {
             true => {}
-            // It goes back when this process ends.
-            false if block.is_leased() => core::mem::forget(block),
+            // A worker has no engine to wait in, and no loan that CUDA uses.
+            false if block.is_leased() => heirs::hold(block, users.heirs),
             false => block.drop_after(Box::new(users)),
         }
     }

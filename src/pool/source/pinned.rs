@@ -30,15 +30,14 @@ struct Segment {
 
 impl Segment {
     fn pin(&mut self, context: Arc<Context>) -> Result<(), Error> {
-        // SAFETY: a copy from pageable memory has ended when its call returns, and a segment's pages stay until it is
-        // unpinned.
+        // SAFETY: segments do not overlap, each is pinned once, and its pages stay until it is unpinned.
         unsafe { context.pin(&context.enter()?, self.span) }?;
         self.pinned_by = Some(context);
         Ok(())
     }
 
     /// # Safety
-    /// Rule 3 (free pages). A block is out until its copies have finished.
+    /// No block of it is out in this process. A block is out until its copies have finished.
     unsafe fn unpin(&self) -> bool {
         let Some(context) = &self.pinned_by else { return true };
         // SAFETY: the caller's promise.
@@ -113,7 +112,7 @@ impl<S> Drop for PinnedSource<S> {
     fn drop(&mut self) {
         let mut segments = self.segments.0.lock();
         // What is left is leased to workers, which keep the pages.
-        // SAFETY: rule 2 (the engine outlives its blocks).
+        // SAFETY: rule 2 (the engine outlives its blocks), and a worker's copies do not use our registration.
         segments.retain(|_, segment| !unsafe { segment.unpin() });
         if segments.is_empty() {
             // SAFETY: it is not used again.
