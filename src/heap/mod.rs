@@ -4,6 +4,7 @@
 //! store, a slab's free blocks, a free extent or a range in flight. Only its owner reads, writes or releases it.
 //!
 //! Rule 2 (lock order): `watched`, `working_ahead`, `flight`, `caches`, one class, and then `pages`.
+//! `peak` is held with none of these but by `fork`.
 //!
 //! Rule 3 (flight): whoever takes pages away to release them holds `flight` until they are back. So `fork` and the
 //! out-of-memory path, which take it too, never find a range missing.

@@ -74,8 +74,8 @@ impl Heap {
         let mut unpaid = self.pages.lock().excess();
         while unpaid > 0 {
             match self.trade(unpaid) {
-                0 => break,
-                released => unpaid = unpaid.saturating_sub(released),
+                Some(0) => break,
+                paid => unpaid = paid.map_or(0, |paid| unpaid.saturating_sub(paid)),
             }
         }
         let (sample, helper) = self.pages.lock().settle(unpaid);
@@ -87,19 +87,22 @@ impl Heap {
         }
     }
 
-    /// Releases some of the excess, from where it hurts least.
-    fn trade(&self, budget: usize) -> usize {
+    /// Releases some of the excess, from where it hurts least. `None` if another thread has left none.
+    fn trade(&self, budget: usize) -> Option<usize> {
         let gate = self.flight.lock();
         let pages = self.pages.lock();
         let (wanted, slack) = (pages.excess().min(budget), pages.slack());
+        if wanted == 0 {
+            return None;
+        }
         let mut released = self.fly(&gate, pages, |pages, flight| pages.choose_chunks(wanted, flight));
-        if released == 0 && wanted > 0 {
+        if released == 0 {
             released = self.trade_holes(&gate, wanted, slack);
         }
-        if released == 0 && wanted > 0 {
+        if released == 0 {
             released = self.fly(&gate, self.pages.lock(), |pages, flight| pages.choose_gaps(wanted, flight));
         }
-        released
+        Some(released)
     }
 
     /// Releases the idle pages of a sweep, and returns their bytes.

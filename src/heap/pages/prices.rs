@@ -19,7 +19,7 @@ pub(in crate::heap) enum Prefault {
     /// One small page's worth, of a huge page.
     Huge(Span),
     Small(Span),
-    /// Less than a chunk between other blocks. One call is cheaper than a fault for each page, and is not timed.
+    /// Pages that share their chunks with other blocks. One call is cheaper than a fault for each page, and is not timed.
     Gap(Span),
 }
 

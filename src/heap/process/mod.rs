@@ -105,7 +105,7 @@ pub unsafe fn realloc<S: Slot>(block: *mut u8, size: usize, align: usize) -> *mu
             return block;
         }
         // SAFETY: the caller's promise.
-        (&Block::Large(span), None) => return unsafe { resize_large::<S>(span, size, align) },
+        (&Block::Large(span), None) => return unsafe { resize_large::<S>(span.start, span.len(), size, align) },
         _ => {}
     }
     let new = alloc::<S>(size, align);
@@ -125,10 +125,10 @@ pub unsafe fn realloc<S: Slot>(block: *mut u8, size: usize, align: usize) -> *mu
 /// # Safety
 /// As for [`realloc`].
 #[inline(never)]
-unsafe fn resize_large<S: Slot>(block: Span, size: usize, align: usize) -> *mut u8 {
+unsafe extern "C" fn resize_large<S: Slot>(start: usize, len: usize, size: usize, align: usize) -> *mut u8 {
     let cache = thread::cache_for_slow_path::<S>(true);
     // SAFETY: the caller's promise.
-    let block = helper::around_slow_path(|| unsafe { HEAP.resize_large(cache, block, size, align) });
+    let block = helper::around_slow_path(|| unsafe { HEAP.resize_large(cache, Span::at(start, len), size, align) });
     helper::start_if_wanted();
     block.map_or(null_mut(), with_exposed_provenance_mut)
 }

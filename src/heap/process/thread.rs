@@ -77,17 +77,17 @@ unsafe fn attach(word: *mut usize) {
 }
 
 /// # Safety
-/// `word` is this thread's, and holds a cache.
+/// `word` is this thread's.
 unsafe fn detach(word: *mut usize, new_value: usize) {
     // SAFETY: rule 1 (own word).
     let cache = unsafe { word.replace(new_value) };
-    // SAFETY: the thread can no longer find its cache.
+    // SAFETY: the thread can no longer find its cache, and a value that is no listed cache is ignored.
     helper::around_slow_path(|| unsafe { HEAP.retire_cache(with_exposed_provenance(cache)) });
 }
 
 unsafe extern "C" fn at_thread_exit(value: *mut c_void) {
     if value.addr() != NO_WORD {
-        // SAFETY: `attach` stored this thread's word, with a cache in it.
+        // SAFETY: `attach` stored this thread's word, or that of an ended thread whose stack and TLS this one has.
         unsafe { detach(with_exposed_provenance_mut(value.addr()), RETIRED) };
     }
     if ThreadId::current().is_main() {
