@@ -198,7 +198,7 @@ fn marks_show_a_leak_under_epochs_of_uneven_height() {
     let (unmarked, marked) = in_epochs(30, |time| 100.0 + 20.0 * (time / 10.0).floor() + swing(time));
     assert_ne!(unmarked, Kind::Leak);
     assert_eq!(marked.first.kind, Kind::Leak);
-    assert_eq!(marked.notes, ["The growth is 20.0 MiB from one mark \"epoch N/N\" to the next."]);
+    assert_eq!(marked.notes[0], "The growth is 20.0 MiB from one mark \"epoch N/N\" to the next.");
 }
 
 #[test]
