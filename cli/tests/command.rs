@@ -177,9 +177,12 @@ fn the_program_has_the_terminal_and_gets_ctrl_c() {
     unlockpt(&terminal).unwrap();
     let line = ioctl_tiocgptpeer(&terminal, flags).unwrap();
     let mut command = millpond(&["run", "sh", "-c", "test -t 0 && echo > /dev/tty && exec sleep 1000"]);
-    let take_terminal =
-        || Ok(rustix::process::setsid().and_then(|_| rustix::process::ioctl_tiocsctty(std::io::stdin()))?);
-    // SAFETY: it makes two plain system calls.
+    let take_terminal = || {
+        // SAFETY: no handler is installed. A shell starts its background jobs with the signal ignored.
+        unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
+        Ok(rustix::process::setsid().and_then(|_| rustix::process::ioctl_tiocsctty(std::io::stdin()))?)
+    };
+    // SAFETY: it makes three plain system calls.
     let mut child = unsafe { command.pre_exec(take_terminal) }.stdin(line).stderr(Stdio::null()).spawn().unwrap();
     terminal.read_exact(&mut [0]).unwrap();
     terminal.write_all(b"\x03").unwrap();

@@ -68,7 +68,7 @@ def test_lightning(is_from_hook):
             self.model = Model()
 
         def train_dataloader(self):
-            return DataLoader(Rows(), 4, num_workers=2, memory_budget="1GiB")
+            return DataLoader(Rows(), batch_size=4, num_workers=2, memory_budget="1GiB")
 
         def predict_dataloader(self):
             return self.train_dataloader()

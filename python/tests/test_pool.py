@@ -56,6 +56,8 @@ def test_a_wait_releases_the_gil_or_times_out(source):
 def test_a_wait_answers_ctrl_c_and_leaves_the_queue():
     pool = millpond.Pool(budget=2 * MIB)
     held = pool.empty(MIB, "u1")
+    # A shell starts its background jobs with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         pool.empty(2 * MIB, "u1")

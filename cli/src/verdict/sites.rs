@@ -39,7 +39,7 @@ pub fn candidates(recording: &Recording) -> Vec<(u32, f64, f64)> {
         let whole = span::series(frames, |frame| u64::from(frame.site_kib(site)) * 1024);
         // What a program builds at its start is no growth.
         let points = trend::part(&whole, 0.12, 1.0);
-        let gain = trend::gain(points);
+        let gain = trend::sure_gain(points);
         (gain > 0.0).then(|| (site, gain, gain / trend::seconds(points)))
     });
     let mut gains: Vec<_> = gains.filter(|(_, _, rate)| rate.is_finite()).collect();

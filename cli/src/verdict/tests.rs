@@ -1,6 +1,6 @@
 //! The rules, on series whose truth is known.
 
-use super::trend::{Point, Shape, growth, shape};
+use super::trend::{Point, Shape, gain, growth, shape, sure_gain};
 use super::{Kind, judge};
 use crate::recording::{Frame, Gauge, Gauges, Header, Limit, Limiter, Mark, Program, Record, Recorder, Recording, Row};
 use proptest::prelude::*;
@@ -60,6 +60,14 @@ proptest! {
     fn a_step_in_each_epoch_is_a_leak(epochs in 4.5..50.0f64, phase in 0.0..1.0f64, step in 5.0..500.0f64) {
         let rate = growth(&sampled(20.0, |time| step * (phase + epochs * time / 20.0).floor()), LEAST);
         prop_assert!(rate.is_some_and(|rate| (rate * 20.0 / (step * epochs) - 1.0).abs() < 0.2), "{:?}", rate);
+    }
+
+    #[test]
+    fn a_site_gains_nothing_from_troughs_that_were_missed(period in 1.0..3.0, phase in 0.0..1.0) {
+        let seen = |value: &dyn Fn(f64) -> f64| sampled(15.0, |time| value((time / 0.35).floor() * 0.35));
+        prop_assert!(sure_gain(&seen(&|time| 200.0 * wave(0, phase + time / period))) < 1.0);
+        let leak = seen(&|time| 2.0 * time);
+        prop_assert_eq!(sure_gain(&leak), gain(&leak));
     }
 
     #[test]

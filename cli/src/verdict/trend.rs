@@ -140,3 +140,11 @@ pub fn gain(points: &[Point]) -> f64 {
     let [first, last] = [0.0, 0.75].map(|from| lowest(part(points, from, from + 0.25)).unwrap_or(0.0));
     (last - first) / 0.75
 }
+
+/// [`gain`] for a series that is looked at too seldom to see its troughs. If it falls by more than it seems to have
+/// gained, its floor may be one usual step lower than was seen.
+pub fn sure_gain(points: &[Point]) -> f64 {
+    let (gain, steps) = (gain(points), || points.windows(2).map(|pair| pair[1].1 - pair[0].1));
+    let usual_step = median(steps().filter(|&step| step > 0.0).collect()).unwrap_or(0.0);
+    if steps().any(|step| -step > gain) { gain - usual_step / 0.75 } else { gain }
+}

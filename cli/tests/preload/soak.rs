@@ -1,7 +1,8 @@
 //! Everything at once, with every byte checked. `SOAK_SECONDS` sets how long.
 
 use crate::support::*;
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
+use std::ptr::{null, null_mut};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
@@ -22,6 +23,11 @@ static SIGNALS: AtomicU64 = AtomicU64::new(0);
 
 extern "C" fn count_signal(_: c_int) {
     SIGNALS.fetch_add(1, Relaxed);
+}
+
+extern "C" fn churn_a_little(nothing: *mut c_void) -> *mut c_void {
+    churn(60, 14);
+    nothing
 }
 
 /// A signal each millisecond, which interrupts system calls.
@@ -60,7 +66,11 @@ impl Shelf {
                 block.resize(fastrand::usize(1..50_000));
             }
         }
-        thread::scope(|scope| _ = [14, 22].map(|bits| scope.spawn(move || churn(60, bits))));
+        // Not std's threads: each takes a lock of std's as it starts, which another may have held at the fork.
+        let mut other = 0;
+        assert_eq!(c!(pthread_create(&raw mut other, null(), churn_a_little, null_mut())), 0);
+        churn(60, 22);
+        assert_eq!(c!(pthread_join(other, null_mut())), 0);
     }
 
     /// The life of one thread.

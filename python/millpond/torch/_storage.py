@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch.utils.dlpack import from_dlpack
 
 from .._native import Memory
 
@@ -27,7 +27,7 @@ def holding(storage: UntypedStorage, owner: object) -> UntypedStorage:
 def storage_with(data: bytes) -> UntypedStorage:
     owner = torch.empty(len(data), dtype=torch.uint8, device="cpu")
     ctypes.memmove(owner.data_ptr(), data, len(data))
-    return holding(from_dlpack(to_dlpack(owner)).untyped_storage(), owner)
+    return holding(from_dlpack(torch.to_dlpack(owner)).untyped_storage(), owner)
 
 
 def tensor_over(
