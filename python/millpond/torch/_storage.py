@@ -27,7 +27,7 @@ def holding(storage: UntypedStorage, owner: object) -> UntypedStorage:
 def storage_with(data: bytes) -> UntypedStorage:
     owner = torch.empty(len(data), dtype=torch.uint8, device="cpu")
     ctypes.memmove(owner.data_ptr(), data, len(data))
-    return holding(from_dlpack(torch.to_dlpack(owner)).untyped_storage(), owner)
+    return holding(from_dlpack(torch.to_dlpack(owner)).untyped_storage(), owner)  # type: ignore[attr-defined]
 
 
 def tensor_over(
