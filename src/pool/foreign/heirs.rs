@@ -2,9 +2,10 @@
 //!
 //! Each such child holds one end of a socket pair until it ends or calls `exec`, and passes it on to its own children.
 
-use crate::os::process;
+use crate::os::{process, thread};
 use crate::sync::{Relaxed, plain::AtomicBool};
 use core::cell::RefCell;
+use core::ffi::c_void;
 use core::time::Duration;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
@@ -75,20 +76,25 @@ pub(super) fn watch_forks() {
     assert!(is_watching, "no memory for the fork handlers");
 }
 
-/// Drops `value` once `heirs` have gone, or without a thread never.
-pub(super) fn hold(value: impl Send + 'static, heirs: Vec<Arc<Heir>>) {
-    let release = || loop {
+extern "C" fn release_held(_: *mut c_void) -> *mut c_void {
+    thread::set_name(c"millpond-heirs");
+    loop {
         std::thread::sleep(POLL);
         let mut estate = estate();
         let free: Vec<_> = estate.held.extract_if(.., |(_, heirs)| heirs.iter().all(|heir| heir.is_gone())).collect();
         let is_last = estate.held.is_empty();
         drop((estate, free));
         if is_last {
-            return;
+            return core::ptr::null_mut();
         }
-    };
+    }
+}
+
+/// Drops `value` once `heirs` have gone, or without a thread never.
+pub(super) fn hold(value: impl Send + 'static, heirs: Vec<Arc<Heir>>) {
     let mut estate = estate();
-    if estate.held.is_empty() && std::thread::Builder::new().spawn(release).is_err() {
+    // The standard library's threads take locks that a `fork` may have left held.
+    if estate.held.is_empty() && !thread::spawn(release_held) {
         return core::mem::forget(value);
     }
     estate.held.push((Box::new(value), heirs));
