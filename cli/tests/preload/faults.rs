@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use libc::{ENOMEM, ENOSYS, EPERM};
+use rustix::process::{Resource, getrlimit};
 
 /// Reaches growth, moves, trades, holes and trimming.
 fn work() {
@@ -47,6 +48,15 @@ cases! {
         Block::zeroed(MIB);
         assert!(!kept[2].reserve(1000 * MIB) && errno() == ENOMEM);
         assert!(c!(malloc(1000 * MIB)).is_null() && errno() == ENOMEM);
+    }
+
+    fn without_descriptors() {
+        let allowed = getrlimit(Resource::Nofile).current;
+        limit(Resource::Nofile, Some(0));
+        work();
+        in_child(work);
+        limit(Resource::Nofile, allowed);
+        use_lightly_until_lean();
     }
 
     fn without_threads() {
