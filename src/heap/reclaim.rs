@@ -71,13 +71,7 @@ impl Heap {
     /// Follows growth, before the new pages are written: trades idle ones for them, then accepts the new size.
     #[cold]
     fn settle(&self) {
-        let mut unpaid = self.pages.lock().excess();
-        while unpaid > 0 {
-            match self.trade(unpaid) {
-                Some(0) => break,
-                paid => unpaid = paid.map_or(0, |paid| unpaid.saturating_sub(paid)),
-            }
-        }
+        let unpaid = self.trade_excess();
         let (sample, helper) = self.pages.lock().settle(unpaid);
         if helper {
             self.wants_helper.store(true, Relaxed);
@@ -85,6 +79,18 @@ impl Heap {
         if sample {
             self.note_growth();
         }
+    }
+
+    /// Releases idle pages for the bytes above the ceiling, and returns for how many there were none.
+    pub(super) fn trade_excess(&self) -> usize {
+        let mut unpaid = self.pages.lock().excess();
+        while unpaid > 0 {
+            match self.trade(unpaid) {
+                Some(0) => break,
+                paid => unpaid = paid.map_or(0, |paid| unpaid.saturating_sub(paid)),
+            }
+        }
+        unpaid
     }
 
     /// Releases some of the excess, from where it hurts least. `None` if another thread has left none.

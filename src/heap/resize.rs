@@ -2,14 +2,17 @@
 
 use super::large::{self, RESET_FROM};
 use super::map::{CHUNK, MAP};
-use super::pages::{Followup, Purpose};
+use super::pages::{Followup, Pages, Purpose};
 use super::{Cache, Heap};
 use crate::os::Span;
 use crate::os::memory::{self, Replaced};
 use crate::space::{GRANULE, Shape};
+use crate::sync::{Guard, Relaxed};
 
 /// With fewer bytes in whole chunks, copying is no slower than moving.
 const MOVE_FROM: usize = 2 * CHUNK;
+/// A block that has to be copied gives up its old pages in steps of this size.
+const COPY_STEP: usize = 2 * CHUNK;
 
 /// What a block that grows in small steps takes ahead, so that most steps need no lock.
 fn spare(len: usize) -> usize {
@@ -81,11 +84,32 @@ impl Heap {
     }
 
     fn relocate_by_copying(&self, old: Span, shape: Shape) -> Option<Span> {
-        let new = Span::at(self.alloc_large(shape, false)?, shape.len);
-        // SAFETY: the old block is our caller's, and the new one is ours and longer.
+        let mut pages = self.pages.lock();
+        let new = pages.place(shape, Purpose::Block, Span::EMPTY)?.span;
+        self.copy_and_free(pages, old, new, Followup::NONE);
+        Some(new)
+    }
+
+    /// Fills `new`, which was just placed and is longer, from our block `old`.
+    /// At the ceiling, what has been copied is traded for the new pages, so that the block is never resident twice.
+    fn copy_and_free(&self, mut pages: Guard<'_, Pages>, mut old: Span, new: Span, earlier: Followup) {
+        large::enter(new, self.forks.load(Relaxed));
+        let followup = pages.followup(earlier);
+        drop(pages);
+        let is_stepwise = followup.must_settle && old.len() > COPY_STEP;
+        self.follow_up(Followup { must_settle: followup.must_settle && !is_stepwise, ..followup });
+
+        while is_stepwise && self.trade_excess() > 0 && old.len() > COPY_STEP {
+            let top = Span { start: (old.end - COPY_STEP).next_multiple_of(CHUNK), ..old };
+            // SAFETY: the old block is our caller's, and the new one is ours and longer.
+            unsafe { copy(top, old, new) };
+            self.shrink(old, old.len() - top.len());
+            old.end = top.start;
+        }
+        // SAFETY: as above.
         unsafe { copy(old, old, new) };
         self.free_large(old);
-        Some(new)
+        self.follow_up(Followup { must_settle: is_stepwise, ..Followup::NONE });
     }
 
     /// Moves the whole chunks to a place at the same offset in a chunk, and copies the edges.
@@ -115,6 +139,12 @@ impl Heap {
             new.around(target(chunk)).into_iter().for_each(|part| _ = pages.put_part(part));
             return None;
         }
+        if moved.is_empty() {
+            let mut pages = self.pages.lock();
+            pages.fail_move(Span::EMPTY);
+            self.copy_and_free(pages, old, new, followup);
+            return Some(new);
+        }
         // SAFETY: both blocks are ours, and the new one is longer.
         old.around(moved).into_iter().for_each(|part| unsafe { copy(part, old, new) });
 
@@ -125,9 +155,7 @@ impl Heap {
         if outcome == Replaced::Refused {
             pages.fail_move(Span::EMPTY);
         }
-        if !moved.is_empty() {
-            pages.end_move(moved, target(moved));
-        }
+        pages.end_move(moved, target(moved));
         old.around(moved).into_iter().for_each(|part| _ = pages.put_part(part));
         self.unlock_and_follow_up(pages, followup);
         Some(new)

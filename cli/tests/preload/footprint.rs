@@ -101,6 +101,22 @@ cases! {
         assert!(peak_mib() < 180, "{} MiB", peak_mib());
     }
 
+    fn realloc_that_has_to_copy_keeps_one_copy() {
+        refuse(libc::SYS_mremap, libc::ENOSYS);
+        let mut blocks = [Block::new(MIB), Block::new(MIB)];
+        // Both while the heap still tries to move, and after it has given up.
+        for mib in [12, 18, 27, 40, 60, 90, 135] {
+            blocks.iter_mut().for_each(|block| block.resize(mib * MIB));
+            assert!(peak_mib() < (2 * mib + mib / 4 + 16) as u64, "{} MiB for twice {mib}", peak_mib());
+        }
+    }
+
+    fn sizes_are_rounded_up_by_an_eighth_at_most() {
+        for size in (0..26).map(|shift| (1 << shift) + 1) {
+            assert!(c!(malloc_usable_size(c!(malloc(size)))) < size + size / 8 + 16, "{size}");
+        }
+    }
+
     fn calloc_touches_nothing_new_or_recycled() {
         (0..4).for_each(|_| c!(free(c!(calloc(300, MIB)))));
         assert!(peak_mib() < 16, "{} MiB", peak_mib());

@@ -85,7 +85,7 @@ cases! {
         for size in (0..26).map(|shift| (1 << shift) + 1) {
             let start = c!(malloc(size));
             let (mut block, _neighbour) = (Block::adopt(start, c!(malloc_usable_size(start))), Block::new(size));
-            assert!((size..size + size / 8 + 16).contains(&block.len));
+            assert!(block.len >= size);
             block.resize(3 * size);
         }
     }
