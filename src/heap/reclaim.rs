@@ -41,11 +41,12 @@ impl Heap {
 
     #[inline]
     pub(super) fn follow_up(&self, Followup { must_settle, prefault, must_ring }: Followup) {
-        if must_ring {
-            self.bell.wake();
-        }
         if must_settle {
             self.settle();
+        }
+        // After the trade: each release has to interrupt every other core that is running one of our threads.
+        if must_ring {
+            self.bell.wake();
         }
         if let Some(prefault) = prefault {
             let nanoseconds = prefault.run();
