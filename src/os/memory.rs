@@ -3,6 +3,7 @@
 //! Rule 1 (own pages): a span given to an `unsafe` function here is page-aligned, was mapped by [`map`], and holds
 //! nothing that anyone still needs.
 
+use super::trials::{self, MOVE_FLAGS};
 use super::{Errno, Span, checked};
 use crate::sync::{Relaxed, plain};
 use core::ffi::c_int;
@@ -59,7 +60,7 @@ pub(crate) unsafe fn unmap(span: Span) -> bool {
 /// Rule 1 (own pages).
 pub(crate) unsafe fn release(span: Span) -> bool {
     // SAFETY: the caller's promise.
-    span.is_empty() || unsafe { advise(span, libc::MADV_DONTNEED) }
+    span.is_empty() || (trials::released_pages_are_zero(page_size()) && unsafe { advise(span, libc::MADV_DONTNEED) })
 }
 
 /// # Safety
@@ -165,11 +166,14 @@ pub(crate) unsafe fn renew(span: Span) -> Replaced {
 /// # Safety
 /// Rule 1 (own pages) for the destination. The same for `from`, whose contents are needed at `to` only.
 pub(crate) unsafe fn move_chunks(from: Span, to: usize) -> (Span, Replaced) {
-    const FLAGS: c_int = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP;
+    if !trials::moves_leave_a_mapping(page_size()) {
+        return (Span::at(from.start, 0), Replaced::Refused);
+    }
     for chunk in from.pieces(HUGE_PAGE) {
         let target = Span::at(to + (chunk.start - from.start), chunk.len());
         // SAFETY: the caller's promise.
-        let call = || unsafe { libc::mremap(chunk.as_ptr(), chunk.len(), chunk.len(), FLAGS, target.as_ptr::<u8>()) };
+        let call =
+            || unsafe { libc::mremap(chunk.as_ptr(), chunk.len(), chunk.len(), MOVE_FLAGS, target.as_ptr::<u8>()) };
         let outcome = after_replacing(target, checked(|| call() as isize).map(drop));
         if outcome != Replaced::Done {
             return (Span { end: chunk.start, ..from }, outcome);

@@ -13,6 +13,7 @@ pub(crate) mod socket;
 mod span;
 mod table;
 pub(crate) mod thread;
+mod trials;
 
 pub(crate) use descriptor::{Descriptor, Generation};
 pub use report::fatal;

@@ -41,6 +41,12 @@ cases! {
     fn without_prctl() { work_without(libc::SYS_prctl, EPERM) }
     fn without_tgkill() { work_without(libc::SYS_tgkill, EPERM) }
 
+    /// An error number of 0 is success.
+    fn when_madvise_only_pretends() {
+        refuse(libc::SYS_madvise, 0);
+        work();
+    }
+
     fn without_mmap() {
         let mut kept = SIZES.map(Block::new);
         burst();
