@@ -5,12 +5,17 @@ use rustix::fs::StatVfsMountFlags;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
+fn compiler_for(source: &str) -> Command {
+    let (variable, usual) = if source.ends_with(".c") { ("CC", "cc") } else { ("CXX", "c++") };
+    Command::new(std::env::var_os(variable).unwrap_or(usual.into()))
+}
+
 /// Builds `fixtures/{name}` with each of `builds`' flags in turn, and runs the file `program` that results.
 fn build_and_run(name: &str, builds: &[&[&str]], arguments: &[&str]) {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let source = format!("{}/tests/preload/fixtures/{name}", env!("CARGO_MANIFEST_DIR"));
     for flags in builds {
-        let mut compiler = Command::new(if name.ends_with(".c") { "cc" } else { "c++" });
+        let mut compiler = compiler_for(name);
         compiler
             .current_dir(&folder)
             .args([&source, "-pthread", "-fno-builtin", "-fPIC", "-Wl,-rpath,$ORIGIN"])
@@ -62,7 +67,7 @@ cases! {
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let plugin = folder.path().join("plugin.so");
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/preload/fixtures/operators.cpp");
-        let built = Command::new("c++").args([source, "-std=c++17", "-shared", "-fPIC", "-o"]).arg(&plugin).status();
+        let built = compiler_for(source).args([source, "-std=c++17", "-shared", "-fPIC", "-o"]).arg(&plugin).status();
         assert!(built.unwrap_or_else(|_| skip("no compiler")).success());
         let path = std::ffi::CString::new(plugin.into_os_string().into_encoded_bytes()).unwrap();
         let main = c!(dlsym(c!(dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL)), c"main".as_ptr()));
