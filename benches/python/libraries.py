@@ -1,6 +1,6 @@
 """Work in five real libraries under several allocators, each run in a process of its own.
 
-It needs pandas, opencv-python-headless, av, tokenizers and scipy.
+It needs pandas, opencv-python-headless, av, scipy and tokenizers before 1.0.
 """
 
 import argparse

@@ -124,7 +124,9 @@ fn main() -> std::io::Result<()> {
         println!("\n{title}");
         for (name, path) in libraries.clone().chain([("glibc", "")]) {
             let mut command = Command::new(std::env::current_exe()?);
-            let output = command.arg(format!("--case={index}")).env("LD_PRELOAD", path).output()?;
+            // Twice, since in a virtual machine the pages that the last process freed are far cheaper than others.
+            command.arg(format!("--case={index}")).env("LD_PRELOAD", path).output()?;
+            let output = command.output()?;
             assert!(output.status.success() && output.stderr.is_empty(), "{name}: {output:?}");
             print!("  {name:10}{}", String::from_utf8_lossy(&output.stdout));
         }
