@@ -101,6 +101,17 @@ cases! {
         assert!(peak_mib() < 180, "{} MiB", peak_mib());
     }
 
+    fn unwritten_growth_stays_small_without_huge_pages() {
+        // SAFETY: the call takes no pointers.
+        if unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1usize, 0usize, 0usize, 0usize) } != 0 {
+            skip("huge pages cannot be turned off");
+        }
+        let mut block = Block::new(64 * MIB);
+        let before = resident_mib();
+        assert!((80..=144).step_by(16).all(|mib| block.reserve(mib * MIB)));
+        assert!(resident_mib() < before + 10, "{before} MiB, then {}", resident_mib());
+    }
+
     fn realloc_that_has_to_copy_keeps_one_copy() {
         refuse(libc::SYS_mremap, libc::ENOSYS);
         let mut blocks = [Block::new(MIB), Block::new(MIB)];

@@ -131,13 +131,16 @@ impl Pages {
         } else {
             self.chunks.demote(empty);
             // Probes vouch for a block up to its middle. Unlike a huge page, this does not wait for a first write.
-            let vouched_for = Span::at(first.start, (block_len / 2).clamp(CHUNK, MAX_PREFAULTED));
+            // The new pages may be the block's last, as after `realloc`.
+            let before_middle = fresh.len().saturating_sub(block_len / 2);
+            let vouched_for = Span::at(first.start, before_middle.clamp(CHUNK, MAX_PREFAULTED));
             Prefault::Small(first.overlap(vouched_for.outer(CHUNK)))
         };
         // `calloc` promises to leave fresh pages untouched.
         if purpose != Purpose::Zeroed && self.prices.can_prefault() {
             self.prefault.get_or_insert(prefault);
-            if let Some(next) = next {
+            // After a long block, what lies ahead saves little, and may wait long for its use.
+            if let Some(next) = next.filter(|_| fresh.len() < MAX_PREFAULTED) {
                 self.plan_ahead(next, matches!(prefault, Prefault::Huge(_)));
             }
         }
