@@ -164,9 +164,9 @@ impl Block {
             return deliver(Token::new(lease.key, len)).inspect(|_| lease.mark_delivered());
         };
         // SAFETY: rule 1 (one holder), and the block is gone.
-        let parcel = Parcel { key: unsafe { engine.lend(self.into_parts().0, Holder::Owner) }?, engine: &engine };
-        let delivered = deliver(Token::new(parcel.key, len))?;
-        engine.leases()?.lock().mark_delivered(parcel.key, Holder::Owner);
+        let guard = SendGuard { key: unsafe { engine.lend(self.into_parts().0, Holder::Owner) }?, engine: &engine };
+        let delivered = deliver(Token::new(guard.key, len))?;
+        engine.leases()?.lock().mark_delivered(guard.key, Holder::Owner);
         Ok(delivered)
     }
 
@@ -197,12 +197,12 @@ impl Drop for Block {
 }
 
 /// Takes back a block that the owner set out to send, unless its token was delivered or received.
-struct Parcel<'a> {
+struct SendGuard<'a> {
     engine: &'a Engine,
     key: u64,
 }
 
-impl Drop for Parcel<'_> {
+impl Drop for SendGuard<'_> {
     fn drop(&mut self) {
         self.engine.take_back(self.key, Holder::Owner);
     }

@@ -1,7 +1,7 @@
 //! Making a pool.
 
 use super::engine::{Config, UNLIMITED};
-use super::handle::{Handle, Heir, Host, Link, Pool};
+use super::handle::{AfterFork, Handle, Host, Link, Pool};
 use super::source::SharedSource;
 use crate::error::Error;
 use crate::settings;
@@ -29,13 +29,13 @@ impl Pool {
         Builder { budget: UNLIMITED, idle_time: Duration::from_millis(settings::idle_ms().into()) }
     }
 
-    fn on_host(link: Link, heir: Heir) -> Self {
-        Self { handle: Handle::new(link, heir), memory: Host }
+    fn on_host(link: Link, after_fork: AfterFork) -> Self {
+        Self { handle: Handle::new(link, after_fork), memory: Host }
     }
 
     pub(super) fn served(link: Link) -> Self {
         let address = link.address().expect("a shared pool has a server");
-        Self::on_host(link, Heir::Worker(address))
+        Self::on_host(link, AfterFork::Connect(address))
     }
 }
 
@@ -59,7 +59,7 @@ impl Builder {
 
     /// Ordinary memory of this process.
     pub fn host(self) -> Result<Pool, Error> {
-        Pool::from_heir(Heir::Host(self.config()?))
+        Pool::open_as(AfterFork::NewHostPool(self.config()?))
     }
 
     /// Memory that forked and spawned processes share, under one budget. See [`Buffer::send`](crate::Buffer::send).
@@ -79,7 +79,7 @@ impl Builder {
     /// Page-locked memory, which every device copies to and from at full speed, while the processor goes on.
     pub fn pinned(self, ordinal: usize) -> Result<Pool, Error> {
         let source = PinnedSource::new(HostSource::new(), Some(Context::open(ordinal)?));
-        Link::open(source, None, self.config()?).map(|link| Pool::on_host(link, Heir::Nothing))
+        Link::open(source, None, self.config()?).map(|link| Pool::on_host(link, AfterFork::Refuse))
     }
 
     /// [`Self::shared`] memory that is [`Self::pinned`] in this process. Workers make no CUDA call.
@@ -93,6 +93,6 @@ impl Builder {
     pub fn device(self, ordinal: usize) -> Result<Pool<Device>, Error> {
         let source = DeviceSource::new(Context::open(ordinal)?)?;
         let memory = Device::new(source.fences.clone())?;
-        Ok(Pool { handle: Handle::new(Link::open(source, None, self.config()?)?, Heir::Nothing), memory })
+        Ok(Pool { handle: Handle::new(Link::open(source, None, self.config()?)?, AfterFork::Refuse), memory })
     }
 }

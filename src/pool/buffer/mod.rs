@@ -58,7 +58,7 @@ impl Buffer {
     /// Cuts it to at most `len` bytes, and gives the pages beyond them back to the pool. In a worker process they go
     /// back only with the buffer.
     pub fn truncate(&mut self, len: usize) {
-        self.settle();
+        self.wait_for_copies();
         self.len = self.len.min(len);
         self.block.shorten(self.len);
     }
@@ -75,7 +75,7 @@ impl Buffer {
         if len < self.len {
             self.truncate(len);
         }
-        self.settle();
+        self.wait_for_copies();
         let held = self.block.span().len();
         if len > held && !self.block.lengthen(len) {
             let supplier = self.block.supplier()?;
@@ -127,14 +127,14 @@ impl Buffer {
     }
 
     pub(super) fn into_block(mut self) -> Block {
-        self.settle();
+        self.wait_for_copies();
         // SAFETY: the buffer is never dropped, and when settled it owns nothing else.
         unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).block) }
     }
 
     /// Waits for the CUDA copies that use it.
     #[inline(always)]
-    fn settle(&mut self) {
+    fn wait_for_copies(&mut self) {
         #[cfg(feature = "cuda")]
         self.copies.wait_for_all();
     }
@@ -160,7 +160,7 @@ impl Deref for Buffer {
 impl DerefMut for Buffer {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [u8] {
-        self.settle();
+        self.wait_for_copies();
         // SAFETY: rule 1 (one holder), and no copy is using it.
         unsafe { &mut *self.bytes() }
     }

@@ -16,10 +16,11 @@ use std::sync::Arc;
 /// The most that one cache holds, and the most blocks of one class.
 const MAX_BYTES: usize = 2 << 20;
 const MAX_BLOCKS: usize = if cfg!(all(test, loom)) { 2 } else { 128 };
-/// A thread that has traded one way this often in a row is a producer or a consumer, and trades its whole share.
+/// After this many refills in a row, or this many spills, a thread only produces or only consumes. It then moves twice
+/// as many blocks each time.
 const STREAK: i8 = 8;
 /// With more open caches than this, those of threads that have ended do not wait for the next tick.
-const CROWD: usize = 16;
+const MAX_OPEN_CACHES: usize = 16;
 
 pub(super) type Cache = Biased<Bins>;
 
@@ -32,7 +33,7 @@ pub(super) struct Bins {
     bytes: usize,
     /// A bit for each class that has had a slow path since the cache was opened. The others have no room.
     classes: u128,
-    /// Takes from the store in a row if positive, and gives to it if negative.
+    /// Refills in a row if positive, and spills if negative.
     streak: i8,
 }
 
@@ -118,26 +119,26 @@ impl Bins {
         has_room
     }
 
-    /// Readies a class's stack.
+    /// Gives a class's stack its capacity.
     fn adopt(&mut self, class: usize) {
         self.classes |= 1 << class;
         let stack = &mut self.stacks[class];
         stack.reserve_exact((MAX_BYTES / classes::size_of(class)).min(MAX_BLOCKS).saturating_sub(stack.len()));
     }
 
-    /// How many blocks a class has after a trade with the store: half of its share of the cache.
+    /// How many blocks a class has after a refill or a spill: half of its share of the cache.
     fn target(&self, class: usize) -> usize {
         (MAX_BYTES / self.classes.count_ones() as usize / classes::size_of(class)).min(MAX_BLOCKS) / 2
     }
 
-    /// Moves the oldest blocks to the store until each class has at most what `kept` says. Returns how many went.
+    /// Moves the oldest blocks to the transfer cache until each class has at most what `kept` says. Returns how many went.
     fn unload(&mut self, stock: &mut Stock, kept: impl Fn(&Self, usize) -> usize) -> usize {
         let (mut classes, mut total) = (self.classes, 0);
         while classes != 0 {
             let class = classes.trailing_zeros() as usize;
             classes &= classes - 1;
             let count = self.stacks[class].len().saturating_sub(kept(self, class));
-            self.stacks[class].drain(..count).for_each(|start| stock.store(class, start));
+            self.stacks[class].drain(..count).for_each(|start| stock.put_in_transfer(class, start));
             self.bytes -= count * classes::size_of(class);
             total += count;
         }
@@ -154,8 +155,8 @@ impl State {
     fn with_own_cache(&mut self, cache: &Arc<Cache>, work: impl FnOnce(&mut Self, &mut Bins)) {
         self.note_activity();
         if !cache.is_open() {
-            if self.caches.len() >= CROWD {
-                self.drop_orphans();
+            if self.caches.len() >= MAX_OPEN_CACHES {
+                self.drop_ended_threads_caches();
             }
             self.caches.push(cache.clone());
         }
@@ -163,7 +164,7 @@ impl State {
         unsafe { cache.open(|bins| work(self, bins)) }
     }
 
-    /// Adds a batch from the store to the calling thread's cache.
+    /// Adds a batch from the transfer cache to the calling thread's cache.
     pub(super) fn refill(&mut self, cache: &Arc<Cache>, class: usize) {
         if !self.may_cache() {
             return;
@@ -172,9 +173,9 @@ impl State {
             bins.adopt(class);
             bins.streak = bins.streak.max(0).saturating_add(1);
             for _ in 0..bins.target(class) * if bins.streak > STREAK { 2 } else { 1 } {
-                let Some(start) = state.stock.take_stored(class) else { return };
+                let Some(start) = state.stock.take_from_transfer(class) else { return };
                 if !bins.push(class, Span::at(start, classes::size_of(class))) {
-                    return state.stock.store(class, start);
+                    return state.stock.put_in_transfer(class, start);
                 }
                 state.blocks_out += 1;
             }
@@ -199,13 +200,13 @@ impl State {
         self.hits += core::mem::replace(bins, Bins::new()).hits;
     }
 
-    fn drop_orphans(&mut self) {
+    fn drop_ended_threads_caches(&mut self) {
         let mut caches = core::mem::take(&mut self.caches);
-        caches.retain_mut(|cache| Arc::get_mut(cache).map(|orphan| self.take_over(orphan.get_mut())).is_none());
+        caches.retain_mut(|cache| Arc::get_mut(cache).map(|cache| self.take_over(cache.get_mut())).is_none());
         self.caches = caches;
     }
 
-    /// Moves the blocks of every thread's cache to the store. Returns whether any cache was open.
+    /// Moves the blocks of every thread's cache to the transfer cache. Returns whether any cache was open.
     pub(super) fn close_caches(&mut self) -> bool {
         let caches = core::mem::take(&mut self.caches);
         // SAFETY: rule 4 (own cache). `&mut self` shows that the lock is held.
@@ -215,6 +216,6 @@ impl State {
 
     /// Returns every free block to its slab or to the pages. False if nothing has changed.
     pub(super) fn empty_caches(&mut self) -> bool {
-        self.close_caches() | self.stock.empty_store()
+        self.close_caches() | self.stock.empty_transfer()
     }
 }

@@ -10,7 +10,7 @@ use crate::space::GRANULE;
 /// Returns the number of the commit that failed, with its refusal.
 fn carry_out(source: &mut dyn Source, growth: &Growth) -> Result<(), (usize, Refusal)> {
     // SAFETY: rule 3 (free pages). A plan's spans are out of the extents, and nobody has its block yet.
-    growth.victims.iter().for_each(|&victim| unsafe { source.release(victim) });
+    growth.evicted.iter().for_each(|&span| unsafe { source.release(span) });
     growth.fresh.iter().enumerate().try_for_each(|(index, (span, donors))| {
         // SAFETY: as above.
         unsafe { source.commit(*span, donors) }.map_err(|refusal| (index, refusal))
@@ -26,7 +26,7 @@ impl Engine {
         });
         self.update(|state| {
             result.map_err(|error| {
-                state.break_promise(state.stock.pages.cost(size));
+                state.cancel_promise(state.stock.pages.cost(size));
                 if error.kind() != ErrorKind::OutOfMemory {
                     return error;
                 }
@@ -70,7 +70,7 @@ impl Engine {
             return Err(error);
         }
         let span = growth.span;
-        state.stock.pages.land(growth);
+        state.stock.pages.finish_growth(growth);
         state.misses += 1;
         Ok(state.stock.cut(span, size))
     }
@@ -104,7 +104,7 @@ impl Engine {
         if let Err((failed, refusal)) = outcome {
             state.stock.pages.undo(growth, failed, refusal.is_lost);
         } else {
-            state.stock.pages.land(growth);
+            state.stock.pages.finish_growth(growth);
             state.stock.pages.regroup(&[block, tail], &[whole]);
         }
         drop((state, source));

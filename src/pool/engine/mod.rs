@@ -50,8 +50,7 @@ pub(super) struct Engine {
     state: Lock<State>,
     /// Whether `state` may list unfinished blocks.
     has_unfinished: plain::AtomicBool,
-    /// Wakes the helper.
-    bell: Signal,
+    helper_signal: Signal,
 }
 
 fn dropped() -> Error {
@@ -70,9 +69,9 @@ impl Engine {
             source: Lock::new(Some(source)),
             state: Lock::new(State::new(traits, config)),
             has_unfinished: plain::AtomicBool::new(false),
-            bell: Signal::new(),
+            helper_signal: Signal::new(),
         });
-        engine.state.lock().itself = Some(engine.clone());
+        engine.state.lock().keep_alive = Some(engine.clone());
         engine
     }
 
@@ -82,14 +81,14 @@ impl Engine {
         let result = change(&mut state);
         state.serve();
         state.sample_peak();
-        let must_ring = core::mem::take(&mut state.must_ring);
+        let must_wake_helper = core::mem::take(&mut state.must_wake_helper);
         let (woken, spent) = state.queue.take_wakers();
-        let itself = if state.is_closed && state.blocks_out == 0 { state.itself.take() } else { None };
+        let keep_alive = if state.is_closed && state.blocks_out == 0 { state.keep_alive.take() } else { None };
         drop(state);
-        if must_ring {
-            self.bell.raise();
+        if must_wake_helper {
+            self.helper_signal.raise();
         }
-        if itself.is_some() {
+        if keep_alive.is_some() {
             self.end();
         }
         // One waker's panic must not stop the others, or leave our caller's block half changed.
@@ -195,7 +194,7 @@ impl Engine {
         self.update(|state| {
             state.blocks_out -= abandoned;
             state.is_closed = true;
-            state.must_ring = true;
+            state.must_wake_helper = true;
             state.empty_caches();
         });
         self.trim();
@@ -215,7 +214,7 @@ impl Engine {
         let source = self.source.lock().take();
         drop(source);
         let helper = self.state.lock().helper.take();
-        self.bell.raise();
+        self.helper_signal.raise();
         drop(helper);
     }
 }

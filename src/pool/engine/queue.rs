@@ -1,4 +1,4 @@
-//! The budget's door, and the requests that wait at it, in order.
+//! Admission under the budget, and the queue of requests that wait for room.
 //!
 //! Whoever makes room sets it aside for the first waiters there and then. So a waiter that is slow to come for its
 //! share, such as a future that nobody polls, does not hold up those behind it.
@@ -32,7 +32,7 @@ pub(super) enum Grant {
 
 enum Answer {
     Yes(Grant),
-    /// Yes at a price, which a block that comes back within this time might save.
+    /// It fits, but only by evicting costly pages. A block that comes back within this time might avoid that.
     Soon(Duration),
     No,
 }
@@ -41,7 +41,7 @@ struct Waiter {
     size: usize,
     waker: Waker,
     since: Instant,
-    patient_until: Option<Instant>,
+    hold_out_until: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -60,9 +60,9 @@ impl Queue {
         self.waiting.is_empty()
     }
 
-    /// When the first waiter stops hoping for a better place.
-    pub(super) fn patient_until(&self) -> Option<Instant> {
-        self.waiting.first_key_value()?.1.patient_until
+    /// Until when the first waiter, which fits, waits for a place that needs no eviction.
+    pub(super) fn hold_out_until(&self) -> Option<Instant> {
+        self.waiting.first_key_value()?.1.hold_out_until
     }
 
     pub(super) fn take_wakers(&mut self) -> (Vec<Waker>, Vec<Waker>) {
@@ -77,7 +77,7 @@ impl Queue {
 }
 
 impl State {
-    fn admit(&mut self, size: usize, is_patient: bool) -> Answer {
+    fn admit(&mut self, size: usize, may_hold_out: bool) -> Answer {
         let grant = loop {
             if let Some(block) = self.stock.take_warm(size) {
                 self.hits += 1;
@@ -86,9 +86,9 @@ impl State {
             let pages = &mut self.stock.pages;
             let cost = pages.cost(size);
             let fits = pages.has_room_for(cost) && !(self.is_strict && pages.would_pass_budget(size));
-            let answer = match fits.then(|| pages.patience(size).filter(|_| is_patient)) {
+            let answer = match fits.then(|| pages.hold_out_time(size).filter(|_| may_hold_out)) {
                 None => Answer::No,
-                Some(Some(patience)) => Answer::Soon(patience),
+                Some(Some(hold_out)) => Answer::Soon(hold_out),
                 Some(None) => {
                     pages.promised += cost;
                     break Grant::Promise(cost);
@@ -118,11 +118,11 @@ impl State {
         if is_first && let Answer::Yes(grant) = self.admit(size, waker.is_some()) {
             return Some(grant);
         }
-        let waiter = Waiter { size, waker: waker?(), since: Instant::now(), patient_until: None };
+        let waiter = Waiter { size, waker: waker?(), since: Instant::now(), hold_out_until: None };
         self.queue.waits += 1;
         *ticket = Ticket(self.queue.waits);
         self.queue.waiting.insert(*ticket, waiter);
-        self.must_ring |= self.unfinished_bytes > 0;
+        self.must_wake_helper |= self.unfinished_bytes > 0;
         None
     }
 
@@ -131,29 +131,29 @@ impl State {
         self.queue.spent.extend(waker);
         match self.queue.granted.remove(&ticket) {
             Some(Grant::Block(block)) => self.put(block),
-            Some(Grant::Promise(cost)) => self.break_promise(cost),
+            Some(Grant::Promise(cost)) => self.cancel_promise(cost),
             None => {}
         }
     }
 
-    pub(super) fn break_promise(&mut self, cost: usize) {
+    pub(super) fn cancel_promise(&mut self, cost: usize) {
         self.stock.pages.promised -= cost;
         self.blocks_out -= 1;
     }
 
     /// Grants what the first waiters ask for, as far as it goes.
     pub(super) fn serve(&mut self) {
-        while let Some((&ticket, &Waiter { size, patient_until, .. })) = self.queue.waiting.first_key_value() {
-            match self.admit(size, patient_until.is_none_or(|end| Instant::now() < end)) {
+        while let Some((&ticket, &Waiter { size, hold_out_until, .. })) = self.queue.waiting.first_key_value() {
+            match self.admit(size, hold_out_until.is_none_or(|end| Instant::now() < end)) {
                 Answer::Yes(grant) => {
                     let waker = self.queue.leave(ticket);
                     self.queue.woken.extend(waker);
                     self.queue.granted.insert(ticket, grant);
                 }
-                Answer::Soon(patience) if patient_until.is_none() => {
-                    let end = Instant::now() + patience;
-                    self.queue.waiting.entry(ticket).and_modify(|waiter| waiter.patient_until = Some(end));
-                    self.must_ring = true;
+                Answer::Soon(hold_out) if hold_out_until.is_none() => {
+                    let end = Instant::now() + hold_out;
+                    self.queue.waiting.entry(ticket).and_modify(|waiter| waiter.hold_out_until = Some(end));
+                    self.must_wake_helper = true;
                 }
                 Answer::Soon(_) | Answer::No => return,
             }

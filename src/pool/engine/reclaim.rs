@@ -1,4 +1,4 @@
-//! What time brings: blocks that streams have finished with, and pages that nobody needed. The helper thread.
+//! The helper thread, which takes back blocks that streams have finished with and releases pages that stay idle.
 
 use super::{Engine, State};
 use crate::error::Error;
@@ -47,7 +47,7 @@ impl Engine {
                 state.unfinished.push_back((block, work));
             }
             state.unfinished_bytes += block.len();
-            state.must_ring |= state.is_closed || !state.queue.is_empty();
+            state.must_wake_helper |= state.is_closed || !state.queue.is_empty();
             self.has_unfinished.store(true, Relaxed);
         });
     }
@@ -104,7 +104,7 @@ impl Engine {
             let Some(spans) = self.state.lock().stock.pages.choose_old(&mut sweep) else { return released };
             // SAFETY: rule 3 (free pages). The spans were idle, and are out of the extents.
             spans.iter().for_each(|&span| unsafe { source.release(span) });
-            released += self.state.lock().stock.pages.land_old(spans);
+            released += self.state.lock().stock.pages.finish_sweep(spans);
         }
     }
 
@@ -115,7 +115,7 @@ impl Engine {
             let quiet_for = pages.now.wrapping_sub(state.busy_at);
             state.empty_caches();
             // What the caches held was stamped one tick after the last activity.
-            state.is_dormant = quiet_for > AGE && state.unfinished_bytes == 0;
+            state.is_helper_asleep = quiet_for > AGE && state.unfinished_bytes == 0;
             quiet_for
         });
         self.sweep(if quiet_for >= AGE { AGE } else { BUSY_AGE });
@@ -150,21 +150,21 @@ impl Engine {
                     Reading::new(origin, self.update(State::stats)).post(board);
                 }
             }
-            // Serves a waiter whose patience had ended by `now`.
+            // Serves a waiter that has held out for long enough.
             self.update(|_| ());
             let state = self.state.lock();
-            if state.itself.is_none() {
+            if state.keep_alive.is_none() {
                 return;
             }
-            if !state.is_dormant {
+            if !state.is_helper_asleep {
                 next_tick.get_or_insert(now + period);
             }
             let is_awaited = state.unfinished_bytes > 0 && (state.is_closed || !state.queue.is_empty());
             let poll = if state.unfinished.is_empty() && !state.lingering.is_empty() { LINGERING_POLL } else { POLL };
-            let patience = state.queue.patient_until().filter(|&end| end > now);
+            let hold_out = state.queue.hold_out_until().filter(|&end| end > now);
             drop(state);
-            let due = [next_tick, patience, is_awaited.then(|| now + poll)].into_iter().flatten().min();
-            self.bell.wait(due.map(|due| due.saturating_duration_since(Instant::now())));
+            let due = [next_tick, hold_out, is_awaited.then(|| now + poll)].into_iter().flatten().min();
+            self.helper_signal.wait(due.map(|due| due.saturating_duration_since(Instant::now())));
         }
     }
 }

@@ -33,13 +33,13 @@ pub(super) struct State {
     /// The tick at which a block last came or went.
     pub(super) busy_at: u32,
     /// Whether the helper has stopped ticking.
-    pub(super) is_dormant: bool,
+    pub(super) is_helper_asleep: bool,
     /// Whether the helper has to look at the state again.
-    pub(super) must_ring: bool,
+    pub(super) must_wake_helper: bool,
     pub(super) helper: Option<Thread>,
     pub(super) is_closed: bool,
     /// Rule 2 (the engine outlives its blocks).
-    pub(super) itself: Option<Arc<super::Engine>>,
+    pub(super) keep_alive: Option<Arc<super::Engine>>,
 }
 
 impl State {
@@ -58,17 +58,17 @@ impl State {
             misses: 0,
             peak: Usage::ZERO,
             busy_at: 0,
-            is_dormant: true,
-            must_ring: false,
+            is_helper_asleep: true,
+            must_wake_helper: false,
             helper: None,
             is_closed: false,
-            itself: None,
+            keep_alive: None,
         }
     }
 
     pub(super) fn note_activity(&mut self) {
         self.busy_at = self.stock.pages.now;
-        self.must_ring |= core::mem::take(&mut self.is_dormant);
+        self.must_wake_helper |= core::mem::take(&mut self.is_helper_asleep);
     }
 
     pub(super) fn put(&mut self, block: Span) {

@@ -17,19 +17,19 @@ pub(in crate::pool) struct Link {
 }
 
 /// What a forked child uses instead of its parent's link, whose locks and threads it does not have.
-pub(in crate::pool) enum Heir {
+pub(in crate::pool) enum AfterFork {
     /// A new host pool.
-    Host(Config),
+    NewHostPool(Config),
     /// The same shared pool, as a worker.
-    Worker(String),
+    Connect(String),
     #[cfg(feature = "cuda")]
-    Nothing,
+    Refuse,
 }
 
 pub(in crate::pool) struct Handle {
     /// From `Box::into_raw`. Those of earlier generations are never freed.
     link: AtomicPtr<Link>,
-    pub(super) heir: Heir,
+    pub(super) after_fork: AfterFork,
 }
 
 impl Link {
@@ -64,20 +64,20 @@ impl Drop for Link {
     }
 }
 
-impl Heir {
+impl AfterFork {
     pub(in crate::pool) fn open(&self) -> Result<Link, Error> {
         match self {
-            Self::Host(config) => Link::open(HostSource::new(), None, *config),
-            Self::Worker(address) => Ok(Link::to(Supplier::Remote(Worker::connect(address)?))),
+            Self::NewHostPool(config) => Link::open(HostSource::new(), None, *config),
+            Self::Connect(address) => Ok(Link::to(Supplier::Remote(Worker::connect(address)?))),
             #[cfg(feature = "cuda")]
-            Self::Nothing => Err(Error::invalid("a pinned or device pool cannot be used in a forked child")),
+            Self::Refuse => Err(Error::invalid("a pinned or device pool cannot be used in a forked child")),
         }
     }
 }
 
 impl Handle {
-    pub(in crate::pool) fn new(link: Link, heir: Heir) -> Arc<Self> {
-        Arc::new(Self { link: AtomicPtr::new(Box::into_raw(Box::new(link))), heir })
+    pub(in crate::pool) fn new(link: Link, after_fork: AfterFork) -> Arc<Self> {
+        Arc::new(Self { link: AtomicPtr::new(Box::into_raw(Box::new(link))), after_fork })
     }
 
     /// `Err` holds the link of an earlier generation.
@@ -91,7 +91,7 @@ impl Handle {
 
     pub(in crate::pool) fn supplier(&self) -> Result<&Supplier, Error> {
         self.current().or_else(|inherited| {
-            let own = Box::into_raw(Box::new(self.heir.open()?));
+            let own = Box::into_raw(Box::new(self.after_fork.open()?));
             if self.link.compare_exchange(inherited, own, Release, Acquire).is_err() {
                 // SAFETY: another thread was first, so nobody has seen ours.
                 drop(unsafe { Box::from_raw(own) });

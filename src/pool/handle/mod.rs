@@ -3,7 +3,7 @@
 mod link;
 mod memory;
 
-pub(super) use link::{Handle, Heir, Link};
+pub(super) use link::{AfterFork, Handle, Link};
 #[cfg(feature = "cuda")]
 pub(super) use memory::Sealed;
 pub use memory::{Host, Memory};
@@ -131,7 +131,7 @@ impl<M: Memory> Pool<M> {
 impl Pool {
     /// For a shared pool, the text that another process gives to [`Self::connect`].
     pub fn address(&self) -> Option<&str> {
-        if let Heir::Worker(address) = &self.handle.heir { Some(address) } else { None }
+        if let AfterFork::Connect(address) = &self.handle.after_fork { Some(address) } else { None }
     }
 
     /// Joins the shared pool at `address`, as a worker. Its owner is a process of the same user, in the same network
@@ -140,11 +140,11 @@ impl Pool {
     /// # Errors
     /// [`Disconnected`](crate::ErrorKind::Disconnected) if there is no such pool.
     pub fn connect(address: &str) -> Result<Self, Error> {
-        Self::from_heir(Heir::Worker(address.into()))
+        Self::open_as(AfterFork::Connect(address.into()))
     }
 
-    pub(super) fn from_heir(heir: Heir) -> Result<Self, Error> {
-        Ok(Self { handle: Handle::new(heir.open()?, heir), memory: Host })
+    pub(super) fn open_as(after_fork: AfterFork) -> Result<Self, Error> {
+        Ok(Self { handle: Handle::new(after_fork.open()?, after_fork), memory: Host })
     }
 
     /// Takes over the buffer that was given to [`Buffer::send`].

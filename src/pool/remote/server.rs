@@ -32,15 +32,15 @@ struct Session {
 
 struct Connection {
     calls: Socket,
-    bell: Waker,
+    notifier: Waker,
     holder: Holder,
     tickets: BTreeSet<Ticket>,
 }
 
 /// Tells a worker that one of its requests is worth trying again.
-struct Bell(Socket);
+struct Notifier(Socket);
 
-impl Wake for Bell {
+impl Wake for Notifier {
     fn wake(self: Arc<Self>) {
         // It fails only if the worker has gone, or has rings enough to read.
         let _ = self.0.send(&[1], None);
@@ -76,27 +76,27 @@ impl Session {
             if ready.next_back() == Some(true) {
                 return self.connections.iter_mut().for_each(|connection| connection.cancel_all(&self.engine));
             }
-            let has_visitor = ready.next_back() == Some(true);
+            let has_new_worker = ready.next_back() == Some(true);
             let mut connections = core::mem::take(&mut self.connections);
             connections.retain_mut(|connection| ready.next() != Some(true) || self.serve(connection));
             self.connections = connections;
-            if has_visitor && self.welcome(listener).is_err() {
+            if has_new_worker && self.accept_worker(listener).is_err() {
                 std::thread::sleep(BACK_OFF);
             }
         }
     }
 
-    fn welcome(&mut self, listener: &Socket) -> Result<(), Errno> {
+    fn accept_worker(&mut self, listener: &Socket) -> Result<(), Errno> {
         let calls = listener.accept()?;
         if !calls.is_own_user() {
             return Ok(());
         }
-        let [bell, far_end] = Socket::pair()?;
+        let [notifier, far_end] = Socket::pair()?;
         let greeting = [&wire::GREETING[..], &self.engine.config.budget.to_ne_bytes()].concat();
         if calls.send(&greeting, Some([&self.file.descriptor, &far_end.0])).is_ok() {
             self.next_number += 1;
-            let (bell, holder) = (Arc::new(Bell(bell)).into(), Holder::Worker(self.next_number));
-            self.connections.push(Connection { calls, bell, holder, tickets: BTreeSet::new() });
+            let (notifier, holder) = (Arc::new(Notifier(notifier)).into(), Holder::Worker(self.next_number));
+            self.connections.push(Connection { calls, notifier, holder, tickets: BTreeSet::new() });
         }
         Ok(())
     }
@@ -128,7 +128,7 @@ impl Session {
         match call {
             Call::Take { len, ticket, can_wait } => {
                 let mut ticket = connection.tickets.take(&ticket).unwrap_or_default();
-                let waker = || connection.bell.clone();
+                let waker = || connection.notifier.clone();
                 if let Some(block) = engine.attempt(&mut ticket, len, can_wait.then_some(&waker))? {
                     return self.lend(block, holder);
                 }

@@ -1,4 +1,4 @@
-//! What a buffer travels as.
+//! The 16 bytes that stand for a buffer on its way to another process.
 
 use crate::error::{Error, ErrorKind};
 use crate::os::Span;
@@ -10,7 +10,7 @@ use core::fmt;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Token {
     /// The lease's key, mixed with the length so that damage to either gives a key that nobody has.
-    pub(super) seal: u64,
+    pub(super) masked_key: u64,
     pub(super) len: u64,
 }
 
@@ -24,17 +24,17 @@ impl Token {
 
     /// The bytes to pass to another process, by any means.
     pub fn to_bytes(self) -> [u8; Self::LEN] {
-        (u128::from(self.seal) << 64 | u128::from(self.len)).to_le_bytes()
+        (u128::from(self.masked_key) << 64 | u128::from(self.len)).to_le_bytes()
     }
 
     /// Takes any bytes. They are checked when the token is received.
     pub fn from_bytes(bytes: [u8; Self::LEN]) -> Self {
         let both = u128::from_le_bytes(bytes);
-        Self { seal: (both >> 64) as u64, len: both as u64 }
+        Self { masked_key: (both >> 64) as u64, len: both as u64 }
     }
 
     pub(in crate::pool) fn new(key: u64, len: usize) -> Self {
-        Self { seal: key ^ mix(len as u64), len: len as u64 }
+        Self { masked_key: key ^ mix(len as u64), len: len as u64 }
     }
 
     /// The buffer's length, once the token has proved good.
@@ -45,7 +45,7 @@ impl Token {
     /// Ends the lease that the token names. The caller holds its block now.
     pub(in crate::pool) fn redeem(self, engine: &Engine) -> Result<Span, Error> {
         let mut leases = engine.leases()?.lock();
-        leases.end(self.seal ^ mix(self.len), |block, _| self.buffer_len() <= block.len()).ok_or_else(|| {
+        leases.end(self.masked_key ^ mix(self.len), |block, _| self.buffer_len() <= block.len()).ok_or_else(|| {
             let message = "the token names no buffer of this pool: it is damaged, was received or revoked before, \
                            or its sender died while sending it";
             Error::new(ErrorKind::InvalidToken, message)

@@ -8,7 +8,7 @@ use crate::pool::engine::Ticket;
 use crate::pool::source::Location;
 use core::time::Duration;
 
-/// How the owner's first message begins. It goes on with the budget, and carries the memfd and the worker's bell.
+/// How the owner's first message begins. It goes on with the budget, and carries the memfd and the worker's notifier.
 /// The number changes with the layout of any message.
 pub(super) const GREETING: [u8; 16] = *b"millpond pool 1\0";
 pub(super) const MAX_MESSAGE: usize = 2048;
@@ -47,7 +47,7 @@ impl Call {
         to_bytes(&match self {
             Self::Take { len, ticket, can_wait } => [can_wait.into(), len as u64, ticket.0],
             Self::Cancel(ticket) => [2, ticket.0, 0],
-            Self::Receive(token) => [3, token.seal, token.len],
+            Self::Receive(token) => [3, token.masked_key, token.len],
             Self::Drop(key) => [4, key, 0],
             Self::Delivered(key) => [5, key, 0],
             Self::RevokeTokens => [6, 0, 0],
@@ -62,7 +62,7 @@ impl Call {
                 Self::Take { len: len as usize, ticket: Ticket(ticket), can_wait: kind == 1 }
             }
             [2, ticket, _] => Self::Cancel(Ticket(ticket)),
-            [3, seal, len] => Self::Receive(Token { seal, len }),
+            [3, masked_key, len] => Self::Receive(Token { masked_key, len }),
             [4, key, _] => Self::Drop(key),
             [5, key, _] => Self::Delivered(key),
             [6, _, _] => Self::RevokeTokens,

@@ -21,15 +21,15 @@ pub(in crate::pool) struct Worker {
     pub(in crate::pool) generation: Generation,
     pub(in crate::pool) budget: usize,
     file: SharedFile,
-    line: Arc<Line>,
+    channel: Arc<Channel>,
     /// Started when a request first may have to wait.
     listener: Lock<Option<Thread>>,
 }
 
-struct Line {
+struct Channel {
     /// Locked from a call until its reply has been dealt with, so that no ring is missed in between.
     calls: Lock<Calls>,
-    bell: Socket,
+    notifier: Socket,
 }
 
 struct Calls {
@@ -67,10 +67,10 @@ impl Calls {
     }
 }
 
-impl Line {
+impl Channel {
     fn listen(&self) {
         loop {
-            let has_ended = !matches!(self.bell.receive(&mut [0]), Ok([_]));
+            let has_ended = !matches!(self.notifier.receive(&mut [0]), Ok([_]));
             let waiting = core::mem::take(&mut self.calls.lock().waiting);
             waiting.into_values().for_each(|waker| drop(std::panic::catch_unwind(|| waker.wake())));
             if has_ended {
@@ -99,20 +99,26 @@ impl Worker {
             return Err(failed(libc::ETIMEDOUT));
         }
         let mut greeting = [0; wire::GREETING.len() + size_of::<usize>()];
-        let [file, bell] = socket.receive_descriptors(&mut greeting).map_err(failed)?;
+        let [file, notifier] = socket.receive_descriptors(&mut greeting).map_err(failed)?;
         let Some(Ok(budget)) = greeting.strip_prefix(&wire::GREETING).map(TryInto::try_into) else {
             return Err(Error::invalid("the shared pool was made by a release of millpond that this one cannot join"));
         };
-        let line = Arc::new(Line {
+        let channel = Arc::new(Channel {
             calls: Lock::new(Calls { socket, waiting: BTreeMap::new(), is_out_of_step: false }),
-            bell: Socket(bell),
+            notifier: Socket(notifier),
         });
         let (generation, file) = (Generation::current(), SharedFile::new(file));
-        Ok(Arc::new(Self { generation, budget: usize::from_ne_bytes(budget), file, line, listener: Lock::new(None) }))
+        Ok(Arc::new(Self {
+            generation,
+            budget: usize::from_ne_bytes(budget),
+            file,
+            channel,
+            listener: Lock::new(None),
+        }))
     }
 
     fn call(&self, call: Call) -> Reply {
-        self.line.calls.lock().call(call)
+        self.channel.calls.lock().call(call)
     }
 
     fn accept_grant(self: &Arc<Self>, words: &[u64]) -> Result<(Span, Lease), Error> {
@@ -128,7 +134,7 @@ impl Worker {
         len: usize,
         waker: MakeWaker<'_>,
     ) -> Result<Option<(Span, Lease)>, Error> {
-        let mut calls = self.line.calls.lock();
+        let mut calls = self.channel.calls.lock();
         let old_waker = calls.waiting.remove(ticket);
         let reply = calls.call(Call::Take { len, ticket: *ticket, can_wait: waker.is_some() });
         match (reply.as_deref(), waker) {
@@ -151,15 +157,15 @@ impl Worker {
     fn start_listener(&self) -> Result<(), Error> {
         let mut listener = self.listener.lock();
         if listener.is_none() {
-            let line = self.line.clone();
-            let thread = Thread::start(c"millpond-wait", move || line.listen());
+            let channel = self.channel.clone();
+            let thread = Thread::start(c"millpond-wait", move || channel.listen());
             *listener = Some(thread.map_err(Error::system("start a thread"))?);
         }
         Ok(())
     }
 
     pub(in crate::pool) fn cancel(&self, ticket: Ticket) {
-        let waker = self.line.calls.lock().waiting.remove(&ticket);
+        let waker = self.channel.calls.lock().waiting.remove(&ticket);
         drop((waker, self.call(Call::Cancel(ticket))));
     }
 
@@ -187,7 +193,7 @@ impl Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         if self.generation.is_current() {
-            self.line.bell.shut_down();
+            self.channel.notifier.shut_down();
         } else {
             core::mem::forget(self.listener.lock().take());
         }

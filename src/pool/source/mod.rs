@@ -30,7 +30,7 @@ pub(super) const CHUNK: usize = crate::os::memory::HUGE_PAGE;
 pub(super) enum Style {
     /// Idle chunks can be moved there, at little cost.
     Movable,
-    /// Pages stay where they are, and new ones are dear.
+    /// Pages stay where they are, and new ones are costly.
     Fixed,
     /// The same, and each commit makes a *segment* that is released only whole. No buffer may span two.
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
@@ -44,7 +44,7 @@ pub(super) struct Traits {
     pub(super) page: usize,
     /// The least alignment of a buffer.
     pub(super) align: usize,
-    /// How far the pool grows beyond its buffers' recent peak before it trades idle pages: a share, plus bytes.
+    /// How far the pool grows beyond its buffers' recent peak before it evicts idle pages: a share, plus bytes.
     pub(super) slack_percent: usize,
     pub(super) slack_bytes: usize,
 }
@@ -90,9 +90,24 @@ pub(super) trait Source: Send {
     /// Rule 3 (free pages).
     unsafe fn commit(&mut self, span: Span, donors: &[Span]) -> Result<(), Refusal>;
 
-    /// Gives back committed pages. Where that fails they stay, and the span can be committed again all the same.
+    /// Gives back committed pages, and returns whether they went. After a refusal the span is still committed and fit
+    /// for use, and may also be committed again.
     ///
     /// # Safety
     /// Rule 3 (free pages).
-    unsafe fn release(&mut self, span: Span);
+    #[must_use]
+    unsafe fn try_release(&mut self, span: Span) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { self.release(span) };
+        true
+    }
+
+    /// [`Self::try_release`] without its answer. A source implements one of the two.
+    ///
+    /// # Safety
+    /// Rule 3 (free pages).
+    unsafe fn release(&mut self, span: Span) {
+        // SAFETY: the caller's promise.
+        _ = unsafe { self.try_release(span) };
+    }
 }

@@ -47,7 +47,6 @@ impl SharedFile {
         let index = mappings.iter().position(|mapping| mapping.region == region).unwrap_or(mappings.len());
         if index == mappings.len() {
             let addresses = memfd::map(&self.descriptor, region).map_err(Error::system("map shared memory"))?;
-
             mappings.push(Mapping { region, addresses, visited_to: 0 });
         }
         let Mapping { addresses, visited_to, .. } = &mut mappings[index];

@@ -1,4 +1,4 @@
-//! Plans for a block that no idle extent holds: which pages are added, and which are traded for them.
+//! Plans for a block that no idle extent holds: which pages are added, and which idle ones are evicted to pay for them.
 
 use super::Pages;
 
@@ -10,17 +10,17 @@ use core::time::Duration;
 /// Small pools grow by this much at a time, and those from [`CHUNKS_FROM`] by whole chunks.
 const SMALL_STEP: usize = 64 << 10;
 const CHUNKS_FROM: usize = 8 << 20;
-/// About what a MiB of dear pages costs to release and to commit elsewhere, given that some will lie in place.
-const TRADE_PER_MIB: Duration = Duration::from_micros(500);
+/// About what a MiB of fixed pages costs to release and to commit elsewhere, given that some will lie in place.
+const EVICTION_COST_PER_MIB: Duration = Duration::from_micros(500);
 /// How long a request waits for a buffer to come back before it takes a pool of segments past its budget.
-const BEFORE_EXCESS: Duration = Duration::from_secs(1);
+const WAIT_BEFORE_EXCESS: Duration = Duration::from_secs(1);
 
 /// Spans that are out of the extents while the source works on them.
 pub(in crate::pool) struct Growth {
     /// The new block, which already counts as held.
     pub(in crate::pool) span: Span,
     /// To be released, first.
-    pub(in crate::pool) victims: Vec<Span>,
+    pub(in crate::pool) evicted: Vec<Span>,
     /// To be committed, in order, each with its donors.
     pub(in crate::pool) fresh: Vec<(Span, Vec<Span>)>,
     /// The parts of the block that were idle.
@@ -32,13 +32,15 @@ pub(super) fn total(spans: &[Span]) -> usize {
 }
 
 impl Pages {
-    /// How long a request that fits the budget should wait for a better place, if placing it now means a dear trade.
-    pub(in crate::pool) fn patience(&self, size: usize) -> Option<Duration> {
+    /// How long a request that fits the budget should wait for a better place, if placing it now means a costly eviction.
+    pub(in crate::pool) fn hold_out_time(&self, size: usize) -> Option<Duration> {
         match self.traits.style {
             _ if self.excess(size) == 0 || self.held == 0 => None,
             Style::Movable => None,
-            _ if self.would_pass_budget(size) => Some(BEFORE_EXCESS),
-            Style::Segmented | Style::Fixed => Some(TRADE_PER_MIB * (size >> 20) as u32).filter(|wait| !wait.is_zero()),
+            _ if self.would_pass_budget(size) => Some(WAIT_BEFORE_EXCESS),
+            Style::Segmented | Style::Fixed => {
+                Some(EVICTION_COST_PER_MIB * (size >> 20) as u32).filter(|wait| !wait.is_zero())
+            }
         }
     }
 
@@ -52,7 +54,7 @@ impl Pages {
         self.traits.style == Style::Segmented && self.excess(size) > 0 && self.excess(size) > can_go()
     }
 
-    /// The committed bytes beyond which idle pages are traded for new ones.
+    /// The committed bytes beyond which idle pages are evicted to make room for new ones.
     pub(super) fn ceiling(&self) -> usize {
         (self.peak_in_use + self.peak_in_use / 100 * self.traits.slack_percent + self.traits.slack_bytes)
             .min(self.limit)
@@ -76,7 +78,7 @@ impl Pages {
 
     fn plan_at(&mut self, first: Extent, span: Span) -> Growth {
         let pieces = self.cut_out(first, span);
-        self.hold(span);
+        self.add_use(span);
         self.peak_in_use = self.peak_in_use.max(self.in_use);
         let (page, chunk) = (self.traits.page, self.traits.chunk());
         let wants_chunks = span.len() >= chunk || self.held >= CHUNKS_FROM;
@@ -85,18 +87,18 @@ impl Pages {
         let mut fresh: Vec<_> = pieces.spans(State::Released).map(|piece| (self.widen(piece, step), vec![])).collect();
         self.committed += fresh.iter().map(|(span, _)| span.len()).sum::<usize>();
 
-        let (ceiling, mut victims) = (self.ceiling(), Vec::new());
+        let (ceiling, mut evicted) = (self.ceiling(), Vec::new());
         let mut tolerated = ceiling;
         if self.traits.style == Style::Movable {
             for (span, donors) in &mut fresh {
-                *donors = self.trade_down_to(ceiling, span.inner(chunk).len(), chunk);
+                *donors = self.evict_down_to(ceiling, span.inner(chunk).len(), chunk);
             }
-            victims = self.trade_down_to(ceiling, usize::MAX, chunk);
+            evicted = self.evict_down_to(ceiling, usize::MAX, chunk);
             // Releasing the gaps between blocks breaks huge pages.
             tolerated = (ceiling + ceiling / 24 + 2 * chunk).min(self.limit);
         }
-        victims.extend(self.trade_down_to(tolerated, usize::MAX, page));
-        Growth { span, victims, fresh, reused: pieces.spans(State::Idle).collect() }
+        evicted.extend(self.evict_down_to(tolerated, usize::MAX, page));
+        Growth { span, evicted, fresh, reused: pieces.spans(State::Idle).collect() }
     }
 
     /// Takes the released neighbours of `piece` up to the next multiples of `step`, and returns the whole.
@@ -113,7 +115,7 @@ impl Pages {
     }
 
     /// Takes out idle `unit`s, `at_most` bytes of them, until no more than `target` bytes stay committed.
-    pub(super) fn trade_down_to(&mut self, target: usize, at_most: usize, unit: usize) -> Vec<Span> {
+    pub(super) fn evict_down_to(&mut self, target: usize, at_most: usize, unit: usize) -> Vec<Span> {
         let mut wanted = self.committed.saturating_sub(target).next_multiple_of(unit).min(at_most);
         // Short extents go first: no block is likely to fit them.
         let extents = self.extents.bins_from(State::Idle, unit).flatten();
@@ -133,19 +135,19 @@ impl Pages {
     }
 
     /// Takes back the spans of a plan that was carried out, apart from the block.
-    pub(in crate::pool) fn land(&mut self, Growth { span, victims, fresh, .. }: Growth) {
+    pub(in crate::pool) fn finish_growth(&mut self, Growth { span, evicted, fresh, .. }: Growth) {
         for (committed, donors) in fresh {
             committed.around(span).into_iter().for_each(|rest| self.put_idle(rest));
             donors.into_iter().for_each(|donor| self.put_released(donor));
         }
-        victims.into_iter().for_each(|victim| self.put_released(victim));
+        evicted.into_iter().for_each(|span| self.put_released(span));
     }
 
     /// Takes back the spans of a plan whose commit number `failed` was refused, and which ended there.
     pub(in crate::pool) fn undo(&mut self, growth: Growth, failed: usize, is_lost: bool) {
-        self.let_go(growth.span);
+        self.remove_use(growth.span);
         growth.reused.into_iter().for_each(|span| self.put_idle(span));
-        growth.victims.into_iter().for_each(|victim| self.put_released(victim));
+        growth.evicted.into_iter().for_each(|span| self.put_released(span));
         for (index, (span, donors)) in growth.fresh.into_iter().enumerate() {
             if index < failed {
                 self.put_idle(span);

@@ -7,7 +7,7 @@ use std::hash::{BuildHasherDefault, Hasher};
 
 pub(super) type ByAddress<T> = HashMap<usize, T, BuildHasherDefault<AddressHasher>>;
 
-/// One multiplication, since placing a block takes dozens of look-ups and no stranger chooses the keys.
+/// One multiplication, since placing a block takes dozens of look-ups and the keys are the pool's own.
 #[derive(Default)]
 pub(super) struct AddressHasher(u64);
 

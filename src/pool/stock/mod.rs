@@ -18,30 +18,35 @@ use crate::os::Span;
 use crate::space::GRANULE;
 use slabs::Slabs;
 
-/// The most blocks of one class that wait in the store. It is emptied under the lock, before the pool grows,
+/// The most blocks of one class in the transfer cache. That is emptied under the lock, before the pool grows,
 /// unless it is a small share of the pool.
-const STORE_BLOCKS: usize = 1024;
+const MAX_TRANSFER_BLOCKS: usize = 1024;
 
 pub(super) struct Stock {
     pub(super) pages: Pages,
     slabs: Slabs,
-    /// Free blocks by class, on their way from one thread's cache to another's.
-    store: [Vec<usize>; classes::COUNT],
-    stored: usize,
+    /// The transfer cache: free blocks by class, on their way from one thread's cache to another's.
+    transfer: [Vec<usize>; classes::COUNT],
+    transfer_bytes: usize,
 }
 
 impl Stock {
     pub(super) fn new(traits: Traits, budget: usize) -> Self {
-        Self { pages: Pages::new(traits, budget), slabs: Slabs::new(), store: [const { Vec::new() }; _], stored: 0 }
+        Self {
+            pages: Pages::new(traits, budget),
+            slabs: Slabs::new(),
+            transfer: [const { Vec::new() }; _],
+            transfer_bytes: 0,
+        }
     }
 
     /// A block of `size` bytes, which is rounded, on pages that are committed and within the budget.
     pub(super) fn take_warm(&mut self, size: usize) -> Option<Span> {
-        let stored = classes::class_of(size).and_then(|class| self.take_stored(class));
+        let stored = classes::class_of(size).and_then(|class| self.take_from_transfer(class));
         let found = stored.or_else(|| self.slabs.take(size)).map(|start| Span::at(start, size));
         let found = found.or_else(|| self.pages.take_warm(size.max(GRANULE)).map(|span| self.cut(span, size)));
-        let is_worth_emptying = self.stored > self.pages.in_use / 32;
-        found.or_else(|| (is_worth_emptying && self.empty_store()).then(|| self.take_warm(size))?)
+        let is_worth_emptying = self.transfer_bytes > self.pages.in_use / 32;
+        found.or_else(|| (is_worth_emptying && self.empty_transfer()).then(|| self.take_warm(size))?)
     }
 
     /// The block of `size` bytes for which `span` was taken from the pages.
@@ -55,25 +60,25 @@ impl Stock {
         }
     }
 
-    pub(super) fn take_stored(&mut self, class: usize) -> Option<usize> {
-        self.store[class].pop().inspect(|_| self.stored -= classes::size_of(class))
+    pub(super) fn take_from_transfer(&mut self, class: usize) -> Option<usize> {
+        self.transfer[class].pop().inspect(|_| self.transfer_bytes -= classes::size_of(class))
     }
 
     /// Takes back a block that is likely to be wanted again at this size.
-    pub(super) fn store(&mut self, class: usize, start: usize) {
+    pub(super) fn put_in_transfer(&mut self, class: usize, start: usize) {
         let size = classes::size_of(class);
-        if self.store[class].len() == STORE_BLOCKS {
+        if self.transfer[class].len() == MAX_TRANSFER_BLOCKS {
             return self.put(Span::at(start, size));
         }
-        self.store[class].push(start);
-        self.stored += size;
+        self.transfer[class].push(start);
+        self.transfer_bytes += size;
     }
 
     /// Returns whether there was anything in it.
-    pub(super) fn empty_store(&mut self) -> bool {
-        let was_filled = self.stored > 0;
+    pub(super) fn empty_transfer(&mut self) -> bool {
+        let was_filled = self.transfer_bytes > 0;
         for class in (0..classes::COUNT).filter(|_| was_filled) {
-            while let Some(start) = self.take_stored(class) {
+            while let Some(start) = self.take_from_transfer(class) {
                 self.put(Span::at(start, classes::size_of(class)));
             }
         }
@@ -83,11 +88,11 @@ impl Stock {
     /// `cached` is the bytes that are out, but that no user holds.
     pub(super) fn usage(&self, cached: usize) -> Usage {
         let (committed, in_use, stranded) = (self.pages.committed, self.pages.in_use, self.slabs.stranded());
-        let cached = cached + self.stored;
+        let cached = cached + self.transfer_bytes;
         Usage { committed, live: in_use - stranded - cached, cached, stranded, idle: committed - in_use, metadata: 0 }
     }
 
     pub(super) fn class_stats(&self) -> Vec<ClassStats> {
-        classes::SLAB_CLASSES.iter().map(|class| self.slabs.stats(class, self.store[class.index].len())).collect()
+        classes::SLAB_CLASSES.iter().map(|class| self.slabs.stats(class, self.transfer[class.index].len())).collect()
     }
 }

@@ -61,12 +61,12 @@ impl Pages {
     /// Takes `len` bytes, whole granules, from idle pages, if the budget allows.
     pub(super) fn take_warm(&mut self, len: usize) -> Option<Span> {
         let (idle, span) = self.extents.find_idle(Shape::new(len, 1))?;
-        if self.is_too_grand(idle.span, len) {
+        if self.is_too_long_for(idle.span, len) {
             return None;
         }
-        self.hold(span);
+        self.add_use(span);
         if !self.has_room_for(0) {
-            self.let_go(span);
+            self.remove_use(span);
             return None;
         }
         self.peak_in_use = self.peak_in_use.max(self.in_use);
@@ -75,14 +75,14 @@ impl Pages {
     }
 
     pub(in crate::pool) fn put(&mut self, span: Span) {
-        self.let_go(span);
+        self.remove_use(span);
         self.put_idle(span);
     }
 
     /// Records that the spans in use `old` are `new` from now on, which cover the same bytes.
     pub(in crate::pool) fn regroup(&mut self, old: &[Span], new: &[Span]) {
-        old.iter().for_each(|&span| self.let_go(span));
-        new.iter().for_each(|&span| self.hold(span));
+        old.iter().for_each(|&span| self.remove_use(span));
+        new.iter().for_each(|&span| self.add_use(span));
     }
 
     /// The bytes of the whole pages in `span`, and the pages that it shares with others.
@@ -92,7 +92,7 @@ impl Pages {
         (whole.len(), edges.map(move |edge| edge.outer(page).start))
     }
 
-    pub(super) fn hold(&mut self, span: Span) {
+    pub(super) fn add_use(&mut self, span: Span) {
         let (whole, edges) = self.divide(span);
         self.in_use += span.len();
         self.held += whole;
@@ -103,7 +103,7 @@ impl Pages {
         }
     }
 
-    pub(super) fn let_go(&mut self, span: Span) {
+    pub(super) fn remove_use(&mut self, span: Span) {
         let (whole, edges) = self.divide(span);
         self.in_use -= span.len();
         self.held -= whole;

@@ -10,7 +10,7 @@ use crate::space::{Extent, Shape};
 
 /// Segments are at least this long, where the budget allows, since each costs a call into the driver.
 const MIN_SEGMENT: usize = 2 << 20;
-/// A block begins no segment that is more than this many times as long: a survivor keeps all of it from going back.
+/// A new segment is at most this many times as long as its first block, since one live block keeps all of it.
 const MAX_RATIO: usize = 16;
 
 impl Pages {
@@ -24,7 +24,7 @@ impl Pages {
     }
 
     /// Whether a block of `len` bytes should get a new segment rather than begin the idle extent `idle`.
-    pub(super) fn is_too_grand(&self, idle: Span, len: usize) -> bool {
+    pub(super) fn is_too_long_for(&self, idle: Span, len: usize) -> bool {
         let is_affordable = || self.committed + self.promised + self.cost(len) <= self.ceiling();
         idle.len() > (4 * MAX_RATIO * len).max(MIN_SEGMENT) && self.is_segment(idle) && is_affordable()
     }
@@ -38,20 +38,20 @@ impl Pages {
 
         let too_short: Vec<_> = self.idle_segments().filter(|idle| idle.span.len() < least).collect();
         too_short.iter().for_each(|&idle| _ = self.cut_out(idle, idle.span));
-        let mut victims: Vec<_> = too_short.into_iter().map(|idle| idle.span).collect();
-        self.committed -= total(&victims);
-        victims.extend(self.trade_down_to(self.ceiling().saturating_sub(least), usize::MAX, page));
+        let mut evicted: Vec<_> = too_short.into_iter().map(|idle| idle.span).collect();
+        self.committed -= total(&evicted);
+        evicted.extend(self.evict_down_to(self.ceiling().saturating_sub(least), usize::MAX, page));
 
         let below_ceiling = self.ceiling().saturating_sub(self.committed + self.promised);
         // The last of the slack is left for small blocks' segments.
-        let roomy = (total(&victims) + 2 * least).min(below_ceiling.saturating_sub(self.traits.slack_bytes));
+        let roomy = (total(&evicted) + 2 * least).min(below_ceiling.saturating_sub(self.traits.slack_bytes));
         let wanted = roomy.max(MIN_SEGMENT.min(below_ceiling)) / page * page;
         let segment = Span::at(room.start, wanted.clamp(least, room.len() - page));
         self.cut_out(released, Span::at(segment.start, segment.len() + page));
         self.segments.insert(segment.start, segment.len());
         self.committed += segment.len();
         let span = Span::at(segment.start, len);
-        self.hold(span);
-        Some(Growth { span, victims, fresh: vec![(segment, Vec::new())], reused: Vec::new() })
+        self.add_use(span);
+        Some(Growth { span, evicted, fresh: vec![(segment, Vec::new())], reused: Vec::new() })
     }
 }

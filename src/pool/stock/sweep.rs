@@ -64,7 +64,7 @@ impl Pages {
     }
 
     /// Takes back spans that a sweep has released. They no longer count towards the recent peak.
-    pub(in crate::pool) fn land_old(&mut self, spans: Vec<Span>) -> usize {
+    pub(in crate::pool) fn finish_sweep(&mut self, spans: Vec<Span>) -> usize {
         let bytes = spans.iter().map(|span| span.len()).sum();
         spans.into_iter().for_each(|span| self.put_released(span));
         self.committed -= bytes;

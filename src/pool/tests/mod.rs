@@ -21,7 +21,7 @@ use std::sync::{Arc, Mutex};
 
 /// What a source has been told.
 #[derive(Default)]
-struct Ledger {
+struct SourceLog {
     /// The starts of the committed pages.
     pages: BTreeSet<usize>,
     segments: BTreeSet<(usize, usize)>,
@@ -33,9 +33,9 @@ struct Ledger {
 }
 
 /// A source of addresses without memory, which checks rule 3 (free pages) as far as it can see.
-struct Paper(Traits, Arc<Mutex<Ledger>>);
+struct FakeSource(Traits, Arc<Mutex<SourceLog>>);
 
-impl Ledger {
+impl SourceLog {
     fn may_fail(&mut self) -> Result<(), Error> {
         let fails = self.calls_to_failure == Some(0);
         self.calls_to_failure = self.calls_to_failure.map(|calls| calls.saturating_sub(1));
@@ -47,16 +47,16 @@ impl Ledger {
     }
 }
 
-impl Source for Paper {
+impl Source for FakeSource {
     fn traits(&self) -> Traits {
         self.0
     }
 
     fn reserve(&mut self, len: usize) -> Result<Span, Error> {
-        let mut ledger = self.1.lock().unwrap();
-        ledger.may_fail()?;
-        ledger.reserved += len;
-        Ok(Span::at((1 << 40) + ledger.reserved - len, len))
+        let mut log = self.1.lock().unwrap();
+        log.may_fail()?;
+        log.reserved += len;
+        Ok(Span::at((1 << 40) + log.reserved - len, len))
     }
 
     unsafe fn commit(&mut self, span: Span, donors: &[Span]) -> Result<(), Refusal> {
@@ -66,79 +66,79 @@ impl Source for Paper {
             // SAFETY: there is no memory.
             unsafe { self.release(donor) };
         }
-        let mut ledger = self.1.lock().unwrap();
-        ledger.may_fail()?;
+        let mut log = self.1.lock().unwrap();
+        log.may_fail()?;
         assert_eq!(span.inner(self.0.page), span);
-        assert!(span.pieces(self.0.page).all(|page| ledger.pages.insert(page.start)), "committed twice");
-        ledger.segments.insert((span.start, span.end));
-        ledger.most_pages = ledger.most_pages.max(ledger.pages.len());
+        assert!(span.pieces(self.0.page).all(|page| log.pages.insert(page.start)), "committed twice");
+        log.segments.insert((span.start, span.end));
+        log.most_pages = log.most_pages.max(log.pages.len());
         Ok(())
     }
 
     unsafe fn release(&mut self, span: Span) {
-        let mut ledger = self.1.lock().unwrap();
+        let mut log = self.1.lock().unwrap();
         assert_eq!(span.inner(self.0.page), span);
-        assert!(span.pieces(self.0.page).all(|page| ledger.pages.remove(&page.start)), "released twice");
-        let was_segment = ledger.segments.remove(&(span.start, span.end));
+        assert!(span.pieces(self.0.page).all(|page| log.pages.remove(&page.start)), "released twice");
+        let was_segment = log.segments.remove(&(span.start, span.end));
         assert!(was_segment || self.0.style != super::source::Style::Segmented, "not a whole segment");
     }
 }
 
-impl Drop for Paper {
+impl Drop for FakeSource {
     fn drop(&mut self) {
         self.1.lock().unwrap().is_dropped = true;
     }
 }
 
 #[derive(Clone)]
-struct Bench {
+struct Fixture {
     engine: Arc<Engine>,
     supplier: Supplier,
-    ledger: Arc<Mutex<Ledger>>,
+    log: Arc<Mutex<SourceLog>>,
     page: usize,
 }
 
-impl Bench {
+impl Fixture {
     fn new(traits: Traits, budget: usize) -> Self {
-        let ledger = Arc::<Mutex<Ledger>>::default();
+        let log = Arc::<Mutex<SourceLog>>::default();
         let config = Config { budget, idle_time: Duration::ZERO, is_strict: false };
-        let engine = Engine::new(Box::new(Paper(traits, ledger.clone())), config, false);
+        let engine = Engine::new(Box::new(FakeSource(traits, log.clone())), config, false);
         engine.allow_caches();
-        Self { supplier: Supplier::Local(engine.clone()), engine, ledger, page: traits.page }
+        Self { supplier: Supplier::Local(engine.clone()), engine, log, page: traits.page }
     }
 
     /// Checks an engine at rest, whose only blocks are `live`.
     fn scan(&self, live: &[Block]) {
         let mut spans: Vec<_> = live.iter().map(|block| block.span()).collect();
         let usage = self.engine.stats().memory.current;
-        let ledger = self.ledger.lock().unwrap();
+        let log = self.log.lock().unwrap();
         assert_eq!(usage.live, spans.iter().map(|span| span.len()).sum());
-        assert_eq!(usage.committed, ledger.pages.len() * self.page);
-        assert!(spans.iter().all(|&span| ledger.covers(span, self.page)), "a live block is not committed");
+        assert_eq!(usage.committed, log.pages.len() * self.page);
+        assert!(spans.iter().all(|&span| log.covers(span, self.page)), "a live block is not committed");
 
         let (idle, released) = self.engine.scan(live.len());
         assert_eq!(usage.idle, idle.iter().map(|span| span.len()).sum());
-        assert!(idle.iter().all(|&span| ledger.covers(span, self.page)));
+        assert!(idle.iter().all(|&span| log.covers(span, self.page)));
         assert!(released.iter().all(|&span| span.inner(self.page.max(GRANULE)) == span));
-        assert!(released.iter().all(|span| ledger.pages.range(span.start..span.end).next().is_none()));
+        assert!(released.iter().all(|span| log.pages.range(span.start..span.end).next().is_none()));
         spans.extend(idle.into_iter().chain(released));
         spans.sort_by_key(|span| span.start);
         assert!(spans.is_sorted_by(|low, high| low.end <= high.start), "two owners of one byte");
     }
 
     /// Closes it, and checks that the last block takes everything with it.
-    fn wind_up(self, live: Vec<Block>) {
+    fn close_and_check(self, live: Vec<Block>) {
         self.scan(&live);
         self.engine.close();
-        assert_eq!(self.ledger.lock().unwrap().is_dropped, live.is_empty());
+        assert_eq!(self.log.lock().unwrap().is_dropped, live.is_empty());
         drop(live);
         self.check_ended();
     }
 
     fn check_ended(self) {
-        let (weak, ledger) = (Arc::downgrade(&self.engine), self.ledger.clone());
+        let (weak, log) = (Arc::downgrade(&self.engine), self.log.clone());
         drop(self);
-        let ledger = ledger.lock().unwrap();
-        assert!(ledger.is_dropped && ledger.pages.is_empty() && weak.upgrade().is_none());
+        let log = log.lock().unwrap();
+        assert!(log.is_dropped && log.pages.is_empty() && weak.upgrade().is_none());
     }
 }

@@ -1,6 +1,6 @@
 //! Seeded sequences of calls, on each style of source and at each page size.
 
-use super::Bench;
+use super::Fixture;
 use super::steps::{Step, run};
 use crate::os::faults;
 use crate::pool::request::Request;
@@ -53,16 +53,16 @@ proptest! {
 fn pages_go_after_a_quiet_time_or_ten_busy_ones() {
     let traits = Traits { style: Style::Fixed, page: 4096, align: 64, slack_percent: 0, slack_bytes: 0 };
     for (is_busy, expected) in [(false, 5), (true, 50)] {
-        let bench = Bench::new(traits, 1 << 40);
-        let take = |len| Request::new(&bench.supplier, len).now().unwrap();
+        let fixture = Fixture::new(traits, 1 << 40);
+        let take = |len| Request::new(&fixture.supplier, len).now().unwrap();
         drop(take(64 << 20));
         let has_gone = |_: &u32| {
             drop(is_busy.then(|| take(2 << 20)));
-            bench.engine.tick();
-            bench.engine.stats().memory.current.committed <= 2 << 20
+            fixture.engine.tick();
+            fixture.engine.stats().memory.current.committed <= 2 << 20
         };
         assert_eq!((1..100).find(has_gone), Some(expected));
-        bench.wind_up(Vec::new());
+        fixture.close_and_check(Vec::new());
     }
 }
 

@@ -1,6 +1,6 @@
 //! Calls on one engine, with its budget and its accounts checked after each.
 
-use super::Bench;
+use super::Fixture;
 use crate::error::ErrorKind;
 use crate::os::Span;
 use crate::pool::block::Block;
@@ -26,14 +26,14 @@ fn held_bytes(live: &[Block], page: usize) -> usize {
 }
 
 pub(super) fn run(traits: Traits, budget: usize, steps: Vec<Step>) {
-    let (bench, mut live, mut failure) = (Bench::new(traits, budget), Vec::<Block>::new(), None);
+    let (fixture, mut live, mut failure) = (Fixture::new(traits, budget), Vec::<Block>::new(), None);
     let limit = budget.next_multiple_of(traits.page);
     for step in steps {
         let may_fail = failure.is_some();
-        bench.ledger.lock().unwrap().calls_to_failure = failure.take();
+        fixture.log.lock().unwrap().calls_to_failure = failure.take();
         let (held, count) = (held_bytes(&live, traits.page), live.len());
         match step {
-            Step::Take(len) => match Request::new(&bench.supplier, len).now().map_err(|error| error.kind()) {
+            Step::Take(len) => match Request::new(&fixture.supplier, len).now().map_err(|error| error.kind()) {
                 Ok(block) => live.extend(Some(block).inspect(|block| assert!(block.span().len() >= len))),
                 Err(ErrorKind::Full) => assert!(held + len.max(1) > budget, "{len} bytes fit beside {held}"),
                 Err(kind) if len > budget => assert_eq!(kind, ErrorKind::OverBudget),
@@ -51,10 +51,10 @@ pub(super) fn run(traits: Traits, budget: usize, steps: Vec<Step>) {
                     block.span() == old
                 });
             }
-            Step::Tick => bench.engine.tick(),
+            Step::Tick => fixture.engine.tick(),
             Step::Trim => {
-                bench.engine.trim();
-                let committed = bench.engine.stats().memory.current.committed;
+                fixture.engine.trim();
+                let committed = fixture.engine.stats().memory.current.committed;
                 assert!(committed == held || traits.style == Style::Segmented);
             }
             Step::Fail(calls) => failure = Some(calls),
@@ -63,16 +63,16 @@ pub(super) fn run(traits: Traits, budget: usize, steps: Vec<Step>) {
         assert!(held_bytes(&live, traits.page) <= limit);
         // Not always, since the scanner empties this thread's cache.
         if live.len() % 3 == 0 {
-            bench.scan(&live);
+            fixture.scan(&live);
         }
     }
-    let ledger = bench.ledger.lock().unwrap();
+    let log = fixture.log.lock().unwrap();
     if traits.style == Style::Segmented {
-        let is_inside = |Span { start, end }| ledger.segments.iter().any(|&(low, high)| low <= start && end <= high);
+        let is_inside = |Span { start, end }| log.segments.iter().any(|&(low, high)| low <= start && end <= high);
         assert!(live.iter().all(|block| is_inside(block.span())));
     } else {
-        assert!(ledger.most_pages * traits.page <= limit);
+        assert!(log.most_pages * traits.page <= limit);
     }
-    drop(ledger);
-    bench.wind_up(live);
+    drop(log);
+    fixture.close_and_check(live);
 }
