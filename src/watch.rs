@@ -80,6 +80,25 @@ impl<'a> Mark<'a> {
     }
 }
 
+/// Labels this moment on the timeline of `millpond run`. Elsewhere it does nothing.
+///
+/// Labels that differ only in their digits mark the cycles that the verdict compares. A label is cut at 200 bytes, and
+/// the call never waits.
+///
+/// ```
+/// for epoch in 0..3 {
+///     millpond::mark(&format!("epoch {epoch}"));
+/// }
+/// ```
+pub fn mark(label: &str) {
+    Mark::send(label);
+}
+
+/// Whether this process runs under `millpond run`, with something to report.
+pub fn is_watched() -> bool {
+    settings::watcher().is_some()
+}
+
 /// Whose counters they are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
@@ -108,8 +127,13 @@ pub struct Reading {
     pub inherited: Usage,
 }
 
-fn checksum(words: &[u64]) -> u64 {
-    words.iter().fold(1, |sum: u64, &word| (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29))
+/// Differs for any two runs of words that are likely to meet.
+pub fn checksum(words: &[u64]) -> u64 {
+    words.iter().copied().fold(1, mix)
+}
+
+fn mix(sum: u64, word: u64) -> u64 {
+    (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
 }
 
 impl Reading {
@@ -122,17 +146,31 @@ impl Reading {
         Self::new(Origin::Heap, PoolStats { memory, ..PoolStats::default() })
     }
 
-    /// The layout of [`COUNTERS`].
-    pub fn encode(&self) -> [u64; WORDS] {
-        let PoolStats { memory, hits, misses, waits, waited } = &self.stats;
+    /// The words after the checksum, made one at a time so that posting needs little stack.
+    fn values(&self) -> impl Iterator<Item = u64> {
+        let PoolStats { memory, hits, misses, waits, waited, .. } = &self.stats;
         let sizes = [self.origin as usize, self.dip, self.unwritten, memory.classes().len()].into_iter();
-        let usages = [memory.current, memory.peak, self.inherited].into_iter().flat_map(Usage::terms);
+        let usages = [&memory.current, &memory.peak, &self.inherited].into_iter().flat_map(|usage| usage.terms());
         let rows = memory.classes().iter().flat_map(|row| [row.size, row.slabs, row.live, row.cached, row.stranded]);
         let counts = [*hits, *misses, *waits, waited.as_nanos() as u64].into_iter();
+        counts.chain(sizes.chain(usages).chain(rows).map(|value| value as u64))
+    }
+
+    /// Gives each word of [`COUNTERS`] to `store` with its index, and the checksum last.
+    fn write(&self, mut store: impl FnMut(usize, u64)) {
+        let (mut values, mut sum) = (self.values(), checksum(&[]));
+        for index in 1..WORDS {
+            let value = values.next().unwrap_or(0);
+            store(index, value);
+            sum = mix(sum, value);
+        }
+        store(0, sum);
+    }
+
+    /// The layout of [`COUNTERS`].
+    pub fn encode(&self) -> [u64; WORDS] {
         let mut words = [0; WORDS];
-        let values = counts.chain(sizes.chain(usages).chain(rows).map(|value| value as u64));
-        words[1..].iter_mut().zip(values).for_each(|(word, value)| *word = value);
-        words[0] = checksum(&words[1..]);
+        self.write(|index, value| words[index] = value);
         words
     }
 
@@ -150,13 +188,14 @@ impl Reading {
             |&[size, slabs, live, cached, stranded]: &[usize; 5]| ClassStats { size, slabs, live, cached, stranded };
         let rows: Vec<_> = rows.as_chunks().0.get(..class_count)?.iter().map(row).collect();
         let memory = Stats::new(current, peak, &rows);
-        let stats = PoolStats { memory, hits, misses, waits, waited: Duration::from_nanos(waited) };
+        let stats =
+            PoolStats { memory, hits, misses, waits, waited: Duration::from_nanos(waited), ..PoolStats::default() };
         let origin = *[Origin::Heap, Origin::HostPool, Origin::SharedPool, Origin::DevicePool].get(origin)?;
         Some(Self { origin, stats, dip, unwritten, inherited })
     }
 
     pub(crate) fn post(&self, board: &Board) {
-        board.words().iter().zip(self.encode()).for_each(|(word, value)| word.store(value, Relaxed));
+        self.write(|index, value| board.words()[index].store(value, Relaxed));
     }
 }
 
@@ -170,7 +209,14 @@ mod tests {
         let rows: Vec<_> =
             (1..ROWS).map(|size| ClassStats { size, slabs: 1, live: 2, cached: 3, stranded: 4 * size }).collect();
         let memory = Stats::new(usage(10), usage(20), &rows);
-        let stats = PoolStats { memory, hits: u64::MAX, misses: 2, waits: 3, waited: Duration::from_millis(4) };
+        let stats = PoolStats {
+            memory,
+            hits: u64::MAX,
+            misses: 2,
+            waits: 3,
+            waited: Duration::from_millis(4),
+            ..PoolStats::default()
+        };
         let reading = Reading { origin: Origin::SharedPool, stats, dip: 6, unwritten: 7, inherited: usage(30) };
         assert_eq!(Reading::decode(&reading.encode()), Some(reading.clone()));
         assert_eq!(Reading::decode(&[0; WORDS]), None);

@@ -1,12 +1,13 @@
-//! Shared pages that this process writes and `millpond run` reads.
+//! The calls that serve `millpond run`: shared pages that this process writes and the command reads, and reading a
+//! process's memory.
 //!
-//! It is opened from inside `malloc`, so it makes raw system calls: libc's are cancellation points, and other
+//! They are made from inside `malloc`, so they are raw system calls: libc's are cancellation points, and other
 //! preloaded libraries replace them. No descriptor stays open.
 
 use super::socket::{self, Rights};
 use super::{Errno, Span, checked, descriptor, memory};
 use crate::sync::plain::AtomicU64;
-use core::ffi::c_long;
+use core::ffi::{CStr, c_long, c_void};
 
 /// A mapping of a file that only this process and its watcher hold.
 pub struct Board {
@@ -55,6 +56,25 @@ pub(crate) fn tell(name: &[u8], message: &[u8]) -> Result<(), Errno> {
     let (line, flags) = (connect(name)?, libc::MSG_NOSIGNAL as usize);
     // SAFETY: `message` is valid for reading its length.
     unsafe { call(libc::SYS_sendto, [line.0, address_of(message.as_ptr()), message.len(), flags, 0]) }.map(drop)
+}
+
+/// Copies the `pieces`, each an address and a length, from `process` into `room`, up to the first byte that cannot be
+/// read. Returns how many bytes that was.
+pub(crate) fn read_memory(process: i32, pieces: &[[usize; 2]], room: &mut [u8]) -> usize {
+    let local = [room.as_mut_ptr().expose_provenance(), room.len()];
+    let arguments = [process as usize, address_of(&local), 1, address_of(pieces.as_ptr()), pieces.len()];
+    // SAFETY: a pair of words is an `iovec`, `room` is valid for writing, and the kernel checks the other addresses.
+    unsafe { call(libc::SYS_process_vm_readv, arguments) }.unwrap_or(0)
+}
+
+/// The address of a symbol, or null. For a constructor, which runs before the settings are read.
+pub(crate) fn symbol_if_watched(name: &CStr) -> *mut c_void {
+    // SAFETY: the name is a C string. The loader, which runs constructors, reads the environment too.
+    if unsafe { libc::getenv(c"MILLPOND_WATCHER".as_ptr()) }.is_null() {
+        return core::ptr::null_mut();
+    }
+    // SAFETY: the name is a C string. `dlerror` clears the error that a failed search leaves.
+    unsafe { (libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()), libc::dlerror()).0 }
 }
 
 fn create_file(len: usize) -> Result<RawDescriptor, Errno> {
