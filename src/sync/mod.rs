@@ -2,6 +2,7 @@
 
 mod biased;
 mod lock;
+pub(crate) mod mutex;
 #[cfg_attr(all(test, loom), path = "model.rs")]
 #[cfg_attr(not(all(test, loom)), path = "native.rs")]
 mod primitives;
@@ -10,6 +11,7 @@ mod signal;
 pub(crate) use biased::Biased;
 pub(crate) use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 pub(crate) use lock::{Guard, Lock};
+pub(crate) use mutex::Mutex;
 pub use primitives::keeping_errno;
 pub(crate) use primitives::*;
 pub(crate) use signal::Signal;
