@@ -20,6 +20,8 @@ mod prometheus;
 
 mod watch;
 
+mod sampling;
+
 mod heap;
 
 mod error;
@@ -38,6 +40,7 @@ pub use pool::{Buffer, Builder, Frozen, Host, Memory, Pool, Row, Token};
 #[cfg(feature = "cuda")]
 pub use pool::{Device, DeviceBuffer};
 pub use prometheus::Prometheus;
+pub use watch::mark;
 
 /// For `libmillpond.so`, the `millpond` command and the wheel, which are released in step with this crate. Not part of its API.
 #[doc(hidden)]
@@ -54,7 +57,7 @@ pub mod __private {
     pub use crate::space::GRANULE;
     pub use crate::space::classes::{MAX_MEDIUM, MIN_ALIGN, index_for};
     pub use crate::sync::keeping_errno;
-    pub use crate::watch::{Board, COUNTERS, Mark, Origin, Reading, STACKS, WORDS, address, open, stacks};
     #[cfg(fuzzing)]
     pub use crate::{heap::tests::fuzz::fuzz_heap, pool::tests::fuzz::fuzz_pool};
+    pub use crate::{sampling::*, watch::*};
 }

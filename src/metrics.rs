@@ -15,7 +15,7 @@ pub struct Usage {
     pub committed: usize,
     /// The usable size of the blocks that the program holds, rounding included.
     pub live: usize,
-    /// Free small blocks that wait in threads' caches or between threads.
+    /// Free blocks that wait in threads' caches or between threads.
     pub cached: usize,
     /// Free space in slabs that still hold other blocks. Only the slab's own size class can use it.
     pub stranded: usize,
@@ -76,10 +76,21 @@ pub struct Stats {
 }
 
 impl Stats {
+    pub(crate) const EMPTY: Self = {
+        let classes = [ClassStats { size: 0, slabs: 0, live: 0, cached: 0, stranded: 0 }; ROWS - 1];
+        Self { current: Usage::ZERO, peak: Usage::ZERO, classes, class_count: 0 }
+    };
+
+    /// Sets the number of rows, and returns them to be filled in place.
+    pub(crate) fn rows_mut(&mut self, count: usize) -> &mut [ClassStats] {
+        self.class_count = count;
+        &mut self.classes[..count]
+    }
+
     pub(crate) fn new(current: Usage, peak: Usage, rows: &[ClassStats]) -> Self {
-        let mut classes = [ClassStats::default(); ROWS - 1];
-        classes[..rows.len()].copy_from_slice(rows);
-        Self { current, peak, classes, class_count: rows.len() }
+        let mut stats = Self { current, peak, ..Self::EMPTY };
+        stats.rows_mut(rows.len()).copy_from_slice(rows);
+        stats
     }
 
     /// The share of committed memory that is free but held (cached, stranded or idle), from 0 to 1.
@@ -142,10 +153,13 @@ pub struct PoolStats {
     pub waited: Duration,
 }
 
+impl PoolStats {
+    pub(crate) const EMPTY: Self = Self { memory: Stats::EMPTY, hits: 0, misses: 0, waits: 0, waited: Duration::ZERO };
+}
+
 impl Default for PoolStats {
     fn default() -> Self {
-        let memory = Stats::new(Usage::ZERO, Usage::ZERO, &[]);
-        Self { memory, hits: 0, misses: 0, waits: 0, waited: Duration::ZERO }
+        Self::EMPTY
     }
 }
 
