@@ -137,8 +137,12 @@ fn mix(sum: u64, word: u64) -> u64 {
 }
 
 impl Reading {
+    /// For a heap that fills one in place.
+    pub(crate) const EMPTY: Self =
+        Self { origin: Origin::Heap, stats: PoolStats::EMPTY, dip: 0, unwritten: 0, inherited: Usage::ZERO };
+
     pub(crate) fn new(origin: Origin, stats: PoolStats) -> Self {
-        Self { origin, stats, dip: 0, unwritten: 0, inherited: Usage::ZERO }
+        Self { origin, stats, ..Self::EMPTY }
     }
 
     /// A heap's terms and nothing more.
