@@ -1,18 +1,27 @@
 //! What a pool can refuse, and why.
 
+use crate::metrics::Budget;
 use crate::os::Errno;
 use core::fmt::{self, Debug, Display};
 use std::io;
 
 /// An error from a pool. Its message names the cause and the numbers; match on [`Error::kind`].
 #[derive(Clone)]
-pub struct Error(Box<(ErrorKind, String)>);
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    budget: Option<Budget>,
+}
 
 /// The cause of an [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The request is larger than the whole budget, so no wait would help.
+    /// No wait would help: the request is larger than the whole budget, or the budget is held by buffers that all
+    /// wait to grow.
     OverBudget,
     /// The budget had no room, or earlier requests were waiting, and the call does not wait.
     Full,
@@ -35,7 +44,12 @@ pub enum ErrorKind {
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self(Box::new((kind, message.to_string())))
+        Self(Box::new(Details { kind, message: message.to_string(), budget: None }))
+    }
+
+    pub(crate) fn with_budget(mut self, budget: Option<Budget>) -> Self {
+        self.0.budget = budget;
+        self
     }
 
     pub(crate) fn invalid(message: impl Display) -> Self {
@@ -53,13 +67,19 @@ impl Error {
 
     /// The cause.
     pub fn kind(&self) -> ErrorKind {
-        self.0.0
+        self.0.kind
+    }
+
+    /// For [`Full`](ErrorKind::Full) and [`TimedOut`](ErrorKind::TimedOut), the pool's budget just after the refusal.
+    pub fn budget(&self) -> Option<Budget> {
+        self.0.budget
     }
 }
 
 impl Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.1)
+        f.write_str(&self.0.message)?;
+        self.budget().map_or(Ok(()), |budget| write!(f, ": {budget}"))
     }
 }
 

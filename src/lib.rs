@@ -35,7 +35,7 @@ pub use error::{Error, ErrorKind};
 
 #[cfg(not(all(test, loom)))]
 pub use heap::process::{Millpond, stats, trim};
-pub use metrics::{ClassStats, PoolStats, Stats, Usage};
+pub use metrics::{Budget, ClassStats, PoolStats, Stats, Usage};
 pub use pool::{Buffer, Builder, Frozen, Host, Memory, Pool, Row, Token};
 #[cfg(feature = "cuda")]
 pub use pool::{Device, DeviceBuffer};

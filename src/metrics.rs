@@ -64,7 +64,7 @@ pub struct ClassStats {
 /// A snapshot of an allocator. It is exact when no other thread is allocating or freeing.
 ///
 /// `Display` prints it as a short table, whose layout may change.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
     /// The terms as they are now.
@@ -119,6 +119,13 @@ impl serde::Serialize for Stats {
     }
 }
 
+/// Without the size classes, which would fill a page.
+impl fmt::Debug for Stats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stats").field("current", &self.current).field("peak", &self.peak).finish_non_exhaustive()
+    }
+}
+
 impl Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "MiB       committed      live    cached  stranded      idle  metadata")?;
@@ -133,6 +140,33 @@ impl Display for Stats {
     }
 }
 
+/// A pool's budget at one moment. See [`Pool::budget`](crate::Pool::budget).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Budget {
+    /// The budget in bytes, as it was set.
+    pub limit: usize,
+    /// The bytes of it, in whole pages, that no buffer holds. Requests that wait have the first claim to them.
+    pub room: usize,
+    /// How many requests wait for room now.
+    pub waiting: usize,
+    /// The bytes that they ask for together.
+    pub wanted: usize,
+}
+
+impl Display for Budget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { limit, room, waiting, wanted } = self;
+        write!(f, "{room} of the budget's {limit} bytes are free, and ")?;
+        match waiting {
+            0 => write!(f, "no request is waiting"),
+            1 => write!(f, "1 request is waiting for {wanted} bytes"),
+            _ => write!(f, "{waiting} requests are waiting for {wanted} bytes"),
+        }
+    }
+}
+
 /// A snapshot of a [`Pool`](crate::Pool).
 ///
 /// `Display` prints it as a short table, whose layout may change.
@@ -140,8 +174,8 @@ impl Display for Stats {
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct PoolStats {
-    /// The pool's own memory. `cached` includes buffers that a CUDA stream has yet to finish with. `metadata` is 0,
-    /// since a pool keeps its tables in ordinary memory.
+    /// The pool's own memory. `cached` includes buffers that a CUDA stream has yet to finish with, and the pages
+    /// that are kept free behind growing buffers. `metadata` is 0, since a pool keeps its tables in ordinary memory.
     pub memory: Stats,
     /// Requests that were served from memory that the pool already had.
     pub hits: u64,
@@ -151,10 +185,13 @@ pub struct PoolStats {
     pub waits: u64,
     /// The length of the waits that have ended, summed.
     pub waited: Duration,
+    /// `None` for a pool without a budget.
+    pub budget: Option<Budget>,
 }
 
 impl PoolStats {
-    pub(crate) const EMPTY: Self = Self { memory: Stats::EMPTY, hits: 0, misses: 0, waits: 0, waited: Duration::ZERO };
+    pub(crate) const EMPTY: Self =
+        Self { memory: Stats::EMPTY, hits: 0, misses: 0, waits: 0, waited: Duration::ZERO, budget: None };
 }
 
 impl Default for PoolStats {
@@ -165,7 +202,8 @@ impl Default for PoolStats {
 
 impl Display for PoolStats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { memory, hits, misses, waits, waited } = self;
-        write!(f, "{memory}, {hits} hits, {misses} misses, {waits} waits ({waited:.2?})")
+        let Self { memory, hits, misses, waits, waited, budget } = self;
+        write!(f, "{memory}, {hits} hits, {misses} misses, {waits} waits ({waited:.2?})")?;
+        budget.map_or(Ok(()), |budget| write!(f, "\n{budget}"))
     }
 }

@@ -59,6 +59,12 @@ impl Prometheus {
         self.__sample("pool_misses_total", "Requests for which pages were added or moved.", labels, stats.misses);
         self.__sample("pool_waits_total", "Requests that had to wait.", labels, stats.waits);
         self.__sample("pool_wait_seconds_total", "Time that requests waited.", labels, stats.waited.as_secs_f64());
+        if let Some(budget) = stats.budget {
+            self.__sample("pool_budget_bytes", "The budget.", labels, budget.limit);
+            self.__sample("pool_room_bytes", "The part of the budget that no buffer holds.", labels, budget.room);
+            self.__sample("pool_waiting_requests", "Requests that wait for room now.", labels, budget.waiting);
+            self.__sample("pool_wanted_bytes", "Bytes that the waiting requests ask for.", labels, budget.wanted);
+        }
     }
 
     fn memory(&mut self, owner: &str, labels: Labels<'_>, stats: &Stats) {

@@ -80,6 +80,7 @@ pub(crate) fn in_parent() {
 pub(crate) fn in_child() {
     OPEN.thaw();
     FORKS.fetch_add(1, Relaxed);
+    crate::sync::mutex::stop_parking();
     let mut listed = OPEN.lock();
     while let Some(number) = listed.pop() {
         // SAFETY: a listed descriptor is open, and its owner belongs to an earlier generation now.

@@ -44,8 +44,8 @@ pub(crate) fn allocate(file: &Descriptor, offsets: Span) -> Result<(), Errno> {
 ///
 /// # Safety
 /// No process still needs their contents.
-pub(crate) unsafe fn punch(file: &Descriptor, offsets: Span) {
-    let _ = fallocate(file, libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE, offsets);
+pub(crate) unsafe fn punch(file: &Descriptor, offsets: Span) -> Result<(), Errno> {
+    fallocate(file, libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE, offsets)
 }
 
 fn fallocate(file: &Descriptor, mode: libc::c_int, offsets: Span) -> Result<(), Errno> {

@@ -1,10 +1,15 @@
 //! A span of a pool's memory that goes back when it is dropped, and where such spans come from.
 
-use super::engine::{Engine, Holder, Unfinished};
+use super::engine::{Engine, Holder, Unfinished, shortened};
 use super::remote::{Lease, Token, Worker};
 use crate::error::Error;
+use crate::metrics::Budget;
 use crate::os::Span;
+use crate::sampling;
+use crate::space::GRANULE;
+use crate::watch::Origin;
 use core::mem::ManuallyDrop;
+use core::num::NonZero;
 use core::ptr::NonNull;
 use std::sync::Arc;
 
@@ -20,7 +25,8 @@ pub struct Block {
     /// Not the end: the class of a dropped block would then have to wait for the load of its address.
     size: usize,
     /// An engine, from `Arc::as_ptr` but not counted: rule 2 (the engine outlives its blocks). Or a boxed lease, with
-    /// the bit [`LEASED`] set. As one word with no destructor of its own, it lets a buffer stay in registers.
+    /// the bit [`LEASED`] set, which alone stands for no pool. As one word with no destructor of its own, it lets a
+    /// buffer stay in registers.
     home: NonNull<Engine>,
 }
 
@@ -42,6 +48,13 @@ where
 }
 
 impl Supplier {
+    pub(super) fn budget(&self) -> Option<Budget> {
+        match self {
+            Self::Local(engine) => engine.budget(),
+            Self::Remote(worker) => worker.budget(),
+        }
+    }
+
     /// The block that `token` names, and the length of its buffer.
     pub(super) fn receive(&self, token: Token) -> Result<(Block, usize), Error> {
         let block = match self {
@@ -59,12 +72,30 @@ impl Block {
     /// `engine` has handed out `span`, and the caller gives it to the block.
     #[inline(always)]
     pub(super) unsafe fn local(engine: &Arc<Engine>, span: Span) -> Self {
+        sampling::note_buffer(span.start, span.len(), || engine.origin);
+        // SAFETY: the caller's promise.
+        unsafe { Self::from_span(engine, span) }
+    }
+
+    /// [`Self::local`], for a span that the sampler has heard of.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub(super) unsafe fn from_span(engine: &Arc<Engine>, span: Span) -> Self {
         // SAFETY: an `Arc` is never null.
         let home = unsafe { NonNull::new_unchecked(Arc::as_ptr(engine).cast_mut()) };
         Self { start: span.start, size: span.len(), home }
     }
 
+    /// A block of no bytes that belongs to no pool.
+    pub(super) fn empty() -> Self {
+        let home = NonNull::without_provenance(const { NonZero::new(LEASED).unwrap() });
+        Self { start: GRANULE, size: 0, home }
+    }
+
     pub(super) fn leased((span, lease): (Span, Lease)) -> Self {
+        sampling::note_buffer(span.start, span.len(), || Origin::SharedPool);
         Self {
             start: span.start,
             size: span.len(),
@@ -86,8 +117,9 @@ impl Block {
     /// Gives nothing back to an engine: that is left to the caller.
     fn into_parts(self) -> (Span, Option<Box<Lease>>) {
         let block = ManuallyDrop::new(self);
+        sampling::forget_buffer(block.start);
         // SAFETY: the box was the block's, and the block is gone.
-        (block.span(), block.lease().map(|lease| unsafe { Box::from_raw(lease) }))
+        (block.span(), block.lease().filter(|lease| !lease.is_null()).map(|lease| unsafe { Box::from_raw(lease) }))
     }
 
     /// Its engine, if that is in this process.
@@ -106,27 +138,53 @@ impl Block {
         self.engine().map(|_| Arc::clone(&ManuallyDrop::new(unsafe { Arc::from_raw(self.home.as_ptr()) })))
     }
 
-    pub(super) fn supplier(&self) -> Result<Supplier, Error> {
+    /// Its lease, if that was made in this process.
+    pub(super) fn current_lease(&self) -> Option<&Lease> {
         // SAFETY: the box is the block's.
-        let lease = self.lease().map(|lease| unsafe { &*lease }).filter(|lease| lease.worker.generation.is_current());
+        unsafe { self.lease()?.as_ref() }.filter(|lease| lease.worker.generation.is_current())
+    }
+
+    pub(super) fn supplier(&self) -> Result<Supplier, Error> {
+        let lease = self.current_lease();
         let supplier =
             self.counted_engine().map(Supplier::Local).or_else(|| Some(Supplier::Remote(lease?.worker.clone())));
         supplier.ok_or_else(|| Error::invalid("the buffer belongs to the process that this one was forked from"))
     }
 
-    /// Gives back the whole granules beyond `len` bytes, where the pool is this process's.
+    /// Gives back the whole granules beyond `len` bytes, unless the block was inherited through `fork`.
     pub(super) fn shorten(&mut self, len: usize) {
+        let (old, kept) = (self.span(), shortened(self.span(), len).len());
         if let Some(engine) = self.engine() {
             // SAFETY: rule 1 (one holder), and the span is replaced.
             self.size = unsafe { engine.shorten(self.span(), len) }.len();
+        } else if let Some(lease) = self.current_lease().filter(|_| kept < self.size) {
+            lease.shorten(len);
+            self.size = kept;
+        }
+        self.note_change(old);
+    }
+
+    /// Tells the sampler that the block was `old`, unless it has only changed its size by less than an eighth.
+    pub(super) fn note_change(&self, old: Span) {
+        let rough = |size: usize| size.checked_ilog2().map(|bits| (bits, size >> bits.saturating_sub(3)));
+        if (old.start, rough(old.len())) != (self.start, rough(self.size)) {
+            sampling::forget_buffer(old.start);
+            sampling::note_buffer(self.start, self.size, || {
+                self.engine().map_or(Origin::SharedPool, |engine| engine.origin)
+            });
         }
     }
 
-    /// Makes it hold `len` bytes, more than it does, if that needs no move.
-    pub(super) fn lengthen(&mut self, len: usize) -> bool {
-        // SAFETY: rule 1 (one holder), and the span is replaced.
-        let longer = self.engine().and_then(|engine| unsafe { engine.lengthen(self.span(), len) });
-        longer.map(|span| self.size = span.len()).is_some()
+    /// # Safety
+    /// The block's pool has put `span` in place of its memory, or `span` is empty.
+    pub(super) unsafe fn replace_span(&mut self, span: Span) {
+        (self.start, self.size) = (span.start, span.len());
+    }
+
+    /// Gives the span to the caller, who makes a block of it again with [`Self::from_span`].
+    #[cfg(feature = "allocator-api2")]
+    pub(super) fn into_span(self) -> Span {
+        ManuallyDrop::new(self).span()
     }
 
     #[cfg(feature = "cuda")]
@@ -187,6 +245,7 @@ impl Block {
 impl Drop for Block {
     #[inline(always)]
     fn drop(&mut self) {
+        sampling::forget_buffer(self.start);
         // SAFETY: rule 1 (one holder), and the block is going.
         unsafe {
             if self.engine().is_none() || !Engine::put_cached(self.home.as_ptr(), self.span()) {

@@ -4,7 +4,7 @@
 //! `visit` and `is_open` is made under one lock that the user of this type keeps.
 
 use super::{Acquire, AtomicU32, Relaxed, Release, Shared, heavy_fence, light_fence, yield_now};
-use core::time::Duration;
+use crossbeam_utils::Backoff;
 use std::sync::Arc;
 
 pub(crate) struct Biased<T> {
@@ -52,20 +52,39 @@ impl<T> Biased<T> {
 
     /// Closes each of `all`, and runs `work` on it once its owner has left.
     ///
+    /// Returns false, without running `work`, if the kernel refuses the fence that shows whether an owner has left.
+    /// Each owner then stops visiting soon, and only it may reach the value, through [`Self::close_own`].
+    ///
     /// # Safety
     /// Rule 1 (one visitor).
-    pub(crate) unsafe fn close(all: &[Arc<Self>], mut work: impl FnMut(&mut T)) {
+    #[must_use]
+    pub(crate) unsafe fn close(all: &[Arc<Self>], mut work: impl FnMut(&mut T)) -> bool {
         all.iter().for_each(|each| each.is_open.store(0, Relaxed));
         if !all.is_empty() && !heavy_fence() {
-            // A filter has come since the values were opened. Every processor takes an interrupt within this time.
-            std::thread::sleep(Duration::from_millis(20));
+            return false;
         }
         for each in all {
-            while each.is_busy.load(Acquire) != 0 {
-                yield_now();
-            }
+            each.wait_for_owner();
             // SAFETY: the owner has left, and finds it closed until it holds the lock.
             work(unsafe { &mut *each.value.get() });
+        }
+        true
+    }
+
+    /// Closes the value on its owner's thread, which needs no fence, and runs `work` on it.
+    ///
+    /// # Safety
+    /// Rule 1 (one visitor). `work` does not come back here.
+    pub(crate) unsafe fn close_own(&self, work: impl FnOnce(&mut T)) {
+        self.is_open.store(0, Relaxed);
+        // SAFETY: the lock keeps the others out.
+        work(unsafe { &mut *self.value.get() });
+    }
+
+    fn wait_for_owner(&self) {
+        let backoff = Backoff::new();
+        while self.is_busy.load(Acquire) != 0 {
+            if cfg!(all(test, loom)) { yield_now() } else { backoff.snooze() }
         }
     }
 

@@ -4,16 +4,21 @@ use super::Buffer;
 use core::ops::{Bound, Deref, Range, RangeBounds};
 use std::sync::Arc;
 
-/// A read-only [`Buffer`], or a part of one, that is cheap to clone. The buffer goes back with the last of them.
-#[derive(Clone, Debug)]
+/// A read-only [`Buffer`], or a part of one, that is cheap to clone. The buffer goes back with the last of them, so
+/// one small part that is kept holds all of it.
+///
+/// It compares, hashes, iterates and prints in hexadecimal as its bytes do.
+#[derive(Clone)]
 pub struct Frozen {
     pub(super) whole: Arc<Buffer>,
     pub(super) range: Range<usize>,
 }
 
 impl Buffer {
-    /// Makes it read-only, so that it can be shared.
-    pub fn freeze(self) -> Frozen {
+    /// Makes it read-only, so that it can be shared. The pages beyond its length go back to the pool.
+    pub fn freeze(mut self) -> Frozen {
+        // No copy reaches beyond the length.
+        self.block.shorten(self.len);
         Frozen { range: 0..self.len(), whole: Arc::new(self) }
     }
 }

@@ -86,11 +86,93 @@ mod arrays {
 #[cfg(feature = "bytes")]
 mod shared_bytes {
     use crate::{Buffer, Frozen};
-    use bytes::Bytes;
+    use bytes::buf::UninitSlice;
+    use bytes::{Buf, BufMut, Bytes};
+
+    /// A full buffer that is not told how much is coming doubles up to this length. From there it asks for a
+    /// sixteenth more, within these two bounds.
+    const SMALL: usize = 64 << 10;
+    const MAX_STEP: usize = 1 << 20;
+
+    impl Buffer {
+        /// `BufMut` has no errors, and a refusal that looked like the end of the input would lose data silently.
+        fn reserve_or_panic(&mut self, additional: usize) {
+            self.reserve(additional).unwrap_or_else(|error| panic!("cannot append to a pool's buffer: {error}"));
+        }
+    }
+
+    /// Appends. When the capacity is used up it waits like [`Buffer::reserve`], and panics where that fails. In a task,
+    /// call [`Buffer::reserve_async`] before each `read_buf`, and it does neither.
+    // SAFETY: `chunk_mut` returns the bytes after the length, which `advance_mut` takes into it.
+    unsafe impl BufMut for Buffer {
+        fn remaining_mut(&self) -> usize {
+            isize::MAX as usize - self.len
+        }
+
+        unsafe fn advance_mut(&mut self, count: usize) {
+            assert!(count <= self.spare_capacity().len(), "cannot advance by {count} bytes, beyond the capacity");
+            self.len += count;
+        }
+
+        fn chunk_mut(&mut self) -> &mut UninitSlice {
+            if self.len == self.capacity() {
+                // A longer chunk saves reads, but it is not worth waiting for.
+                let step = if self.len < SMALL { self.len } else { (self.len / 16).clamp(SMALL, MAX_STEP) };
+                if self.try_reserve(step.max(1)).is_err() {
+                    self.reserve_or_panic(1);
+                }
+            }
+            UninitSlice::new(self.spare_capacity())
+        }
+
+        fn put<T: Buf>(&mut self, mut source: T) {
+            self.reserve_or_panic(source.remaining());
+            while source.has_remaining() {
+                let chunk = source.chunk();
+                let count = chunk.len();
+                self.put_slice(chunk);
+                source.advance(count);
+            }
+        }
+
+        #[inline]
+        fn put_slice(&mut self, bytes: &[u8]) {
+            self.reserve_or_panic(bytes.len());
+            self.spare_capacity()[..bytes.len()].copy_from_slice(bytes);
+            self.len += bytes.len();
+        }
+
+        fn put_bytes(&mut self, value: u8, count: usize) {
+            self.reserve_or_panic(count);
+            self.spare_capacity()[..count].fill(value);
+            self.len += count;
+        }
+    }
+
+    impl Buf for Frozen {
+        fn remaining(&self) -> usize {
+            self.len()
+        }
+
+        fn chunk(&self) -> &[u8] {
+            self
+        }
+
+        fn advance(&mut self, count: usize) {
+            assert!(count <= self.len(), "cannot advance by {count} bytes, beyond the {} that are left", self.len());
+            self.range.start += count;
+        }
+
+        fn copy_to_bytes(&mut self, len: usize) -> Bytes {
+            let front = self.slice(..len);
+            self.advance(len);
+            front.into()
+        }
+    }
 
     impl From<Buffer> for Bytes {
         fn from(buffer: Buffer) -> Self {
-            Self::from_owner(buffer)
+            buffer.freeze().into()
         }
     }
 

@@ -1,18 +1,19 @@
 //! Buffers that the processor can reach.
 
+mod append;
 #[cfg(feature = "cuda")]
 mod copies;
 mod frozen;
+mod frozen_traits;
 mod interop;
 mod rows;
 
 pub use frozen::Frozen;
 pub use rows::Row;
 
-use super::block::{Block, Supplier};
+use super::block::Block;
 use super::remote::Token;
-use super::request::Request;
-use crate::error::{Error, ErrorKind};
+use crate::error::Error;
 use core::fmt;
 use core::mem::ManuallyDrop;
 use core::ops::{Deref, DerefMut};
@@ -22,7 +23,8 @@ use core::panic::{RefUnwindSafe, UnwindSafe};
 /// and may outlive every handle to it.
 ///
 /// It is a `[u8]` that starts at a multiple of 64, or of 4096 if it was taken with at least that length. A new buffer
-/// holds whatever the pool's earlier buffers left there, or zeros, but never uninitialised memory.
+/// holds whatever the pool's earlier buffers left there, or zeros, but never uninitialised memory. To
+/// show none of those, [`clear`](Self::clear) it and append to it, as to a `Vec<u8>`.
 pub struct Buffer {
     /// Taken only when the buffer ends.
     block: ManuallyDrop<Block>,
@@ -55,47 +57,11 @@ impl Buffer {
         self.len == 0
     }
 
-    /// Cuts it to at most `len` bytes, and gives the pages beyond them back to the pool. In a worker process they go
-    /// back only with the buffer.
+    /// Cuts it to at most `len` bytes, and gives the pages beyond them back to the pool.
     pub fn truncate(&mut self, len: usize) {
         self.wait_for_copies();
         self.len = self.len.min(len);
         self.block.shorten(self.len);
-    }
-
-    /// Changes the length, and keeps the contents. Added bytes are like those of a new buffer.
-    ///
-    /// It grows in place where it can. Otherwise it waits like [`Pool::take`](crate::Pool::take) for a second buffer
-    /// and copies itself there, so the budget needs room for both, and threads that all wait here can deadlock.
-    /// If it can be had at once, that buffer has up to half as much again to spare, which `truncate` gives back.
-    ///
-    /// # Errors
-    /// As for `take`, and [`ErrorKind::OverBudget`] if the two can never fit. The buffer is then as it was.
-    pub fn resize(&mut self, len: usize) -> Result<(), Error> {
-        if len < self.len {
-            self.truncate(len);
-        }
-        self.wait_for_copies();
-        let held = self.block.span().len();
-        if len > held && !self.block.lengthen(len) {
-            let supplier = self.block.supplier()?;
-            let budget = match &supplier {
-                Supplier::Local(engine) => engine.config.budget,
-                Supplier::Remote(worker) => worker.budget,
-            };
-            let pages = |len: usize| len.next_multiple_of(crate::os::memory::page_size());
-            if len <= budget && pages(held) + pages(len) > pages(budget) {
-                let message = format_args!("moving {held} bytes to {len} takes more than the budget of {budget} bytes");
-                return Err(Error::new(ErrorKind::OverBudget, message));
-            }
-            // Room to spare keeps many small steps from copying it each time.
-            let roomy = Request::new(&supplier, len.max(held + held / 2)).now();
-            let mut longer = Self::new(roomy.or_else(|_| Request::new(&supplier, len).wait(None))?, len);
-            longer[..self.len].copy_from_slice(self);
-            *self = longer;
-        }
-        self.len = len;
-        Ok(())
     }
 
     /// Hands a buffer of a shared pool to another process. `deliver` passes the token on, by any means, and the other
@@ -120,15 +86,16 @@ impl Buffer {
     /// ```
     ///
     /// # Errors
-    /// That of `deliver`, or [`ErrorKind::InvalidInput`] if the pool is not shared.
-    pub fn send<T, E: From<Error>>(self, deliver: impl FnOnce(Token) -> Result<T, E>) -> Result<T, E> {
+    /// That of `deliver`, or [`InvalidInput`](crate::ErrorKind::InvalidInput) if the pool is not shared.
+    pub fn send<T, E: From<Error>>(mut self, deliver: impl FnOnce(Token) -> Result<T, E>) -> Result<T, E> {
         let len = self.len;
+        self.truncate(len);
         self.into_block().send(len, deliver)
     }
 
     pub(super) fn into_block(mut self) -> Block {
         self.wait_for_copies();
-        // SAFETY: the buffer is never dropped, and when settled it owns nothing else.
+        // SAFETY: the buffer is never dropped, and after its copies it owns nothing else.
         unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).block) }
     }
 

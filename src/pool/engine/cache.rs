@@ -1,7 +1,8 @@
 //! Each thread's small free blocks of each pool, which it takes and drops with no read-modify-write.
 //!
 //! Rule 4 (own cache): a thread finds only its own caches in its list, and opens one under the engine's lock. An open
-//! cache is listed by that engine. A closed one is empty, so it does not matter which engine it was made for.
+//! cache is listed by that engine. A closed one is empty, or that engine lists it as unreachable and cannot end. So
+//! it does not matter which engine a closed one was made for.
 //! `LAST` is an entry of the list, or none.
 
 use super::Engine;
@@ -101,6 +102,12 @@ pub(super) fn own(engine: *const Engine) -> Option<Arc<Cache>> {
         Some(cache)
     };
     CACHES.try_with(find).ok()?
+}
+
+fn is_own(cache: &Arc<Cache>) -> bool {
+    let is_listed =
+        |caches: &List| caches.0.try_borrow().is_ok_and(|all| all.iter().any(|(_, own)| Arc::ptr_eq(own, cache)));
+    CACHES.try_with(is_listed).unwrap_or(false)
 }
 
 impl Bins {
@@ -210,8 +217,36 @@ impl State {
     pub(super) fn close_caches(&mut self) -> bool {
         let caches = core::mem::take(&mut self.caches);
         // SAFETY: rule 4 (own cache). `&mut self` shows that the lock is held.
-        unsafe { Biased::close(&caches, |bins| self.take_over(bins)) };
-        !caches.is_empty()
+        if !unsafe { Biased::close(&caches, |bins| self.take_over(bins)) } {
+            // A seccomp filter has come since they were opened. What they hold is out of reach until their threads
+            // call again or end, and the budget is that much larger meanwhile, so that nobody waits for it.
+            self.can_close_caches = false;
+            self.stock.pages.limit += caches.len() * self.stock.pages.cost(MAX_BYTES);
+            self.unreachable_caches.extend_from_slice(&caches);
+        }
+        let had_any = !caches.is_empty();
+        drop(caches);
+        had_any | self.recover_caches()
+    }
+
+    /// Takes the blocks of the unreachable caches whose thread is this one or has ended. False if there was none.
+    pub(super) fn recover_caches(&mut self) -> bool {
+        let mut caches = core::mem::take(&mut self.unreachable_caches);
+        let count = caches.len();
+        caches.retain_mut(|cache| {
+            if let Some(cache) = Arc::get_mut(cache) {
+                self.take_over(cache.get_mut());
+            } else if is_own(cache) {
+                // SAFETY: rule 4 (own cache). `&mut self` shows that the lock is held.
+                unsafe { cache.close_own(|bins| self.take_over(bins)) };
+            } else {
+                return true;
+            }
+            false
+        });
+        self.stock.pages.limit -= (count - caches.len()) * self.stock.pages.cost(MAX_BYTES);
+        self.unreachable_caches = caches;
+        self.unreachable_caches.len() < count
     }
 
     /// Returns every free block to its slab or to the pages. False if nothing has changed.

@@ -1,49 +1,52 @@
 //! Carrying out a plan for a block that needs new pages.
 
+use super::state::State;
 use super::{Engine, dropped};
 use crate::error::{Error, ErrorKind};
 use crate::os::Span;
 use crate::pool::source::{Refusal, Source};
-use crate::pool::stock::Growth;
-use crate::space::GRANULE;
+use crate::pool::stock::{Growth, Release};
 
-/// Returns the number of the commit that failed, with its refusal.
-fn carry_out(source: &mut dyn Source, growth: &Growth) -> Result<(), (usize, Refusal)> {
-    // SAFETY: rule 3 (free pages). A plan's spans are out of the extents, and nobody has its block yet.
-    growth.evicted.iter().for_each(|&span| unsafe { source.release(span) });
-    growth.fresh.iter().enumerate().try_for_each(|(index, (span, donors))| {
-        // SAFETY: as above.
-        unsafe { source.commit(*span, donors) }.map_err(|refusal| (index, refusal))
-    })
+/// # Safety
+/// Rule 3 (free pages).
+pub(super) unsafe fn release_all(source: &mut dyn Source, releases: &mut [Release]) {
+    // SAFETY: the caller's promise.
+    releases.iter_mut().for_each(|release| release.is_done = unsafe { source.try_release(release.span) });
+}
+
+impl State {
+    /// Adds the pool's terms to an error that says that there is no memory.
+    pub(super) fn explain(&mut self, error: Error, size: usize) -> Error {
+        if error.kind() != ErrorKind::OutOfMemory {
+            return error;
+        }
+        let usage = self.stats().memory.current;
+        let terms = format!(
+            "committed {} = live {} + cached {} + stranded {} + idle {}",
+            usage.committed, usage.live, usage.cached, usage.stranded, usage.idle
+        );
+        Error::new(error.kind(), format_args!("no memory for {size} bytes ({error}); the pool has {terms}"))
+    }
 }
 
 impl Engine {
     /// Turns a promise into a block of `size` bytes.
     pub(super) fn grow(&self, size: usize) -> Result<Span, Error> {
-        let result = self.try_grow(size).or_else(|_| {
+        let attempt = || self.place(self.source.lock().as_deref_mut().ok_or_else(dropped)?, size);
+        let result = attempt().or_else(|_| {
             self.trim();
-            self.try_grow(size)
+            attempt()
         });
         self.update(|state| {
             result.map_err(|error| {
                 state.cancel_promise(state.stock.pages.cost(size));
-                if error.kind() != ErrorKind::OutOfMemory {
-                    return error;
-                }
-                let usage = state.stats().memory.current;
-                let terms = format!(
-                    "committed {} = live {} + cached {} + stranded {} + idle {}",
-                    usage.committed, usage.live, usage.cached, usage.stranded, usage.idle
-                );
-                Error::new(error.kind(), format_args!("no memory for {size} bytes ({error}); the pool has {terms}"))
+                state.explain(error, size)
             })
         })
     }
 
-    /// After a failure the promise still stands.
-    fn try_grow(&self, size: usize) -> Result<Span, Error> {
-        let mut source = self.source.lock();
-        let source = source.as_deref_mut().ok_or_else(dropped)?;
+    /// Finds pages for a block whose cost is promised. After a failure the promise still stands.
+    pub(super) fn place(&self, source: &mut dyn Source, size: usize) -> Result<Span, Error> {
         let (cost, growth) = loop {
             let mut state = self.state.lock();
             let cost = state.stock.pages.cost(size);
@@ -56,12 +59,29 @@ impl Engine {
                 break (cost, growth);
             }
             state.stock.pages.promised += cost;
-            let (least, best) = state.stock.pages.region_len(size);
             drop(state);
-            let region = self.reserve(source, least, best)?;
-            self.state.lock().stock.pages.add_region(region);
+            self.add_region(source, size)?;
         };
-        let outcome = carry_out(source, &growth);
+        self.carry_out(source, growth, cost, |state, span| {
+            state.misses += 1;
+            state.stock.cut(span, size)
+        })
+    }
+
+    /// Has the source follow a plan, and gives its span to `finish`. A failure makes the promise of `cost` again.
+    pub(super) fn carry_out(
+        &self,
+        source: &mut dyn Source,
+        mut growth: Growth,
+        cost: usize,
+        finish: impl FnOnce(&mut State, Span) -> Span,
+    ) -> Result<Span, Error> {
+        // SAFETY: rule 3 (free pages). A plan's spans are out of the extents, and nobody has its block yet.
+        unsafe { release_all(source, &mut growth.evicted) };
+        let outcome = growth.fresh.iter().enumerate().try_for_each(|(index, (span, donors))| {
+            // SAFETY: as above.
+            unsafe { source.commit(*span, donors) }.map_err(|refusal| (index, refusal))
+        });
         let mut state = self.state.lock();
         state.note_activity();
         if let Err((failed, Refusal { error, is_lost })) = outcome {
@@ -71,43 +91,19 @@ impl Engine {
         }
         let span = growth.span;
         state.stock.pages.finish_growth(growth);
-        state.misses += 1;
-        Ok(state.stock.cut(span, size))
+        Ok(finish(&mut state, span))
     }
 
-    /// A limit on addresses may allow less than the best.
-    fn reserve(&self, source: &mut dyn Source, least: usize, mut len: usize) -> Result<Span, Error> {
-        loop {
+    /// Reserves addresses for at least `size` bytes. A limit on addresses may allow less than the best length.
+    pub(super) fn add_region(&self, source: &mut dyn Source, size: usize) -> Result<(), Error> {
+        let (least, mut len) = self.state.lock().stock.pages.region_len(size);
+        let region = loop {
             match source.reserve(len) {
                 Err(_) if len > least => len = (len / 4).next_multiple_of(self.traits.chunk()).max(least),
-                result => return result,
+                result => break result?,
             }
-        }
-    }
-
-    /// Lengthens a block in place to hold `len` bytes, if the addresses after it and the budget allow.
-    ///
-    /// # Safety
-    /// The caller holds `block`, which this engine has handed out, and uses what is returned in its place.
-    pub(in crate::pool) unsafe fn lengthen(&self, block: Span, len: usize) -> Option<Span> {
-        let whole = Span::at(block.start, self.size_for(len).ok().filter(|_| block.len() >= GRANULE)?);
-        let tail = Span { start: block.end, ..whole };
-        let mut source = self.source.lock();
-        let mut state = self.state.lock();
-        let growth = if state.queue.is_empty() { state.stock.pages.plan_tail(tail) } else { None };
-        drop(state);
-        let growth = growth?;
-        let outcome = carry_out(source.as_deref_mut().expect("a block keeps the engine from ending"), &growth);
-        let is_done = outcome.is_ok();
-        let mut state = self.state.lock();
-        state.note_activity();
-        if let Err((failed, refusal)) = outcome {
-            state.stock.pages.undo(growth, failed, refusal.is_lost);
-        } else {
-            state.stock.pages.finish_growth(growth);
-            state.stock.pages.regroup(&[block, tail], &[whole]);
-        }
-        drop((state, source));
-        self.update(|_| is_done.then_some(whole))
+        };
+        self.state.lock().stock.pages.add_region(region);
+        Ok(())
     }
 }

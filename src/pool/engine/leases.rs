@@ -5,7 +5,7 @@
 use super::{Engine, dropped};
 use crate::error::Error;
 use crate::os::Span;
-use crate::sync::Lock;
+use crate::sync::Mutex;
 use std::collections::hash_map::{Entry, HashMap};
 use std::hash::{BuildHasher, RandomState};
 use std::time::Instant;
@@ -57,6 +57,11 @@ impl Leases {
         accept(block, holder).then(|| self.by_key.remove(&key)).map(|_| block)
     }
 
+    /// The block of the lease with this key, if `holder` has it.
+    pub(in crate::pool) fn block_mut(&mut self, key: u64, holder: Holder) -> Option<&mut Span> {
+        self.by_key.get_mut(&key).filter(|(_, current)| *current == holder).map(|(block, _)| block)
+    }
+
     /// The block no longer comes back when `holder` dies. The receiver may have been faster.
     pub(in crate::pool) fn mark_delivered(&mut self, key: u64, holder: Holder) {
         if let Some((_, current)) = self.by_key.get_mut(&key).filter(|(_, current)| *current == holder) {
@@ -76,7 +81,7 @@ impl Leases {
 }
 
 impl Engine {
-    pub(in crate::pool) fn leases(&self) -> Result<&Lock<Leases>, Error> {
+    pub(in crate::pool) fn leases(&self) -> Result<&Mutex<Leases>, Error> {
         self.leases.as_ref().ok_or_else(|| Error::invalid("only a shared pool passes buffers between processes"))
     }
 

@@ -8,20 +8,24 @@ mod grow;
 mod leases;
 mod queue;
 mod reclaim;
+mod relocate;
+mod resize;
 mod state;
 
 pub(super) use leases::Holder;
 pub(super) use queue::{MakeWaker, Ticket};
 pub(super) use reclaim::Unfinished;
+pub(super) use resize::{Resize, shortened};
 
 use super::source::{Source, Traits};
 use super::stock::classes;
 use crate::error::{Error, ErrorKind};
-use crate::metrics::PoolStats;
+use crate::metrics::{Budget, PoolStats};
 use crate::os::{Generation, Span};
-use crate::space::GRANULE;
-use crate::sync::{Lock, Signal, plain};
+use crate::sync::{Mutex, Signal, plain};
+use crate::watch::Origin;
 use core::time::Duration;
+use crossbeam_utils::CachePadded;
 use leases::Leases;
 use queue::Grant;
 use state::State;
@@ -29,7 +33,7 @@ use std::panic::catch_unwind;
 use std::sync::Arc;
 
 /// Stands for no budget, and keeps sums of sizes far from overflow.
-pub(super) const UNLIMITED: usize = 1 << 56;
+pub(super) const UNLIMITED: usize = 1 << if usize::BITS < 64 { 30 } else { 56 };
 
 #[derive(Clone, Copy)]
 pub(super) struct Config {
@@ -42,14 +46,17 @@ pub(super) struct Config {
 pub(super) struct Engine {
     pub(super) config: Config,
     pub(super) generation: Generation,
+    pub(super) origin: Origin,
     /// For a shared pool.
-    leases: Option<Lock<Leases>>,
+    leases: Option<Mutex<Leases>>,
     traits: Traits,
     /// `None` once the engine has ended.
-    source: Lock<Option<Box<dyn Source>>>,
-    state: Lock<State>,
+    source: CachePadded<Mutex<Option<Box<dyn Source>>>>,
+    state: CachePadded<Mutex<State>>,
     /// Whether `state` may list unfinished blocks.
     has_unfinished: plain::AtomicBool,
+    /// Whether the stock may have a spare, which a block that is frozen has to give back.
+    may_have_spares: plain::AtomicBool,
     helper_signal: Signal,
 }
 
@@ -64,11 +71,13 @@ impl Engine {
         let engine = Arc::new(Self {
             config,
             generation: Generation::current(),
-            leases: is_shared.then(|| Lock::new(Leases::new())),
+            origin: source.origin(),
+            leases: is_shared.then(|| Mutex::new(Leases::new())),
             traits,
-            source: Lock::new(Some(source)),
-            state: Lock::new(State::new(traits, config)),
+            source: Mutex::new(Some(source)).into(),
+            state: Mutex::new(State::new(traits, config)).into(),
             has_unfinished: plain::AtomicBool::new(false),
+            may_have_spares: plain::AtomicBool::new(false),
             helper_signal: Signal::new(),
         });
         engine.state.lock().keep_alive = Some(engine.clone());
@@ -78,6 +87,9 @@ impl Engine {
     /// Changes the state, and then does what the change calls for. The caller holds no lock.
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock();
+        if !state.unreachable_caches.is_empty() {
+            state.recover_caches();
+        }
         let result = change(&mut state);
         state.serve();
         state.sample_peak();
@@ -133,6 +145,7 @@ impl Engine {
             None => Ok(None),
             Some(Grant::Block(span)) => Ok(Some(span)),
             Some(Grant::Promise(_)) => self.grow(size).map(Some),
+            Some(Grant::Deadlock) => unreachable!("only growth is refused in the queue"),
         }
     }
 
@@ -166,26 +179,20 @@ impl Engine {
         });
     }
 
-    /// Takes back the end of a block that need hold only `len` bytes, and returns what is left.
-    ///
-    /// # Safety
-    /// The caller holds `block`, which this engine has handed out, and uses only what is returned.
-    pub(super) unsafe fn shorten(&self, block: Span, len: usize) -> Span {
-        let kept = Span::at(block.start, len.max(1).next_multiple_of(GRANULE).min(block.len()));
-        let tail = Span { start: kept.end, ..block };
-        if !tail.is_empty() {
-            self.update(|state| {
-                state.stock.pages.regroup(&[block], &[kept, tail]);
-                state.blocks_out += 1;
-                state.put(tail);
-            });
-        }
-        kept
-    }
-
     pub(super) fn stats(&self) -> PoolStats {
         self.collect_finished(true);
         self.update(State::stats)
+    }
+
+    pub(super) fn budget(&self) -> Option<Budget> {
+        self.collect_finished(true);
+        self.update(State::budget)
+    }
+
+    /// Whether `address` lies in this pool's memory.
+    #[cfg(feature = "allocator-api2")]
+    pub(super) fn contains(&self, address: usize) -> bool {
+        self.state.lock().stock.pages.contains(address)
     }
 
     /// For the last handle. Blocks that other processes hold stay theirs for good.

@@ -2,6 +2,9 @@
 //!
 //! Whoever makes room sets it aside for the first waiters there and then. So a waiter that is slow to come for its
 //! share, such as a future that nobody polls, does not hold up those behind it.
+//!
+//! Blocks that wait to grow come before all requests for new blocks, and each goes as soon as it fits. They hold
+//! memory that comes back only once they have grown, so any other order could deadlock.
 
 use super::state::State;
 use crate::os::Span;
@@ -28,6 +31,8 @@ pub(super) enum Grant {
     Block(Span),
     /// These bytes of the budget. The request's own thread finds pages for them.
     Promise(usize),
+    /// For a block that waits to grow: only others that also wait to grow could make room for it.
+    Deadlock,
 }
 
 enum Answer {
@@ -39,6 +44,8 @@ enum Answer {
 
 struct Waiter {
     size: usize,
+    /// The block that is to grow to `size` bytes. Empty for a new one.
+    block: Span,
     waker: Waker,
     since: Instant,
     hold_out_until: Option<Instant>,
@@ -47,6 +54,7 @@ struct Waiter {
 #[derive(Default)]
 pub(super) struct Queue {
     waiting: BTreeMap<Ticket, Waiter>,
+    growing: BTreeMap<Ticket, Waiter>,
     granted: BTreeMap<Ticket, Grant>,
     /// Wakers to be woken, and others to be dropped, once the lock is left.
     woken: Vec<Waker>,
@@ -57,7 +65,13 @@ pub(super) struct Queue {
 
 impl Queue {
     pub(super) fn is_empty(&self) -> bool {
-        self.waiting.is_empty()
+        self.waiting.is_empty() && self.growing.is_empty()
+    }
+
+    /// How many requests wait, and for how many bytes.
+    pub(super) fn demand(&self) -> (usize, usize) {
+        let wanted = self.waiting.values().chain(self.growing.values()).map(|waiter| waiter.size - waiter.block.len());
+        (self.waiting.len() + self.growing.len(), wanted.fold(0, usize::saturating_add))
     }
 
     /// Until when the first waiter, which fits, waits for a place that needs no eviction.
@@ -70,9 +84,26 @@ impl Queue {
     }
 
     fn leave(&mut self, ticket: Ticket) -> Option<Waker> {
-        let waiter = self.waiting.remove(&ticket)?;
+        let waiter = self.waiting.remove(&ticket).or_else(|| self.growing.remove(&ticket))?;
         self.waited += waiter.since.elapsed();
         Some(waiter.waker)
+    }
+
+    fn grant(&mut self, ticket: Ticket, grant: Grant) {
+        let waker = self.leave(ticket);
+        self.woken.extend(waker);
+        self.granted.insert(ticket, grant);
+    }
+
+    /// The answer for a request that has been granted, or that waits and goes on waiting.
+    fn resume(&mut self, ticket: &mut Ticket, waker: MakeWaker<'_>) -> Option<Option<Grant>> {
+        if let Some(grant) = self.granted.remove(ticket) {
+            *ticket = Ticket::default();
+            return Some(Some(grant));
+        }
+        let waiter = self.waiting.get_mut(ticket).or_else(|| self.growing.get_mut(ticket))?;
+        self.spent.push(core::mem::replace(&mut waiter.waker, waker?()));
+        Some(None)
     }
 }
 
@@ -94,7 +125,7 @@ impl State {
                     break Grant::Promise(cost);
                 }
             };
-            if !self.empty_caches() {
+            if !self.empty_caches() && !self.stock.halve_spares() {
                 return answer;
             }
         };
@@ -105,25 +136,59 @@ impl State {
     /// See [`Engine::attempt`](super::Engine::attempt).
     pub(super) fn request(&mut self, ticket: &mut Ticket, size: usize, waker: MakeWaker<'_>) -> Option<Grant> {
         self.note_activity();
-        if let Some(grant) = self.queue.granted.remove(ticket) {
-            *ticket = Ticket::default();
-            return Some(grant);
+        if let Some(answer) = self.queue.resume(ticket, waker) {
+            return answer;
         }
-        if let (Some(waiter), Some(waker)) = (self.queue.waiting.get_mut(ticket), waker) {
-            self.queue.spent.push(core::mem::replace(&mut waiter.waker, waker()));
-            return None;
-        }
-        let is_first = self.queue.waiting.first_key_value().is_none_or(|(first, _)| first == ticket);
+        let is_first = self.queue.growing.is_empty()
+            && self.queue.waiting.first_key_value().is_none_or(|(first, _)| first == ticket);
         self.cancel(core::mem::take(ticket));
         if is_first && let Answer::Yes(grant) = self.admit(size, waker.is_some()) {
             return Some(grant);
         }
-        let waiter = Waiter { size, waker: waker?(), since: Instant::now(), hold_out_until: None };
-        self.queue.waits += 1;
-        *ticket = Ticket(self.queue.waits);
-        self.queue.waiting.insert(*ticket, waiter);
-        self.must_wake_helper |= self.unfinished_bytes > 0;
+        *ticket = self.enqueue(Span::EMPTY, size, waker?());
         None
+    }
+
+    /// The same, for `block` to grow to `size` bytes.
+    pub(super) fn request_growth(
+        &mut self,
+        ticket: &mut Ticket,
+        block: Span,
+        size: usize,
+        waker: MakeWaker<'_>,
+    ) -> Option<Grant> {
+        self.note_activity();
+        if let Some(answer) = self.queue.resume(ticket, waker) {
+            return answer;
+        }
+        self.cancel(core::mem::take(ticket));
+        let grant = self.stock.grow_into_spare(block, size).map(Grant::Block);
+        grant.or_else(|| self.admit_growth(block, size)).or_else(|| {
+            *ticket = self.enqueue(block, size, waker?());
+            None
+        })
+    }
+
+    /// It only promises, since the request may be cancelled before its thread comes for the answer.
+    fn admit_growth(&mut self, block: Span, size: usize) -> Option<Grant> {
+        loop {
+            let cost = self.stock.cost_of_growth(block, size);
+            if cost <= self.stock.pages.room() {
+                self.stock.pages.promised += cost;
+                self.blocks_out += 1;
+                return Some(Grant::Promise(cost));
+            }
+            (self.empty_caches() || self.stock.halve_spares()).then_some(())?;
+        }
+    }
+
+    fn enqueue(&mut self, block: Span, size: usize, waker: Waker) -> Ticket {
+        self.queue.waits += 1;
+        let (ticket, queue) = (Ticket(self.queue.waits), &mut self.queue);
+        let line = if block.is_empty() { &mut queue.waiting } else { &mut queue.growing };
+        line.insert(ticket, Waiter { size, block, waker, since: Instant::now(), hold_out_until: None });
+        self.must_wake_helper |= self.unfinished_bytes > 0;
+        ticket
     }
 
     pub(super) fn cancel(&mut self, ticket: Ticket) {
@@ -132,7 +197,7 @@ impl State {
         match self.queue.granted.remove(&ticket) {
             Some(Grant::Block(block)) => self.put(block),
             Some(Grant::Promise(cost)) => self.cancel_promise(cost),
-            None => {}
+            Some(Grant::Deadlock) | None => {}
         }
     }
 
@@ -141,15 +206,36 @@ impl State {
         self.blocks_out -= 1;
     }
 
+    /// Grants the growth that fits, and refuses the newest for as long as the rest could never fit. Returns whether
+    /// none is left waiting.
+    fn serve_growth(&mut self) -> bool {
+        let mut left: Vec<_> =
+            self.queue.growing.iter().map(|(&ticket, each)| (ticket, each.block, each.size)).collect();
+        left.retain(|&(ticket, block, size)| {
+            self.admit_growth(block, size).map(|grant| self.queue.grant(ticket, grant)).is_none()
+        });
+        while let Some(&(newest, ..)) = left.last() {
+            let held: usize = left.iter().map(|&(_, block, _)| self.stock.freed_by(block)).sum();
+            if left
+                .iter()
+                .any(|&(_, block, size)| held + self.stock.cost_of_growth(block, size) <= self.stock.pages.limit)
+            {
+                return false;
+            }
+            self.queue.grant(newest, Grant::Deadlock);
+            left.pop();
+        }
+        true
+    }
+
     /// Grants what the first waiters ask for, as far as it goes.
     pub(super) fn serve(&mut self) {
+        if !self.queue.growing.is_empty() && !self.serve_growth() {
+            return;
+        }
         while let Some((&ticket, &Waiter { size, hold_out_until, .. })) = self.queue.waiting.first_key_value() {
             match self.admit(size, hold_out_until.is_none_or(|end| Instant::now() < end)) {
-                Answer::Yes(grant) => {
-                    let waker = self.queue.leave(ticket);
-                    self.queue.woken.extend(waker);
-                    self.queue.granted.insert(ticket, grant);
-                }
+                Answer::Yes(grant) => self.queue.grant(ticket, grant),
                 Answer::Soon(hold_out) if hold_out_until.is_none() => {
                     let end = Instant::now() + hold_out;
                     self.queue.waiting.entry(ticket).and_modify(|waiter| waiter.hold_out_until = Some(end));

@@ -1,5 +1,6 @@
 //! The helper thread, which takes back blocks that streams have finished with and releases pages that stay idle.
 
+use super::grow::release_all;
 use super::{Engine, State};
 use crate::error::Error;
 use crate::os::Span;
@@ -90,7 +91,7 @@ impl Engine {
     /// Gives back every free page, and returns how many bytes went.
     pub(in crate::pool) fn trim(&self) -> usize {
         self.collect_finished(true);
-        self.update(|state| state.empty_caches());
+        self.update(|state| state.empty_caches() | state.stock.drop_spares(0));
         self.sweep(0)
     }
 
@@ -101,9 +102,9 @@ impl Engine {
         loop {
             let mut source = self.source.lock();
             let Some(source) = source.as_deref_mut() else { return released };
-            let Some(spans) = self.state.lock().stock.pages.choose_old(&mut sweep) else { return released };
+            let Some(mut spans) = self.state.lock().stock.pages.choose_old(&mut sweep) else { return released };
             // SAFETY: rule 3 (free pages). The spans were idle, and are out of the extents.
-            spans.iter().for_each(|&span| unsafe { source.release(span) });
+            unsafe { release_all(source, &mut spans) };
             released += self.state.lock().stock.pages.finish_sweep(spans);
         }
     }
@@ -112,10 +113,14 @@ impl Engine {
         let quiet_for = self.update(|state| {
             let pages = &mut state.stock.pages;
             pages.now = pages.now.wrapping_add(1);
-            let quiet_for = pages.now.wrapping_sub(state.busy_at);
+            if state.stock.drop_spares(AGE) {
+                state.note_activity();
+            }
+            let quiet_for = state.stock.pages.now.wrapping_sub(state.busy_at);
             state.empty_caches();
             // What the caches held was stamped one tick after the last activity.
-            state.is_helper_asleep = quiet_for > AGE && state.unfinished_bytes == 0;
+            state.is_helper_asleep =
+                quiet_for > AGE && state.unfinished_bytes == 0 && state.unreachable_caches.is_empty();
             quiet_for
         });
         self.sweep(if quiet_for >= AGE { AGE } else { BUSY_AGE });
@@ -138,7 +143,6 @@ impl Engine {
         self.allow_caches();
         let period = (self.config.idle_time / AGE).clamp(MIN_TICK, MAX_TICK);
         let mut next_tick = None;
-        let origin = self.source.lock().as_ref().map(|source| source.origin());
         // SAFETY: only this thread has the board, and a forked child does not have this thread.
         let board = watch::open(watch::COUNTERS, watch::WORDS).inspect(|board| unsafe { board.keep_from_children() });
         loop {
@@ -146,8 +150,8 @@ impl Engine {
             let now = Instant::now();
             if next_tick.take_if(|due| *due <= now).is_some() {
                 self.tick();
-                if let (Some(origin), Ok(board)) = (origin, &board) {
-                    Reading::new(origin, self.update(State::stats)).post(board);
+                if let Ok(board) = &board {
+                    Reading::new(self.origin, self.update(State::stats)).post(board);
                 }
             }
             // Serves a waiter that has held out for long enough.

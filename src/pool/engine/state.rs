@@ -2,8 +2,8 @@
 
 use super::cache::Cache;
 use super::queue::Queue;
-use super::{Config, Unfinished};
-use crate::metrics::{PoolStats, Stats, Usage};
+use super::{Config, UNLIMITED, Unfinished};
+use crate::metrics::{Budget, PoolStats, Stats, Usage};
 use crate::os::Span;
 use crate::os::thread::Thread;
 use crate::pool::source::Traits;
@@ -14,9 +14,12 @@ use std::sync::Arc;
 pub(super) struct State {
     pub(super) stock: Stock,
     pub(super) queue: Queue,
+    budget: usize,
     pub(super) is_strict: bool,
     /// The threads' caches that are open. The others are empty.
     pub(super) caches: Vec<Arc<Cache>>,
+    /// Caches that were closed without the fence, and may hold blocks.
+    pub(super) unreachable_caches: Vec<Arc<Cache>>,
     /// Whether the kernel has the fence that closing a cache needs.
     pub(super) can_close_caches: bool,
     /// Dropped blocks that something still uses, oldest first.
@@ -47,8 +50,10 @@ impl State {
         Self {
             stock: Stock::new(traits, budget),
             queue: Queue::default(),
+            budget,
             is_strict,
             caches: Vec::new(),
+            unreachable_caches: Vec::new(),
             can_close_caches: false,
             unfinished: VecDeque::new(),
             lingering: Vec::new(),
@@ -90,6 +95,15 @@ impl State {
         self.close_caches();
         self.sample_peak();
         let memory = Stats::new(self.usage(), self.peak, &self.stock.class_stats());
-        PoolStats { memory, hits: self.hits, misses: self.misses, waits: self.queue.waits, waited: self.queue.waited }
+        let (hits, misses, waits, waited) = (self.hits, self.misses, self.queue.waits, self.queue.waited);
+        PoolStats { memory, hits, misses, waits, waited, budget: self.budget() }
+    }
+
+    pub(super) fn budget(&mut self) -> Option<Budget> {
+        let limit = Some(self.budget).filter(|&budget| budget != UNLIMITED)?;
+        self.empty_caches();
+        let room = (self.stock.pages.room() + self.stock.spare_bytes()).min(limit);
+        let (waiting, wanted) = self.queue.demand();
+        Some(Budget { limit, room, waiting, wanted })
     }
 }

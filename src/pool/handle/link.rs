@@ -30,6 +30,9 @@ pub(in crate::pool) struct Handle {
     /// From `Box::into_raw`. Those of earlier generations are never freed.
     link: AtomicPtr<Link>,
     pub(super) after_fork: AfterFork,
+    /// The generation that made the pool.
+    #[cfg(feature = "allocator-api2")]
+    pub(super) made_in: Generation,
 }
 
 impl Link {
@@ -77,7 +80,12 @@ impl AfterFork {
 
 impl Handle {
     pub(in crate::pool) fn new(link: Link, after_fork: AfterFork) -> Arc<Self> {
-        Arc::new(Self { link: AtomicPtr::new(Box::into_raw(Box::new(link))), after_fork })
+        Arc::new(Self {
+            link: AtomicPtr::new(Box::into_raw(Box::new(link))),
+            after_fork,
+            #[cfg(feature = "allocator-api2")]
+            made_in: Generation::current(),
+        })
     }
 
     /// `Err` holds the link of an earlier generation.

@@ -1,5 +1,7 @@
 //! The pool as its users hold it.
 
+#[cfg(feature = "allocator-api2")]
+mod allocator;
 mod link;
 mod memory;
 
@@ -14,9 +16,10 @@ use super::engine::Holder;
 use super::remote::Token;
 use super::request::Request;
 use crate::error::Error;
-use crate::metrics::PoolStats;
+use crate::metrics::{Budget, PoolStats};
 use core::fmt;
 use core::panic::{RefUnwindSafe, UnwindSafe};
+use core::task::{Context, Poll};
 use core::time::Duration;
 use std::sync::Arc;
 
@@ -43,6 +46,8 @@ pub struct Pool<M: Memory = Host> {
     pub(super) handle: Arc<Handle>,
     pub(super) memory: M,
 }
+
+type PollRequest = fn(&mut Request<'_>, &mut Context<'_>) -> Poll<Result<Block, Error>>;
 
 impl<M: Memory> Pool<M> {
     #[inline(always)]
@@ -98,14 +103,26 @@ impl<M: Memory> Pool<M> {
     }
 
     /// [`Self::take`] for any async runtime. The request joins the queue when it is first polled, and dropping it
-    /// loses nothing. When the pool has to grow, that is done inside the poll.
+    /// loses nothing. When the pool has to grow, that is done inside the poll. In a worker process a thread makes the
+    /// calls to the pool's owner, so neither polling nor dropping the future waits for that process.
     pub async fn take_async(&self, len: usize) -> Result<M::Buffer, Error> {
+        self.take_by_polling(len, |request, context| request.poll(context)).await
+    }
+
+    /// [`Self::take_async`] for a thread that may block. In a worker it saves the hand-over to another thread.
+    #[cfg(feature = "cuda")]
+    #[allow(dead_code)]
+    pub(super) async fn take_polled(&self, len: usize) -> Result<M::Buffer, Error> {
+        self.take_by_polling(len, |request, context| request.poll_here(context)).await
+    }
+
+    async fn take_by_polling(&self, len: usize, poll: PollRequest) -> Result<M::Buffer, Error> {
         self.memory.__check()?;
         if let Some(block) = self.take_cached(len) {
             return self.memory.__wrap(block, len);
         }
         let mut request = Request::new(self.handle.supplier()?, len);
-        self.memory.__wrap(core::future::poll_fn(|context| request.poll(context)).await?, len)
+        self.memory.__wrap(core::future::poll_fn(|context| poll(&mut request, context)).await?, len)
     }
 
     /// Gives all idle memory back now, and returns how many bytes went.
@@ -115,6 +132,14 @@ impl<M: Memory> Pool<M> {
             Ok(Supplier::Remote(worker)) => worker.trim().unwrap_or(0),
             Err(_) => 0,
         }
+    }
+
+    /// The budget, its room and the requests that wait now, in every process of a shared pool. `None` without a budget,
+    /// and where this process cannot use the pool.
+    ///
+    /// It empties the threads' caches to be exact, so it is for logs and for back-pressure, not for every buffer.
+    pub fn budget(&self) -> Option<Budget> {
+        self.handle.supplier().ok()?.budget()
     }
 
     /// Takes a snapshot, which for a shared pool covers every process. It is all zeros where this process cannot use
@@ -140,7 +165,11 @@ impl Pool {
     /// # Errors
     /// [`Disconnected`](crate::ErrorKind::Disconnected) if there is no such pool.
     pub fn connect(address: &str) -> Result<Self, Error> {
-        Self::open_as(AfterFork::Connect(address.into()))
+        let pool = Self::open_as(AfterFork::Connect(address.into()))?;
+        if let Supplier::Remote(worker) = pool.handle.supplier()? {
+            worker.greet()?;
+        }
+        Ok(pool)
     }
 
     pub(super) fn open_as(after_fork: AfterFork) -> Result<Self, Error> {

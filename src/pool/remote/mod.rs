@@ -4,11 +4,16 @@
 //! or counter lies in shared memory, so a worker that is killed leaves nothing half done: its socket closes, and the
 //! owner takes back what it held.
 
+mod channel;
+mod deferred;
 mod server;
 mod token;
 mod wire;
 mod worker;
 
+pub(super) use channel::Answer;
+pub(super) use deferred::Deferred;
 pub(super) use server::Server;
 pub use token::Token;
+pub(super) use wire::Demand;
 pub(super) use worker::{Lease, Worker};

@@ -1,11 +1,11 @@
 //! The owner's thread that answers workers.
 
-use super::wire::{self, Call, Reply};
+use super::wire::{self, Call, Demand, Reply};
 use crate::error::Error;
 use crate::os::socket::{self, Socket};
 use crate::os::thread::Thread;
 use crate::os::{Errno, Span};
-use crate::pool::engine::{Engine, Holder, Ticket};
+use crate::pool::engine::{Engine, Holder, MakeWaker, Resize, Ticket};
 use crate::pool::source::SharedFile;
 use core::task::Waker;
 use core::time::Duration;
@@ -42,9 +42,17 @@ struct Notifier(Socket);
 
 impl Wake for Notifier {
     fn wake(self: Arc<Self>) {
-        // It fails only if the worker has gone, or has rings enough to read.
-        let _ = self.0.send(&[1], None);
+        match self.0.send(&[1], None) {
+            // A full socket has messages enough to wake the worker.
+            Ok(()) | Err(libc::EAGAIN) => {}
+            // This needs no memory. The worker wakes, and asks again at intervals from then on.
+            Err(_) => self.0.shut_down(),
+        }
     }
+}
+
+fn unknown_lease() -> Error {
+    Error::invalid("the worker holds no such buffer")
 }
 
 impl Server {
@@ -92,8 +100,7 @@ impl Session {
             return Ok(());
         }
         let [notifier, far_end] = Socket::pair()?;
-        let greeting = [&wire::GREETING[..], &self.engine.config.budget.to_ne_bytes()].concat();
-        if calls.send(&greeting, Some([&self.file.descriptor, &far_end.0])).is_ok() {
+        if calls.send(&wire::GREETING, Some([&self.file.descriptor, &far_end.0])).is_ok() {
             self.next_number += 1;
             let (notifier, holder) = (Arc::new(Notifier(notifier)).into(), Holder::Worker(self.next_number));
             self.connections.push(Connection { calls, notifier, holder, tickets: BTreeSet::new() });
@@ -126,24 +133,62 @@ impl Session {
     fn answer(&self, connection: &mut Connection, call: Call) -> Reply {
         let (engine, holder) = (&*self.engine, connection.holder);
         match call {
-            Call::Take { len, ticket, can_wait } => {
+            Call::Attempt { demand, ticket, can_wait } => {
                 let mut ticket = connection.tickets.take(&ticket).unwrap_or_default();
                 let waker = || connection.notifier.clone();
-                if let Some(block) = engine.attempt(&mut ticket, len, can_wait.then_some(&waker))? {
-                    return self.lend(block, holder);
-                }
+                let grant = self.attempt(demand, holder, &mut ticket, can_wait.then_some(&waker));
                 connection.tickets.extend(ticket.is_some().then_some(ticket));
-                return Ok(vec![ticket.0]);
+                return Ok(grant?.unwrap_or_else(|| vec![ticket.0]));
             }
             Call::Receive(token) => return self.lend(token.redeem(engine)?, holder),
             Call::RevokeTokens => return Ok(vec![engine.take_back_all(Holder::Nobody) as u64]),
             Call::Trim => return Ok(vec![engine.trim() as u64]),
             Call::Stats => return Ok(wire::encode_stats(engine.stats())),
+            Call::Budget => return Ok(wire::encode_budget(engine.budget()).into()),
+            // SAFETY: the worker holds the block, and uses no more than `len` bytes of it from now on.
+            Call::Shorten(key, len) => {
+                self.change_lease(key, holder, unsafe { engine.shorten(self.leased(key, holder)?, len) })?
+            }
             Call::Cancel(ticket) => connection.tickets.take(&ticket).into_iter().for_each(|own| engine.cancel(own)),
             Call::Drop(key) => engine.take_back(key, holder),
             Call::Delivered(key) => engine.leases()?.lock().mark_delivered(key, holder),
         }
         Ok(Vec::new())
+    }
+
+    /// The grant, if there is room.
+    fn attempt(
+        &self,
+        demand: Demand,
+        holder: Holder,
+        ticket: &mut Ticket,
+        waker: MakeWaker<'_>,
+    ) -> Result<Option<Vec<u64>>, Error> {
+        match demand {
+            Demand::Take(len) => {
+                self.engine.attempt(ticket, len, waker)?.map(|block| self.lend(block, holder)).transpose()
+            }
+            Demand::Resize { key, len, kept } => {
+                let resize = Resize { block: self.leased(key, holder)?, len, kept };
+                let longer = if len <= resize.block.len() {
+                    Some(resize.block)
+                } else {
+                    // SAFETY: the worker holds the block, and leaves it alone until the reply.
+                    unsafe { self.engine.attempt_resize(ticket, resize, waker) }?
+                };
+                let Some(longer) = longer else { return Ok(None) };
+                self.change_lease(key, holder, longer)?;
+                Ok(Some(wire::encode_grant(key, self.file.locate(longer))))
+            }
+        }
+    }
+
+    fn leased(&self, key: u64, holder: Holder) -> Result<Span, Error> {
+        self.engine.leases()?.lock().block_mut(key, holder).copied().ok_or_else(unknown_lease)
+    }
+
+    fn change_lease(&self, key: u64, holder: Holder, block: Span) -> Result<(), Error> {
+        self.engine.leases()?.lock().block_mut(key, holder).map(|leased| *leased = block).ok_or_else(unknown_lease)
     }
 
     fn lend(&self, block: Span, holder: Holder) -> Reply {

@@ -2,34 +2,45 @@
 
 use super::Token;
 use crate::error::{Error, ErrorKind};
-use crate::metrics::{ClassStats, PoolStats, Stats, Usage};
+use crate::metrics::{Budget, ClassStats, PoolStats, Stats, Usage};
 use crate::os::Span;
 use crate::pool::engine::Ticket;
 use crate::pool::source::Location;
 use core::time::Duration;
 
-/// How the owner's first message begins. It goes on with the budget, and carries the memfd and the worker's notifier.
+/// The owner's first message, which carries the memfd and the worker's notifier.
 /// The number changes with the layout of any message.
-pub(super) const GREETING: [u8; 16] = *b"millpond pool 1\0";
+pub(super) const GREETING: [u8; 16] = *b"millpond pool 2\0";
 pub(super) const MAX_MESSAGE: usize = 2048;
+
+/// A request that may have to wait for room.
+#[derive(Clone, Copy)]
+pub(in crate::pool) enum Demand {
+    /// A new block for this many bytes.
+    Take(usize),
+    /// That the block of a lease hold `len` bytes. Its first `kept` bytes survive a move.
+    Resize { key: u64, len: usize, kept: usize },
+}
 
 #[derive(Clone, Copy)]
 pub(super) enum Call {
     /// Answered by a grant, or by the one word of a ticket.
-    Take {
-        len: usize,
+    Attempt {
+        demand: Demand,
         ticket: Ticket,
         can_wait: bool,
     },
     Cancel(Ticket),
     /// Answered by a grant.
     Receive(Token),
-    /// These two name a lease by its key.
+    /// These three name a lease by its key.
+    Shorten(u64, usize),
     Drop(u64),
     Delivered(u64),
     RevokeTokens,
     Trim,
     Stats,
+    Budget,
 }
 
 pub(super) type Reply = Result<Vec<u64>, Error>;
@@ -44,30 +55,42 @@ fn to_words(bytes: &[u8]) -> Vec<u64> {
 
 impl Call {
     pub(super) fn encode(self) -> Vec<u8> {
-        to_bytes(&match self {
-            Self::Take { len, ticket, can_wait } => [can_wait.into(), len as u64, ticket.0],
-            Self::Cancel(ticket) => [2, ticket.0, 0],
-            Self::Receive(token) => [3, token.masked_key, token.len],
-            Self::Drop(key) => [4, key, 0],
-            Self::Delivered(key) => [5, key, 0],
-            Self::RevokeTokens => [6, 0, 0],
-            Self::Trim => [7, 0, 0],
-            Self::Stats => [8, 0, 0],
-        })
+        match self {
+            Self::Attempt { demand: Demand::Take(len), ticket, can_wait } => {
+                to_bytes(&[0, ticket.0, can_wait.into(), len as u64])
+            }
+            Self::Attempt { demand: Demand::Resize { key, len, kept }, ticket, can_wait } => {
+                to_bytes(&[1, ticket.0, can_wait.into(), key, len as u64, kept as u64])
+            }
+            Self::Cancel(ticket) => to_bytes(&[2, ticket.0]),
+            Self::Receive(token) => to_bytes(&[3, token.masked_key, token.len]),
+            Self::Shorten(key, len) => to_bytes(&[4, key, len as u64]),
+            Self::Drop(key) => to_bytes(&[5, key]),
+            Self::Delivered(key) => to_bytes(&[6, key]),
+            Self::RevokeTokens => to_bytes(&[7]),
+            Self::Trim => to_bytes(&[8]),
+            Self::Stats => to_bytes(&[9]),
+            Self::Budget => to_bytes(&[10]),
+        }
     }
 
     pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
+        let attempt =
+            |demand, ticket, can_wait| Self::Attempt { demand, ticket: Ticket(ticket), can_wait: can_wait != 0 };
         Some(match to_words(bytes)[..] {
-            [kind @ 0..=1, len, ticket] => {
-                Self::Take { len: len as usize, ticket: Ticket(ticket), can_wait: kind == 1 }
+            [0, ticket, can_wait, len] => attempt(Demand::Take(len as usize), ticket, can_wait),
+            [1, ticket, can_wait, key, len, kept] => {
+                attempt(Demand::Resize { key, len: len as usize, kept: kept as usize }, ticket, can_wait)
             }
-            [2, ticket, _] => Self::Cancel(Ticket(ticket)),
+            [2, ticket] => Self::Cancel(Ticket(ticket)),
             [3, masked_key, len] => Self::Receive(Token { masked_key, len }),
-            [4, key, _] => Self::Drop(key),
-            [5, key, _] => Self::Delivered(key),
-            [6, _, _] => Self::RevokeTokens,
-            [7, _, _] => Self::Trim,
-            [8, _, _] => Self::Stats,
+            [4, key, len] => Self::Shorten(key, len as usize),
+            [5, key] => Self::Drop(key),
+            [6, key] => Self::Delivered(key),
+            [7] => Self::RevokeTokens,
+            [8] => Self::Trim,
+            [9] => Self::Stats,
+            [10] => Self::Budget,
             _ => return None,
         })
     }
@@ -106,15 +129,25 @@ pub(super) fn decode_grant(words: &[u64]) -> Option<(u64, Location)> {
     (span.overlap(region) == span).then_some((key, Location { region, span }))
 }
 
-pub(super) fn encode_stats(PoolStats { memory, hits, misses, waits, waited }: PoolStats) -> Vec<u64> {
+/// No budget has the limit 0.
+pub(super) fn encode_budget(budget: Option<Budget>) -> [u64; 4] {
+    budget.map_or([0; 4], |budget| [budget.limit, budget.room, budget.waiting, budget.wanted].map(|value| value as u64))
+}
+
+pub(super) fn decode_budget(words: &[u64]) -> Option<Budget> {
+    let [limit, room, waiting, wanted] = words.first_chunk()?.map(|value| value as usize);
+    (limit != 0).then_some(Budget { limit, room, waiting, wanted })
+}
+
+pub(super) fn encode_stats(PoolStats { memory, hits, misses, waits, waited, budget }: PoolStats) -> Vec<u64> {
     let terms = [memory.current, memory.peak].map(|u| [u.committed, u.live, u.cached, u.stranded, u.idle]);
     let classes = memory.classes().iter().map(|c| [c.size, c.slabs, c.live, c.cached, c.stranded]);
     let rows = terms.into_iter().chain(classes).flatten().map(|value| value as u64);
-    [hits, misses, waits, waited.as_micros() as u64].into_iter().chain(rows).collect()
+    [hits, misses, waits, waited.as_micros() as u64].into_iter().chain(encode_budget(budget)).chain(rows).collect()
 }
 
 pub(super) fn decode_stats(words: &[u64]) -> Option<PoolStats> {
-    let (&[hits, misses, waits, micros], rows) = words.split_first_chunk()?;
+    let (&[hits, misses, waits, micros, ref budget @ ..], rows) = words.split_first_chunk::<8>()?;
     let mut rows = rows.as_chunks::<5>().0.iter().map(|row| row.map(|value| value as usize));
     let usage = |[committed, live, cached, stranded, idle]: [usize; 5]| Usage {
         committed,
@@ -127,5 +160,12 @@ pub(super) fn decode_stats(words: &[u64]) -> Option<PoolStats> {
     let (current, peak) = (usage(rows.next()?), usage(rows.next()?));
     let class = |[size, slabs, live, cached, stranded]: [usize; 5]| ClassStats { size, slabs, live, cached, stranded };
     let memory = Stats::new(current, peak, &rows.map(class).collect::<Vec<_>>());
-    Some(PoolStats { memory, hits, misses, waits, waited: Duration::from_micros(micros) })
+    Some(PoolStats {
+        memory,
+        hits,
+        misses,
+        waits,
+        waited: Duration::from_micros(micros),
+        budget: decode_budget(budget),
+    })
 }

@@ -4,7 +4,7 @@ use super::{CHUNK, Refusal, Source, Style, Traits};
 use crate::error::Error;
 use crate::os::{Descriptor, Span, memfd, memory};
 use crate::settings;
-use crate::sync::Lock;
+use crate::sync::Mutex;
 use crate::watch::Origin;
 use std::sync::Arc;
 
@@ -25,12 +25,12 @@ struct Mapping {
 /// One process's view of the file.
 pub(in crate::pool) struct SharedFile {
     pub(in crate::pool) descriptor: Descriptor,
-    mappings: Lock<Vec<Mapping>>,
+    mappings: Mutex<Vec<Mapping>>,
 }
 
 impl SharedFile {
     pub(in crate::pool) fn new(descriptor: Descriptor) -> Self {
-        Self { descriptor, mappings: Lock::new(Vec::new()) }
+        Self { descriptor, mappings: Mutex::new(Vec::new()) }
     }
 
     /// The location of addresses that are mapped.
@@ -64,7 +64,7 @@ impl SharedFile {
 impl Drop for SharedFile {
     fn drop(&mut self) {
         // SAFETY: rule 2 (the engine outlives its blocks), and a worker's blocks hold its file.
-        self.mappings.lock().iter().for_each(|mapping| _ = unsafe { memory::unmap(mapping.addresses) });
+        self.mappings.get_mut().iter().for_each(|mapping| _ = unsafe { memory::unmap(mapping.addresses) });
     }
 }
 
@@ -116,15 +116,15 @@ impl Source for SharedSource {
         self.try_huge_pages(span.inner(CHUNK));
         if let Err(errno) = memfd::allocate(&self.file.descriptor, self.file.locate(span).span) {
             // SAFETY: the caller's promise.
-            unsafe { self.release(span) };
+            _ = unsafe { self.try_release(span) };
             return Err(Error::system("allocate shared memory")(errno).into());
         }
         memory::populate_shared(span);
         Ok(())
     }
 
-    unsafe fn release(&mut self, span: Span) {
+    unsafe fn try_release(&mut self, span: Span) -> bool {
         // SAFETY: the caller's promise. A block that another process holds is out.
-        unsafe { memfd::punch(&self.file.descriptor, self.file.locate(span).span) };
+        unsafe { memfd::punch(&self.file.descriptor, self.file.locate(span).span) }.is_ok()
     }
 }

@@ -1,7 +1,6 @@
 //! Plans for a block that no idle extent holds: which pages are added, and which idle ones are evicted to pay for them.
 
-use super::Pages;
-
+use super::{Pages, Release};
 use crate::os::Span;
 use crate::pool::source::Style;
 use crate::space::{Extent, GRANULE, Shape, State};
@@ -20,7 +19,7 @@ pub(in crate::pool) struct Growth {
     /// The new block, which already counts as held.
     pub(in crate::pool) span: Span,
     /// To be released, first.
-    pub(in crate::pool) evicted: Vec<Span>,
+    pub(in crate::pool) evicted: Vec<Release>,
     /// To be committed, in order, each with its donors.
     pub(in crate::pool) fresh: Vec<(Span, Vec<Span>)>,
     /// The parts of the block that were idle.
@@ -98,6 +97,7 @@ impl Pages {
             tolerated = (ceiling + ceiling / 24 + 2 * chunk).min(self.limit);
         }
         evicted.extend(self.evict_down_to(tolerated, usize::MAX, page));
+        let evicted = evicted.into_iter().map(Release::from).collect();
         Growth { span, evicted, fresh, reused: pieces.spans(State::Idle).collect() }
     }
 
@@ -140,14 +140,14 @@ impl Pages {
             committed.around(span).into_iter().for_each(|rest| self.put_idle(rest));
             donors.into_iter().for_each(|donor| self.put_released(donor));
         }
-        evicted.into_iter().for_each(|span| self.put_released(span));
+        evicted.into_iter().for_each(|release| self.put_after_release(release));
     }
 
     /// Takes back the spans of a plan whose commit number `failed` was refused, and which ended there.
     pub(in crate::pool) fn undo(&mut self, growth: Growth, failed: usize, is_lost: bool) {
         self.remove_use(growth.span);
         growth.reused.into_iter().for_each(|span| self.put_idle(span));
-        growth.evicted.into_iter().for_each(|span| self.put_released(span));
+        growth.evicted.into_iter().for_each(|release| self.put_after_release(release));
         for (index, (span, donors)) in growth.fresh.into_iter().enumerate() {
             if index < failed {
                 self.put_idle(span);

@@ -5,18 +5,22 @@ mod growth;
 mod index;
 mod pages;
 mod regions;
+mod relocation;
 mod segments;
 mod slabs;
+mod spares;
 mod sweep;
 
 pub(super) use growth::Growth;
-pub(super) use pages::Pages;
+pub(super) use pages::{Pages, Release};
+pub(super) use relocation::Relocation;
 
 use super::source::Traits;
 use crate::metrics::{ClassStats, Usage};
 use crate::os::Span;
 use crate::space::GRANULE;
 use slabs::Slabs;
+use spares::Spares;
 
 /// The most blocks of one class in the transfer cache. That is emptied under the lock, before the pool grows,
 /// unless it is a small share of the pool.
@@ -25,6 +29,7 @@ const MAX_TRANSFER_BLOCKS: usize = 1024;
 pub(super) struct Stock {
     pub(super) pages: Pages,
     slabs: Slabs,
+    spares: Spares,
     /// The transfer cache: free blocks by class, on their way from one thread's cache to another's.
     transfer: [Vec<usize>; classes::COUNT],
     transfer_bytes: usize,
@@ -35,6 +40,7 @@ impl Stock {
         Self {
             pages: Pages::new(traits, budget),
             slabs: Slabs::new(),
+            spares: Spares::default(),
             transfer: [const { Vec::new() }; _],
             transfer_bytes: 0,
         }
@@ -54,7 +60,18 @@ impl Stock {
         if size < GRANULE { Span::at(self.slabs.add(span.start, size), size) } else { span }
     }
 
+    /// By how much the held pages shrink when `block` comes back.
+    pub(super) fn freed_by(&self, block: Span) -> usize {
+        if block.len() < GRANULE && !self.slabs.is_alone(block) { 0 } else { self.pages.freed_by(block.outer(GRANULE)) }
+    }
+
+    /// The part of the budget that `block` needs to become `size` bytes long.
+    pub(super) fn cost_of_growth(&self, block: Span, size: usize) -> usize {
+        self.pages.cost(size).saturating_sub(self.freed_by(block))
+    }
+
     pub(super) fn put(&mut self, block: Span) {
+        self.drop_spare_of(block);
         if let Some(span) = if block.len() < GRANULE { self.slabs.put(block) } else { Some(block) } {
             self.pages.put(span);
         }
@@ -88,7 +105,7 @@ impl Stock {
     /// `cached` is the bytes that are out, but that no user holds.
     pub(super) fn usage(&self, cached: usize) -> Usage {
         let (committed, in_use, stranded) = (self.pages.committed, self.pages.in_use, self.slabs.stranded());
-        let cached = cached + self.transfer_bytes;
+        let cached = cached + self.transfer_bytes + self.spare_bytes();
         Usage { committed, live: in_use - stranded - cached, cached, stranded, idle: committed - in_use, metadata: 0 }
     }
 

@@ -10,6 +10,23 @@ use crate::os::Span;
 use crate::pool::source::{Style, Traits};
 use crate::space::{Extent, Extents, Id, Pieces, Shape, State};
 
+/// The addresses that a pool with a large budget reserves at first.
+const ROOMY_REGION: usize = if usize::BITS < 64 { 64 << 20 } else { 2 << 30 };
+
+/// Pages that a source is to release.
+#[derive(Clone, Copy)]
+pub(in crate::pool) struct Release {
+    pub(in crate::pool) span: Span,
+    /// False until the source has released them. It may refuse.
+    pub(in crate::pool) is_done: bool,
+}
+
+impl From<Span> for Release {
+    fn from(span: Span) -> Self {
+        Self { span, is_done: false }
+    }
+}
+
 pub(in crate::pool) struct Pages {
     pub(super) traits: Traits,
     pub(super) extents: Extents<ByAddress<Id>>,
@@ -58,6 +75,11 @@ impl Pages {
         self.held + self.promised + bytes <= self.limit
     }
 
+    /// The bytes of the budget that are neither held nor promised.
+    pub(in crate::pool) fn room(&self) -> usize {
+        self.limit.saturating_sub(self.held + self.promised)
+    }
+
     /// Takes `len` bytes, whole granules, from idle pages, if the budget allows.
     pub(super) fn take_warm(&mut self, len: usize) -> Option<Span> {
         let (idle, span) = self.extents.find_idle(Shape::new(len, 1))?;
@@ -90,6 +112,12 @@ impl Pages {
         let (page, whole) = (self.traits.page, span.inner(self.traits.page));
         let edges = span.around(whole).into_iter().filter(|edge| !edge.is_empty());
         (whole.len(), edges.map(move |edge| edge.outer(page).start))
+    }
+
+    /// By how much the held pages shrink when `span`, which is in use, comes back.
+    pub(super) fn freed_by(&self, span: Span) -> usize {
+        let (whole, edges) = self.divide(span);
+        whole + edges.filter(|page| self.sharers.get(page) == Some(&1)).count() * self.traits.page
     }
 
     pub(super) fn add_use(&mut self, span: Span) {
@@ -137,6 +165,15 @@ impl Pages {
         self.extents.put(span, State::Released);
     }
 
+    /// Takes back pages that were not counted as committed while the source tried to release them.
+    pub(super) fn put_after_release(&mut self, Release { span, is_done }: Release) {
+        if is_done {
+            return self.put_released(span);
+        }
+        self.committed += span.len();
+        self.put_idle(span);
+    }
+
     /// The part of an idle span that can be released, in whole `unit`s.
     pub(super) fn releasable(&self, idle: Span, unit: usize) -> Span {
         match self.traits.style {
@@ -151,8 +188,14 @@ impl Pages {
         let chunk = self.traits.chunk();
         let least = size.next_multiple_of(chunk) + 3 * chunk;
         // Free space does not merge across regions, so they are far larger than the memory in them.
-        let roomy = self.limit.saturating_mul(4).min(2 << 30).max(self.regions.total_len());
+        let roomy = self.limit.saturating_mul(4).min(ROOMY_REGION).max(self.regions.total_len());
         (least, least.max(roomy.next_multiple_of(chunk)))
+    }
+
+    /// Whether `address` lies in one of the pool's regions.
+    #[cfg(feature = "allocator-api2")]
+    pub(in crate::pool) fn contains(&self, address: usize) -> bool {
+        self.regions.contains(address)
     }
 
     /// The idle and the released extents.

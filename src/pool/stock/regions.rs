@@ -16,6 +16,11 @@ impl Regions {
         self.0.iter().map(|(region, _)| region.len()).sum()
     }
 
+    #[cfg(feature = "allocator-api2")]
+    pub(super) fn contains(&self, address: usize) -> bool {
+        self.0.iter().any(|(region, _)| region.contains(address))
+    }
+
     /// The tick of last use of each chunk that `span` touches.
     pub(super) fn stamps(&mut self, span: Span) -> &mut [u32] {
         let found = self.0.iter_mut().find(|(region, _)| region.contains(span.start));

@@ -4,7 +4,7 @@
 //! longer one, and the pool soon has a few that serve every request.
 
 use super::growth::total;
-use super::{Growth, Pages};
+use super::{Growth, Pages, Release};
 use crate::os::Span;
 use crate::space::{Extent, Shape};
 
@@ -52,6 +52,7 @@ impl Pages {
         self.committed += segment.len();
         let span = Span::at(segment.start, len);
         self.add_use(span);
+        let evicted = evicted.into_iter().map(Release::from).collect();
         Some(Growth { span, evicted, fresh: vec![(segment, Vec::new())], reused: Vec::new() })
     }
 }

@@ -75,6 +75,12 @@ impl Slabs {
         })
     }
 
+    /// Whether `block` is the only one of its slab that is out.
+    pub(super) fn is_alone(&self, block: Span) -> bool {
+        let slab = self.by_start.get(&block.outer(GRANULE).start).map(|&id| &self.records[id]);
+        slab.is_some_and(|slab| slab.free_blocks as usize + 1 == GRANULE / block.len())
+    }
+
     pub(super) fn stranded(&self) -> usize {
         self.records.count() * GRANULE - self.bytes_out
     }

@@ -1,6 +1,6 @@
 //! Choosing the idle pages that have gone unused.
 
-use super::Pages;
+use super::{Pages, Release};
 use crate::os::Span;
 use crate::pool::source::{CHUNK, Style};
 use crate::space::Tour;
@@ -25,7 +25,7 @@ impl Pages {
     }
 
     /// Takes out the next spans to release, if the sweep has not ended.
-    pub(in crate::pool) fn choose_old(&mut self, sweep: &mut Sweep) -> Option<Vec<Span>> {
+    pub(in crate::pool) fn choose_old(&mut self, sweep: &mut Sweep) -> Option<Vec<Release>> {
         let (mut chosen, mut bytes) = (Vec::new(), 0);
         for _ in 0..VISITS {
             let Some(idle) = self.extents.visit(&mut sweep.tour).filter(|_| sweep.bytes_left > 0) else {
@@ -37,7 +37,7 @@ impl Pages {
                 self.cut_out(idle, span);
                 sweep.tour.revisit();
                 sweep.bytes_left = sweep.bytes_left.saturating_sub(span.len());
-                chosen.push(span);
+                chosen.push(span.into());
                 bytes += span.len();
             }
             if bytes >= MAX_BYTES {
@@ -63,12 +63,14 @@ impl Pages {
         Span::at(pages.outer(CHUNK).start + young * CHUNK, old * CHUNK).overlap(pages).inner(self.traits.page)
     }
 
-    /// Takes back spans that a sweep has released. They no longer count towards the recent peak.
-    pub(in crate::pool) fn finish_sweep(&mut self, spans: Vec<Span>) -> usize {
-        let bytes = spans.iter().map(|span| span.len()).sum();
-        spans.into_iter().for_each(|span| self.put_released(span));
-        self.committed -= bytes;
+    /// Takes back the spans of a sweep, and returns how many bytes went. Those no longer count towards the recent peak.
+    pub(in crate::pool) fn finish_sweep(&mut self, releases: Vec<Release>) -> usize {
+        let before = self.committed;
+        for release in releases {
+            self.committed -= release.span.len();
+            self.put_after_release(release);
+        }
         self.peak_in_use = self.peak_in_use.min(self.committed);
-        bytes
+        before - self.committed
     }
 }

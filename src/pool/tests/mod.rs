@@ -29,6 +29,8 @@ struct SourceLog {
     reserved: usize,
     /// How many more calls succeed before one fails.
     calls_to_failure: Option<u32>,
+    /// Whether the calls after that one succeed again.
+    fails_once: bool,
     is_dropped: bool,
 }
 
@@ -38,7 +40,8 @@ struct FakeSource(Traits, Arc<Mutex<SourceLog>>);
 impl SourceLog {
     fn may_fail(&mut self) -> Result<(), Error> {
         let fails = self.calls_to_failure == Some(0);
-        self.calls_to_failure = self.calls_to_failure.map(|calls| calls.saturating_sub(1));
+        self.calls_to_failure =
+            self.calls_to_failure.filter(|_| !(fails && self.fails_once)).map(|calls| calls.saturating_sub(1));
         if fails { Err(Error::new(ErrorKind::OutOfMemory, "on purpose")) } else { Ok(()) }
     }
 
@@ -64,7 +67,7 @@ impl Source for FakeSource {
         for &donor in donors {
             assert_eq!(donor.inner(self.0.chunk()), donor);
             // SAFETY: there is no memory.
-            unsafe { self.release(donor) };
+            assert!(unsafe { self.try_release(donor) });
         }
         let mut log = self.1.lock().unwrap();
         log.may_fail()?;
@@ -75,12 +78,13 @@ impl Source for FakeSource {
         Ok(())
     }
 
-    unsafe fn release(&mut self, span: Span) {
+    unsafe fn try_release(&mut self, span: Span) -> bool {
         let mut log = self.1.lock().unwrap();
         assert_eq!(span.inner(self.0.page), span);
         assert!(span.pieces(self.0.page).all(|page| log.pages.remove(&page.start)), "released twice");
         let was_segment = log.segments.remove(&(span.start, span.end));
         assert!(was_segment || self.0.style != super::source::Style::Segmented, "not a whole segment");
+        true
     }
 }
 
@@ -110,6 +114,8 @@ impl Fixture {
     /// Checks an engine at rest, whose only blocks are `live`.
     fn scan(&self, live: &[Block]) {
         let mut spans: Vec<_> = live.iter().map(|block| block.span()).collect();
+        // This empties the caches.
+        assert_eq!(self.engine.budget().unwrap().waiting, 0);
         let usage = self.engine.stats().memory.current;
         let log = self.log.lock().unwrap();
         assert_eq!(usage.live, spans.iter().map(|span| span.len()).sum());

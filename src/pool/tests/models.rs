@@ -86,6 +86,32 @@ fn a_cancelled_waiter_passes_its_share_on() {
 }
 
 #[test]
+fn a_drop_reaches_a_block_that_waits_to_grow() {
+    model(3 * LARGE, |fixture| {
+        let (mut block, neighbour) = (fixture.take(LARGE), fixture.take(LARGE));
+        let dropper = spawn(&fixture, |_| drop(neighbour));
+        Request::lengthen(&fixture.supplier, &mut block, 3 * LARGE, 0).wait(None).unwrap();
+        dropper.join().unwrap();
+        fixture.close_and_check(vec![block]);
+    });
+}
+
+#[test]
+fn of_two_blocks_that_wait_for_each_other_one_is_refused() {
+    model(2 * LARGE, |fixture| {
+        let grow = |fixture: &Fixture, mut block: Block| {
+            let has_grown = Request::lengthen(&fixture.supplier, &mut block, 2 * LARGE, 0).wait(None).is_ok();
+            has_grown.then_some(block)
+        };
+        let (first, second) = (fixture.take(LARGE), fixture.take(LARGE));
+        let other = spawn(&fixture, move |fixture| grow(fixture, second));
+        let live: Vec<_> = grow(&fixture, first).into_iter().chain(other.join().unwrap()).collect();
+        assert_eq!(live.len(), 1);
+        fixture.close_and_check(live);
+    });
+}
+
+#[test]
 fn the_last_handle_and_the_last_buffer_end_the_pool_once() {
     for len in [64, LARGE] {
         model(LARGE, move |fixture| {

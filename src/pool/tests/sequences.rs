@@ -18,7 +18,7 @@ fn any_step() -> impl Strategy<Value = Step> {
         12 => any_len().prop_map(Step::Take),
         8 => any::<usize>().prop_map(Step::Drop),
         1 => (any::<usize>(), any_len()).prop_map(|(which, len)| Step::Shorten(which, len)),
-        2 => (any::<usize>(), any_len()).prop_map(|(which, more)| Step::Lengthen(which, more)),
+        5 => (any::<usize>(), any_len()).prop_map(|(which, more)| Step::Lengthen(which, more)),
         3 => Just(Step::Tick),
         1 => Just(Step::Trim),
         2 => (0..3u32).prop_map(Step::Fail),
@@ -86,4 +86,21 @@ fn live_buffers_survive_failing_system_calls() {
         assert!(live.drain(..).all(|buffer| is_intact(&buffer)));
         pool.take(64 << 20).unwrap().fill(1);
     }
+}
+
+#[test]
+fn a_move_in_steps_that_fails_half_way_loses_nothing() {
+    let contents: Vec<_> = (0..6usize << 20).map(|at| (at / 4096 + at) as u8).collect();
+    let mut outcomes = [0; 2];
+    for seed in 0..40 {
+        let pool = Pool::builder().budget(8 << 20).shared().unwrap();
+        let (mut buffer, _neighbour) = (pool.take(contents.len()).unwrap(), pool.take(1 << 20).unwrap());
+        buffer.copy_from_slice(&contents);
+        let has_grown = faults::with(seed, 10, || buffer.try_reserve(4096)).is_ok();
+        outcomes[usize::from(has_grown)] += 1;
+        assert!(*buffer == *contents);
+        drop(buffer);
+        pool.try_take(7 << 20).unwrap().fill(1);
+    }
+    assert!(outcomes.iter().all(|&count| count > 3), "{outcomes:?}");
 }

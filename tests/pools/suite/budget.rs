@@ -1,16 +1,17 @@
 //! The budget, and the ways of waiting for it.
 
-use crate::support::{Kind, MIB, Source, any_len, cases, eventually, refusal};
+use crate::support::{Kind, MIB, Source, Task, any_len, cases, eventually, refusal};
 use millpond::{ErrorKind, Host, Pool};
 use std::collections::BTreeSet;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::mpsc;
-use std::task::{Context, Poll, Waker};
+use std::task::Context;
 use std::time::{Duration, Instant};
 
 cases! {
     a_request_above_the_budget_fails_at_once_with_both_numbers<_>,
     a_full_pool_refuses_times_out_or_waits<_>,
+    a_pool_tells_its_budget_its_room_and_who_waits<_>,
     small_requests_do_not_overtake_a_large_one<_>,
     a_cancelled_waiter_loses_nothing<_>,
     a_waiter_that_is_not_polled_holds_up_nobody<_>,
@@ -22,19 +23,6 @@ cases! {
     a_request_beyond_all_memory_names_the_terms<_>,
     a_budget_of_zero_is_refused: &[Source::Host],
     a_pinned_pool_waits_for_a_buffer_rather_than_pass_its_budget: &[Source::Pinned, Source::SharedPinned],
-}
-
-fn poll<F: Future>(future: Pin<&mut F>) -> Poll<F::Output> {
-    future.poll(&mut Context::from_waker(Waker::noop()))
-}
-
-fn finish<F: Future>(mut future: Pin<&mut F>) -> F::Output {
-    let mut output = None;
-    eventually("the future is ready", || {
-        output = if let Poll::Ready(output) = poll(future.as_mut()) { Some(output) } else { None };
-        output.is_some()
-    });
-    output.unwrap()
 }
 
 fn a_request_above_the_budget_fails_at_once_with_both_numbers<M: Kind>(source: Source) {
@@ -69,30 +57,52 @@ fn a_full_pool_refuses_times_out_or_waits<M: Kind>(source: Source) {
     assert!(pool.stats().waited >= Duration::from_millis(49));
 }
 
+fn a_pool_tells_its_budget_its_room_and_who_waits<M: Kind>(source: Source) {
+    assert_eq!(M::open(source, Pool::builder()).budget(), None);
+    let pool = M::with_budget(source, 8 * MIB);
+    let terms = |budget: Option<millpond::Budget>| budget.map(|b| (b.limit, b.room, b.waiting, b.wanted)).unwrap();
+    (0..100).for_each(|_| drop(pool.take(100).unwrap()));
+    assert_eq!(terms(pool.budget()), (8 * MIB, 8 * MIB, 0, 0));
+
+    let _held = pool.take(6 * MIB).unwrap();
+    let _waiters = [4, 2].map(|len| Task::pending(pool.take_async(len * MIB)));
+    let errors = [pool.try_take(100), pool.take_timeout(100, Duration::from_millis(1))].map(Result::unwrap_err);
+    for budget in [pool.budget(), pool.stats().budget, errors[0].budget(), errors[1].budget()] {
+        assert_eq!(terms(budget), (8 * MIB, 2 * MIB, 2, 6 * MIB));
+    }
+    let page = millpond::Prometheus::new().pool("p", &pool.stats()).to_string();
+    assert!(page.contains("\nmillpond_pool_waiting_requests{pool=\"p\"} 2\n"), "{page}");
+    for message in errors.map(|error| error.to_string()) {
+        assert!(
+            ["100 more", "2097152 of", "8388608 bytes", "2 requests"].iter().all(|part| message.contains(part)),
+            "{message}"
+        );
+    }
+    assert!(format!("{:?}", pool.stats()).len() < 500, "{:?}", pool.stats());
+}
+
 fn small_requests_do_not_overtake_a_large_one<M: Kind>(source: Source) {
     let pool = M::with_budget(source, 8 * MIB);
     let held = pool.take(2 * MIB).unwrap();
     // This thread's cache has a block for the small request.
     (0..100).for_each(|_| drop(pool.take(100).unwrap()));
-    let (mut large, mut small) = (pin!(pool.take_async(8 * MIB)), pin!(pool.take_async(100)));
-    assert!(poll(large.as_mut()).is_pending() && poll(small.as_mut()).is_pending());
+    let (large, small) = (Task::pending(pool.take_async(8 * MIB)), Task::pending(pool.take_async(100)));
     refusal(pool.try_take(100), ErrorKind::Full);
     drop(held);
-    let large = finish(large).unwrap();
-    assert!(poll(small.as_mut()).is_pending());
+    let large = large.finish().unwrap();
+    assert_eq!(pool.budget().unwrap().waiting, 1);
     drop(large);
-    finish(small).unwrap();
+    small.finish().unwrap();
 }
 
 fn a_cancelled_waiter_loses_nothing<M: Kind>(source: Source) {
     let pool = M::with_budget(source, 8 * MIB);
     for is_served_first in [false, true] {
         let mut held = Some(pool.take(4 * MIB).unwrap());
-        let (mut first, mut second) = (Box::pin(pool.take_async(8 * MIB)), pin!(pool.take_async(4 * MIB)));
-        assert!(poll(first.as_mut()).is_pending() && poll(second.as_mut()).is_pending());
+        let (first, second) = (Task::pending(pool.take_async(8 * MIB)), Task::pending(pool.take_async(4 * MIB)));
         held.take_if(|_| is_served_first);
         drop(first);
-        finish(second).unwrap();
+        second.finish().unwrap();
     }
     pool.try_take(8 * MIB).unwrap();
 }
@@ -100,11 +110,10 @@ fn a_cancelled_waiter_loses_nothing<M: Kind>(source: Source) {
 fn a_waiter_that_is_not_polled_holds_up_nobody<M: Kind>(source: Source) {
     let pool = M::with_budget(source, 8 * MIB);
     let held = pool.take(8 * MIB).unwrap();
-    let mut asleep = pin!(pool.take_async(4 * MIB));
-    assert!(poll(asleep.as_mut()).is_pending());
+    let asleep = Task::pending(pool.take_async(4 * MIB));
     drop(held);
     let _other = pool.take(4 * MIB).unwrap();
-    finish(asleep).unwrap();
+    asleep.finish().unwrap();
 }
 
 fn a_waker_that_panics_harms_nobody(source: Source) {
@@ -123,7 +132,7 @@ fn a_waker_that_panics_harms_nobody(source: Source) {
         held.truncate(MIB);
         drop(held);
     });
-    drop(finish(first).unwrap());
+    drop(Task::run(first).unwrap());
     assert_eq!(pool.stats().memory.current.live, 0);
 }
 
@@ -238,10 +247,9 @@ fn a_pinned_pool_waits_for_a_buffer_rather_than_pass_its_budget(source: Source) 
     drop(pool.take(32 * MIB).unwrap());
     let [first, second, third] = [12, 8, 12].map(|len| pool.take(len * MIB).unwrap());
     drop((first, third));
-    let mut across = pin!(pool.take_async(20 * MIB));
-    assert!(poll(across.as_mut()).is_pending());
+    let across = Task::pending(pool.take_async(20 * MIB));
     drop(second);
-    let across = finish(across).unwrap();
+    let across = across.finish().unwrap();
     assert_eq!(pool.stats().memory.peak.committed, 32 * MIB);
 
     // Where none comes back, it does pass it, and sheds the excess when it can.

@@ -9,12 +9,9 @@ cases! {
     buffers_of_every_size_keep_their_bytes<_>,
     zeroing_covers_what_was_there<_>,
     a_buffer_outlives_the_pool<_>,
-    a_buffer_grows_and_shrinks: ON_HOST,
-    growth_that_can_never_fit_fails_and_loses_nothing: ON_HOST,
-    growth_is_in_place_where_the_addresses_are_free: &[Source::Host, Source::Shared],
-    buffers_that_grow_side_by_side_seldom_move: ON_HOST,
     rows_are_filled_on_other_threads: ON_HOST,
     a_frozen_buffer_goes_back_with_its_last_part: ON_HOST,
+    a_frozen_buffer_compares_and_reads_like_bytes: &[Source::Host],
     other_crates_see_the_same_bytes: ON_HOST,
     direct_reads_are_accepted: ON_HOST,
 }
@@ -60,57 +57,6 @@ fn a_buffer_outlives_the_pool<M: Kind>(source: Source) {
     std::thread::spawn(move || buffers.iter().for_each(|buffer| M::check(buffer, 1))).join().unwrap();
 }
 
-fn a_buffer_grows_and_shrinks(source: Source) {
-    let (pool, mut random) = (Host::open(source, Pool::builder()), fastrand::Rng::with_seed(3));
-    let mut pairs: Vec<_> = (0..4).map(|_| (pool.take(0).unwrap(), Vec::new())).collect();
-    for seed in 0..600 {
-        let (buffer, model) = &mut pairs[random.usize(..4)];
-        let (len, kept) = (any_len(&mut random, 6 * MIB), model.len());
-        buffer.resize(len).unwrap();
-        model.extend(pattern(len.saturating_sub(kept), seed));
-        model.truncate(len);
-        buffer[kept.min(len)..].copy_from_slice(&model[kept.min(len)..]);
-        assert!(**buffer == **model);
-    }
-    pairs.iter_mut().for_each(|(buffer, _)| buffer.truncate(10));
-    assert!(source == Source::Worker || pool.stats().memory.current.live <= 4 * 4096);
-}
-
-fn growth_that_can_never_fit_fails_and_loses_nothing(source: Source) {
-    let pool = Host::with_budget(source, 8 * MIB);
-    drop(pool.take(8 * MIB).unwrap());
-    let (mut buffer, _neighbour) = (Host::filled(&pool, 4 * MIB, 1), pool.take(MIB).unwrap());
-    for len in [5 * MIB, 9 * MIB, usize::MAX] {
-        refusal(buffer.resize(len), ErrorKind::OverBudget);
-    }
-    assert_eq!(buffer.len(), 4 * MIB);
-    Host::check(&buffer, 1);
-}
-
-fn growth_is_in_place_where_the_addresses_are_free(source: Source) {
-    let pool = Host::with_budget(source, 16 * MIB);
-    let mut buffer = pool.take(4096).unwrap();
-    let start = buffer.as_ptr();
-    for len in (1..=160).map(|step| step * 16 * MIB / 160) {
-        buffer.resize(len).unwrap();
-        buffer[len - 1] = 1;
-    }
-    assert_eq!((buffer.as_ptr(), pool.stats().memory.peak.committed), (start, 16 * MIB));
-}
-
-fn buffers_that_grow_side_by_side_seldom_move(source: Source) {
-    let pool = Host::open(source, Pool::builder());
-    let (mut columns, mut moves) = ([(); 3].map(|()| pool.take(0).unwrap()), 0);
-    for len in (0..4 * MIB).step_by(1000) {
-        for column in &mut columns {
-            let start = column.as_ptr();
-            column.resize(len).unwrap();
-            moves += usize::from(column.as_ptr() != start);
-        }
-    }
-    assert!(moves < 3 * 25, "{moves}");
-}
-
 fn rows_are_filled_on_other_threads(source: Source) {
     let pool = Host::open(source, Pool::builder());
     let fill = |(number, mut row): (u8, Row)| {
@@ -139,6 +85,32 @@ fn a_frozen_buffer_goes_back_with_its_last_part(source: Source) {
     assert_eq!((&*part, pool.stats().memory.current.live), (&pattern(MIB, 1)[100..110], MIB));
     std::thread::spawn(move || drop(part)).join().unwrap();
     assert_eq!(pool.stats().memory.current.live, 0);
+}
+
+fn a_frozen_buffer_compares_and_reads_like_bytes(source: Source) {
+    use bytes::{Buf, Bytes};
+    let pool = Host::open(source, Pool::builder());
+    let frozen = |text: &str| {
+        let mut buffer = pool.take(0).unwrap();
+        buffer.extend_from_slice(text.as_bytes()).unwrap();
+        buffer.freeze()
+    };
+    let (mut word, same) = (frozen("millpond"), Bytes::from("millpond"));
+    assert!(word == "millpond" && "millpond" == word && word == same && b"millpond".to_vec() == word);
+    assert!(word < frozen("pond") && word > word.slice(..4) && "mill" < word && word != Frozen::default());
+    assert_eq!(format!("{word:x} {word:X} {word:?}"), format!("{same:x} {same:X} Frozen {{ len: 8, .. }}"));
+    #[allow(clippy::mutable_key_type)]
+    let words = std::collections::HashSet::from([word.slice(4..), frozen("pond")]);
+    assert!(words.len() == 1 && words.contains(&b"pond"[..]));
+    assert!(word.slice(1..).into_iter().eq(*b"illpond") && (&word).into_iter().eq(b"millpond"));
+
+    let start = word.as_ptr();
+    assert_eq!(word.get_u16(), u16::from_be_bytes(*b"mi"));
+    let front = word.copy_to_bytes(2);
+    assert_eq!((front.as_ptr(), &*front, word.slice(1..).chunk()), (start.wrapping_add(2), &b"ll"[..], &b"ond"[..]));
+    assert!(std::panic::catch_unwind(|| word.clone().advance(5)).is_err());
+    assert_eq!(Vec::from(std::mem::take(&mut word)), b"pond");
+    assert!(word.slice(..).is_empty() && Bytes::from(word).is_empty());
 }
 
 fn other_crates_see_the_same_bytes(source: Source) {

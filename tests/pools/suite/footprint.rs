@@ -1,14 +1,14 @@
 //! How much memory a pool has, by its own accounts and by the system's.
 
-use crate::support::{Kind, MIB, Source, cases, eventually};
-use millpond::{Device, Pool, Usage};
-use procfs::process::{FDTarget, Process};
+use crate::support::{Kind, MIB, Source, cases, eventually, resident, skip};
+use millpond::{Device, Host, Pool, Usage};
+use procfs::process::Process;
 use std::collections::VecDeque;
-use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 cases! {
-    the_terms_add_up_and_trim_gives_back<_>,
+    the_terms_match_the_system_and_trim_gives_back<_>,
+    large_buffers_lie_on_huge_pages: &[Source::Host, Source::Shared],
     a_quiet_pool_gives_back_by_itself<_>,
     the_last_buffer_takes_the_memory_with_it<_>,
     batches_of_changing_size_stay_near_their_live_bytes<_>,
@@ -21,32 +21,12 @@ cases! {
     phases_of_one_size_fit_a_device: &[Source::Device],
 }
 
-/// What the kernel or the driver counts for pools of this source, plus whatever else lies in the same memory.
-fn resident(source: Source) -> usize {
-    let process = Process::myself().unwrap();
-    match source {
-        Source::Host | Source::Pinned => {
-            process.smaps_rollup().unwrap().memory_map_rollup.0[0].extension.map["Anonymous"] as usize
-        }
-        Source::Device => {
-            let (free, total) = cudarc::driver::CudaContext::new(0).unwrap().mem_get_info().unwrap();
-            total - free
-        }
-        _ => {
-            let is_pool = |target: &FDTarget| matches!(target, FDTarget::MemFD(name) if name.starts_with("millpond"));
-            let file = process.fd().unwrap().flatten().find(|file| is_pool(&file.target));
-            file.and_then(|file| std::fs::metadata(format!("/proc/self/fd/{}", file.fd)).ok())
-                .map_or(0, |file| file.blocks() as usize * 512)
-        }
-    }
-}
-
 /// Takes a buffer whose pages are resident. Unlike `filled`, it leaves nothing in the test's own heap.
 fn touched<M: Kind>(pool: &Pool<M>, len: usize) -> M::Buffer {
     pool.take_zeroed(len).unwrap()
 }
 
-fn the_terms_add_up_and_trim_gives_back<M: Kind>(source: Source) {
+fn the_terms_match_the_system_and_trim_gives_back<M: Kind>(source: Source) {
     let pool = M::open(source, Pool::builder().idle_time(Duration::MAX));
     let before = resident(source);
     let mut small: Vec<_> = (0..1000).map(|_| touched(&pool, 1000)).collect();
@@ -55,20 +35,59 @@ fn the_terms_add_up_and_trim_gives_back<M: Kind>(source: Source) {
     small.retain(|_| index.next().unwrap() % 2 == 0);
 
     let stats = pool.stats();
-    let Usage { committed, live, cached, stranded, idle, metadata, .. } = stats.memory.current;
+    let Usage { committed, live, cached, stranded, idle, .. } = stats.memory.current;
     assert_eq!((live, cached + stranded), (50 * MIB + 500 * 1024, 500 * 1024));
-    assert_eq!(committed, live + cached + stranded + idle + metadata);
     let class = stats.memory.classes().iter().find(|class| class.size == 1024).unwrap();
     assert_eq!((class.slabs, class.live, class.cached + class.stranded), (250, 500 * 1024, 500 * 1024));
     assert!((resident(source) - before).abs_diff(committed) < 4 * MIB, "{} against {stats}", resident(source) - before);
 
-    drop((small, large));
+    // The pool derives each term from the others, so they are checked against what the system gets back.
+    let ([first, second], with_both) = (large, resident(source));
+    drop(second);
+    assert_eq!(pool.stats().memory.current.idle, idle + 30 * MIB);
     drop(touched(&pool, 10 * MIB));
     assert_eq!((pool.stats().misses, pool.stats().hits), (stats.misses, stats.hits + 1));
-    assert_eq!(pool.trim(), committed);
+    let released = pool.trim();
+    assert!(released.abs_diff(with_both - resident(source)) < 3 * MIB, "{released} against {stats}");
+    // Part of a pinned segment, or of a device's granule, cannot go.
+    assert!(released >= 30 * MIB || source.needs_driver(), "{released} against {stats}");
+    assert!(resident(source) - before >= 20 * MIB);
+
+    drop((small, first));
+    assert_eq!(released + pool.trim(), committed);
     let after = pool.stats().memory;
     assert_eq!((after.current, after.peak.committed), (Usage::default(), committed));
     assert!(resident(source) < before + 2 * MIB);
+}
+
+fn large_buffers_lie_on_huge_pages(source: Source) {
+    let (term, advice) = if source == Source::Host { ("AnonHugePages", 14) } else { ("ShmemPmdMapped", 25) };
+    let huge =
+        || Process::myself().unwrap().smaps_rollup().unwrap().memory_map_rollup.0[0].extension.map[term] as usize;
+    let (before, len) = (huge(), 64 * MIB);
+    // What this kernel gives now to a mapping that asks for them with `MADV_HUGEPAGE` or `MADV_COLLAPSE`.
+    let kind = libc::MAP_ANONYMOUS | if source == Source::Host { libc::MAP_PRIVATE } else { libc::MAP_SHARED };
+    let map = |at, len, flags| {
+        // SAFETY: with `MAP_FIXED` it replaces only a part of the mapping that was made for that.
+        unsafe { libc::mmap(at, len, libc::PROT_READ | libc::PROT_WRITE, kind | flags, -1, 0) }
+    };
+    let padded = map(std::ptr::null_mut(), len + 2 * MIB, 0);
+    let start = map(padded.map_addr(|address| address.next_multiple_of(2 * MIB)), len, libc::MAP_FIXED);
+    for _ in 0..2 {
+        // SAFETY: the range is mapped, and the advice leaves its contents alone.
+        unsafe { libc::madvise(start, len, advice) };
+        // SAFETY: the range is mapped, and is this test's.
+        unsafe { start.cast::<u8>().write_bytes(1, len) };
+    }
+    let possible = huge() - before;
+    // SAFETY: it is not used again.
+    unsafe { libc::munmap(padded, len + 2 * MIB) };
+    if possible < len {
+        skip("this system has too few huge pages to give");
+    }
+    let pool = Host::open(source, Pool::builder());
+    let _buffer = touched(&pool, len);
+    assert!(huge() - before >= len * 3 / 4, "{} of {len} bytes", huge() - before);
 }
 
 fn a_quiet_pool_gives_back_by_itself<M: Kind>(source: Source) {

@@ -1,11 +1,14 @@
 //! The pools from outside. Each case runs against every source that it suits, in a process of its own: once on the
 //! simulated driver, and once on a GPU, which shows as ignored where there is none.
 
+mod allocator;
 mod budget;
 mod buffers;
 mod footprint;
 mod gpu;
+mod growth;
 mod processes;
+mod refusals;
 mod streams;
 mod support;
 
@@ -25,7 +28,16 @@ struct Run {
 }
 
 fn runs() -> impl Iterator<Item = Run> {
-    let topics = [budget::CASES, buffers::CASES, footprint::CASES, processes::CASES, streams::CASES];
+    let topics = [
+        allocator::CASES,
+        budget::CASES,
+        buffers::CASES,
+        footprint::CASES,
+        growth::CASES,
+        processes::CASES,
+        refusals::CASES,
+        streams::CASES,
+    ];
     topics.into_iter().flatten().flat_map(|case| {
         case.sources.iter().flat_map(move |&source| {
             let drivers: &[_] = if source.needs_driver() { &["simulated::", "gpu::"] } else { &[""] };

@@ -1,6 +1,6 @@
 //! Pools across `fork` and `exec`.
 
-use crate::support::{Kind, MIB, Source, any_len, cases, eventually, refusal};
+use crate::support::{Kind, MIB, Source, Task, any_len, cases, eventually, refusal};
 use millpond::{Buffer, ErrorKind, Host, Pool, Token};
 use std::io::{PipeReader, Read, Write};
 use std::process::{Command, Stdio};
@@ -18,6 +18,7 @@ cases! {
     killed_workers_lose_no_byte: SHARED,
     a_worker_that_is_killed_while_its_child_lives_loses_nothing: &[Source::Shared],
     workers_outlive_the_owner_without_a_hang: &[Source::Shared],
+    a_task_in_a_worker_does_not_wait_for_a_stopped_owner: &[Source::Shared],
     only_a_shared_pool_sends_and_connects: &[Source::Host],
     a_child_of_a_busy_parent_has_a_pool: &[Source::Host, Source::Shared],
 }
@@ -272,6 +273,41 @@ fn workers_outlive_the_owner_without_a_hang(_: Source) {
         }
         assert_eq!(std::io::read_to_string(reports).unwrap(), "ww");
     }
+}
+
+fn a_task_in_a_worker_does_not_wait_for_a_stopped_owner(source: Source) {
+    let owner = fork(|| {
+        let pool = Host::with_budget(source, MIB);
+        // It stops this process, its parent, before its first call and again before a later one.
+        let worker = fork(|| {
+            for _ in 0..2 {
+                let parent = procfs::process::Process::new(std::os::unix::process::parent_id() as i32).unwrap();
+                // SAFETY: the call takes no pointers, and the process is the one that this test forked.
+                let signal = |signal| unsafe { libc::kill(parent.pid, signal) };
+                signal(libc::SIGSTOP);
+                eventually("the owner has stopped", || {
+                    parent.tasks().unwrap().flatten().all(|task| task.stat().unwrap().state == 'T')
+                });
+                drop(Task::pending(pool.take_async(MIB)));
+                let second = Task::pending(pool.take_async(MIB));
+                signal(libc::SIGCONT);
+                second.finish().unwrap();
+            }
+            assert_eq!(pool.stats().memory.current.live, 0);
+        });
+        worker.join();
+    });
+    let has_ended = || procfs::process::Process::new(owner.0).unwrap().stat().unwrap().state == 'Z';
+    let deadline = std::time::Instant::now() + Duration::from_secs(30);
+    while !has_ended() && std::time::Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    // A stopped process ignores its alarm, and would be left behind.
+    if !has_ended() {
+        owner.kill();
+        panic!("the worker waited for the owner");
+    }
+    owner.join();
 }
 
 fn only_a_shared_pool_sends_and_connects(_: Source) {

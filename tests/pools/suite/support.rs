@@ -1,6 +1,11 @@
 //! What lets one case serve every source.
 
 use millpond::{Buffer, Builder, Device, DeviceBuffer, Error, ErrorKind, Host, Memory, Pool};
+use procfs::process::{FDTarget, Process};
+use std::os::unix::fs::MetadataExt;
+use std::pin::Pin;
+use std::sync::{Arc, mpsc};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
 pub const MIB: usize = 1 << 20;
@@ -140,6 +145,26 @@ impl Kind for Device {
     }
 }
 
+/// What the kernel or the driver counts for pools of this source, plus whatever else lies in the same memory.
+pub fn resident(source: Source) -> usize {
+    let process = Process::myself().unwrap();
+    match source {
+        Source::Host | Source::Pinned => {
+            process.smaps_rollup().unwrap().memory_map_rollup.0[0].extension.map["Anonymous"] as usize
+        }
+        Source::Device => {
+            let (free, total) = cudarc::driver::CudaContext::new(0).unwrap().mem_get_info().unwrap();
+            total - free
+        }
+        _ => {
+            let is_pool = |target: &FDTarget| matches!(target, FDTarget::MemFD(name) if name.starts_with("millpond"));
+            let file = process.fd().unwrap().flatten().find(|file| is_pool(&file.target));
+            file.and_then(|file| std::fs::metadata(format!("/proc/self/fd/{}", file.fd)).ok())
+                .map_or(0, |file| file.blocks() as usize * 512)
+        }
+    }
+}
+
 /// Bytes that depend on the seed and on the offset, so that a page in the wrong place shows.
 pub fn pattern(len: usize, seed: u64) -> Vec<u8> {
     let mut bytes = vec![0; len];
@@ -158,6 +183,56 @@ pub fn eventually(what: &str, mut is_true: impl FnMut() -> bool) {
     while !is_true() {
         assert!(started.elapsed() < Duration::from_secs(20), "it never came true that {what}");
         std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// A future that is polled again only after it has been woken, so that a lost wake-up fails the test.
+pub struct Task<F> {
+    future: Pin<Box<F>>,
+    waker: Waker,
+    wake_ups: mpsc::Receiver<()>,
+}
+
+struct WakeUps(mpsc::Sender<()>);
+
+impl Wake for WakeUps {
+    fn wake(self: Arc<Self>) {
+        // The task may have ended.
+        let _ = self.0.send(());
+    }
+}
+
+impl<F: Future> Task<F> {
+    fn new(future: F) -> Self {
+        let (sender, wake_ups) = mpsc::channel();
+        Self { future: Box::pin(future), waker: Arc::new(WakeUps(sender)).into(), wake_ups }
+    }
+
+    /// Polls `future` once, and checks that it has to wait.
+    #[track_caller]
+    pub fn pending(future: F) -> Self {
+        let mut task = Self::new(future);
+        assert!(task.poll().is_pending(), "the future is ready");
+        task
+    }
+
+    pub fn run(future: F) -> F::Output {
+        let mut task = Self::new(future);
+        if let Poll::Ready(output) = task.poll() { output } else { task.finish() }
+    }
+
+    fn poll(&mut self) -> Poll<F::Output> {
+        self.future.as_mut().poll(&mut Context::from_waker(&self.waker))
+    }
+
+    #[track_caller]
+    pub fn finish(mut self) -> F::Output {
+        loop {
+            self.wake_ups.recv_timeout(Duration::from_secs(20)).expect("the task is woken");
+            if let Poll::Ready(output) = self.poll() {
+                return output;
+            }
+        }
     }
 }
 
