@@ -1,15 +1,20 @@
 #![doc = include_str!("../README.md")]
 // The models leave out the process's one heap, and with it the callers of much else.
 #![cfg_attr(all(test, loom), allow(dead_code, unused_imports))]
+// Other systems use only the part of `space` that host pools need, and never reach the code of shared ones.
+#![cfg_attr(not(native), allow(dead_code, unreachable_code, unused_assignments, unused_imports, unused_variables))]
 
-#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
-compile_error!("millpond supports Linux on x86-64 and aarch64");
+#[cfg(not(any(unix, windows)))]
+compile_error!("millpond needs threads and virtual memory: it supports Unix and Windows");
 
-// The layers, bottom up. Each imports only from those before it.
+// The layers, bottom up. Each imports only from those before it. `build.rs` says which systems are native.
+#[cfg_attr(not(native), path = "portable/sync.rs")]
 mod sync;
 
+#[cfg_attr(not(native), path = "portable/os/mod.rs")]
 mod os;
 
+#[cfg_attr(not(native), path = "portable/settings.rs")]
 mod settings;
 
 mod space;
@@ -18,10 +23,13 @@ mod metrics;
 
 mod prometheus;
 
+#[cfg_attr(not(native), path = "portable/watch.rs")]
 mod watch;
 
+#[cfg_attr(not(native), path = "portable/sampling.rs")]
 mod sampling;
 
+#[cfg_attr(not(native), path = "portable/heap.rs")]
 mod heap;
 
 mod error;
@@ -33,8 +41,10 @@ mod pool;
 
 pub use error::{Error, ErrorKind};
 
-#[cfg(not(all(test, loom)))]
+#[cfg(all(native, not(all(test, loom))))]
 pub use heap::process::{Millpond, stats, trim};
+#[cfg(not(native))]
+pub use heap::{Millpond, stats, trim};
 pub use metrics::{Budget, ClassStats, PoolStats, Stats, Usage};
 pub use pool::{Buffer, Builder, Frozen, Host, Memory, Pool, Row, Token};
 #[cfg(feature = "cuda")]
@@ -42,9 +52,13 @@ pub use pool::{Device, DeviceBuffer};
 pub use prometheus::Prometheus;
 pub use watch::mark;
 
+/// For the build script of the `millpond` command, which compiles this crate into a library. Not part of its API.
+#[doc(hidden)]
+pub const __SOURCE_FOLDER: &str = env!("CARGO_MANIFEST_DIR");
+
 /// For `libmillpond.so`, the `millpond` command and the wheel, which are released in step with this crate. Not part of its API.
 #[doc(hidden)]
-#[cfg(not(all(test, loom)))]
+#[cfg(all(native, not(all(test, loom))))]
 pub mod __private {
     pub use crate::heap::process::{
         Slot, alloc, alloc_cached, alloc_slow, alloc_zeroed, free_cached, free_slow, is_cut_to_size, owns, realloc,

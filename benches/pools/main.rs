@@ -2,6 +2,7 @@
 //!
 //! `cargo bench -p millpond-benches --features pools --bench pools -- [--rounds N] [PART]...`
 
+mod append;
 mod batches;
 mod gpu;
 mod small;
@@ -16,6 +17,7 @@ enum Part {
     Small,
     Worker,
     Crowded,
+    Append,
     Gpu,
     PinnedFootprint,
 }
@@ -66,6 +68,7 @@ fn main() {
             Part::Small => small::take_and_drop,
             Part::Worker => small::in_a_worker,
             Part::Crowded => small::crowded,
+            Part::Append => append::all,
             Part::Gpu => gpu::all,
             Part::PinnedFootprint => gpu::pinned_footprint,
         };

@@ -32,10 +32,10 @@ mod gpu;
 
 mod builder;
 
-#[cfg(feature = "cuda")]
+#[cfg(all(native, feature = "cuda"))]
 pub mod foreign;
 
-#[cfg(any(test, fuzzing))]
+#[cfg(all(native, any(test, fuzzing)))]
 pub(crate) mod tests;
 
 pub use buffer::{Buffer, Frozen, Row};

@@ -6,6 +6,7 @@ use crate::error::Error;
 use crate::os::Span;
 use crate::os::thread::Thread;
 use crate::sync::{Relaxed, heavy_fence};
+#[cfg(native)]
 use crate::watch::{self, Reading};
 use core::time::Duration;
 use std::sync::Arc;
@@ -143,6 +144,7 @@ impl Engine {
         self.allow_caches();
         let period = (self.config.idle_time / AGE).clamp(MIN_TICK, MAX_TICK);
         let mut next_tick = None;
+        #[cfg(native)]
         // SAFETY: only this thread has the board, and a forked child does not have this thread.
         let board = watch::open(watch::COUNTERS, watch::WORDS).inspect(|board| unsafe { board.keep_from_children() });
         loop {
@@ -150,6 +152,7 @@ impl Engine {
             let now = Instant::now();
             if next_tick.take_if(|due| *due <= now).is_some() {
                 self.tick();
+                #[cfg(native)]
                 if let Ok(board) = &board {
                     Reading::new(self.origin, self.update(State::stats)).post(board);
                 }

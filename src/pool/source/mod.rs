@@ -4,6 +4,7 @@
 mod device;
 #[cfg(feature = "cuda")]
 mod fences;
+#[cfg_attr(not(native), path = "portable.rs")]
 mod host;
 #[cfg(feature = "cuda")]
 mod pinned;
@@ -52,6 +53,11 @@ pub(super) struct Traits {
 impl Traits {
     /// Suits any SIMD register, and keeps neighbours off each other's cache lines.
     pub(super) const HOST_ALIGN: usize = 64;
+
+    /// For host pages that cannot be moved. Replacing them is costly, so the pool keeps more of them.
+    pub(super) fn of_fixed_pages(page: usize) -> Self {
+        Self { style: Style::Fixed, page, align: Self::HOST_ALIGN, slack_percent: 38, slack_bytes: 4 << 20 }
+    }
 
     pub(super) fn chunk(&self) -> usize {
         self.page.max(CHUNK)

@@ -1,6 +1,6 @@
 //! The pages of one memfd, of which each process maps each region once.
 
-use super::{CHUNK, Refusal, Source, Style, Traits};
+use super::{CHUNK, Refusal, Source, Traits};
 use crate::error::Error;
 use crate::os::{Descriptor, Span, memfd, memory};
 use crate::settings;
@@ -76,6 +76,9 @@ pub(in crate::pool) struct SharedSource {
 
 impl SharedSource {
     pub(in crate::pool) fn new() -> Result<Self, Error> {
+        if !cfg!(native) {
+            return Err(Error::invalid("shared pools need Linux on x86-64 or aarch64"));
+        }
         let descriptor = memfd::create().map_err(Error::system("make shared memory"))?;
         let has_huge_pages = settings::huge_pages() && memory::has_huge_pages();
         Ok(Self { file: Arc::new(SharedFile::new(descriptor)), file_len: 0, has_huge_pages })
@@ -96,8 +99,7 @@ impl Source for SharedSource {
     }
 
     fn traits(&self) -> Traits {
-        let (page, align) = (memory::page_size(), Traits::HOST_ALIGN);
-        Traits { style: Style::Fixed, page, align, slack_percent: 38, slack_bytes: 4 << 20 }
+        Traits::of_fixed_pages(memory::page_size())
     }
 
     fn reserve(&mut self, len: usize) -> Result<Span, Error> {
