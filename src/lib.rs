@@ -60,10 +60,7 @@ pub const __SOURCE_FOLDER: &str = env!("CARGO_MANIFEST_DIR");
 #[doc(hidden)]
 #[cfg(all(native, not(all(test, loom))))]
 pub mod __private {
-    pub use crate::heap::process::{
-        Slot, alloc, alloc_cached, alloc_slow, alloc_zeroed, free_cached, free_slow, is_cut_to_size, owns, realloc,
-        register_fork_handlers, trim_with, usable_size,
-    };
+    pub use crate::heap::process::*;
     pub use crate::os::{fatal, memory::page_size, now_ms};
     #[cfg(feature = "cuda")]
     pub use crate::pool::foreign;
