@@ -3,15 +3,19 @@
 import collections
 import copy
 import dataclasses
+import functools
+import inspect
 import math
 import os
 import pickle
+import warnings
 
 import numpy
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from support import apart
 from torch.utils import data
 
 from millpond.torch import Collate, DataLoader
@@ -263,6 +267,73 @@ def test_collate_outside_a_worker_is_its_function():
     assert keeper.first == "set from outside"
     for twin in pickle.loads(pickle.dumps(collate)), copy.deepcopy(collate):
         assert twin([3])[1] == keeper.first and twin.stats().batches == 0
+
+
+def test_a_wrapped_function_looks_like_itself():
+    keeper = Keeper()
+    keeper.stats = "the function's own"
+    loader = DataLoader([1], num_workers=1, collate_fn=keeper)
+    for collate in loader.collate_fn, copy.copy(loader.collate_fn), pickle.loads(pickle.dumps(loader.collate_fn)):
+        assert isinstance(collate, Keeper) and isinstance(collate, Collate)
+        assert (collate.__doc__, vars(collate), collate.stats) == (keeper.__doc__, vars(keeper), keeper.stats)
+    assert loader.stats().batches == 0
+    collate = Collate(boxed)
+    assert collate == boxed and collate in {boxed} and inspect.signature(collate) == inspect.signature(boxed)
+    assert (collate.__name__, collate.__module__) == (boxed.__name__, boxed.__module__)
+    assert Collate(max)([1, -2], key=abs) == -2
+
+
+class Scaled(Collate):
+    def __init__(self, factor):
+        self.factor = factor
+        super().__init__()
+
+    def __call__(self, samples):
+        return super().__call__([sample * self.factor for sample in samples])
+
+
+def test_a_subclass_keeps_its_attributes_to_itself():
+    double, triple = Scaled(2), pickle.loads(pickle.dumps(Scaled(3)))
+    assert (double([1]), triple([1])) == (2, 3) and not hasattr(data.default_collate, "factor")
+    loader = DataLoader([torch.ones(50_000)], num_workers=1, collate_fn=triple, memory_budget="1GiB")
+    assert_same(list(loader), [torch.full((1, 50_000), 3.0)])
+    assert loader.stats().batches == 1
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_without_a_batch_size_samples_are_not_stacked(num_workers):
+    samples = [(torch.zeros(8, 9000), torch.ones(8, 9000)), [numpy.zeros(3), numpy.ones(3)]]
+    loader = data.DataLoader(samples, None, num_workers=num_workers, collate_fn=Collate())
+    assert_same(list(loader), list(data.DataLoader(samples, None)))
+
+
+def call(function, samples):
+    return function(samples)
+
+
+def test_a_collate_is_found_inside_another_function():
+    collate = Collate()
+    for outer in functools.partial(call, collate), lambda samples: collate(samples):
+        assert_same(list(data.DataLoader([1], num_workers=1, collate_fn=outer)), [torch.tensor([1])])
+    assert collate.stats().batches == 2
+
+
+def load_without_a_private_name():
+    import importlib
+    import sys
+
+    del data._utils.collate.collate_tensor_fn
+    for name in [name for name in sys.modules if name.startswith("millpond.torch")]:
+        del sys.modules[name]
+    loader = importlib.import_module("millpond.torch").DataLoader([torch.ones(50_000)], num_workers=1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert all(batch.is_shared() and batch.all() for _ in range(3) for batch in loader)
+    assert ["collate_tensor_fn" in str(each.message) for each in caught if "millpond" in str(each.message)] == [True]
+
+
+def test_without_a_private_name_batches_travel_the_stock_way():
+    apart(load_without_a_private_name)
 
 
 def test_a_function_may_be_put_around_the_loaders_own():

@@ -109,3 +109,64 @@ def test_torchdatas_stateful_loader():
         model(**batch)
     assert sorted(model.seen) == list(range(24))
     assert_pooled(collate, 6)
+
+
+def test_timm_can_turn_mixup_off():
+    from timm.data import FastCollateMixup
+    from timm.data.loader import PrefetchLoader
+
+    samples = [(torch.full((3, 128, 128), index, dtype=torch.uint8).numpy(), index) for index in range(8)]
+    inner = DataLoader(samples, 4, num_workers=1, collate_fn=FastCollateMixup(label_smoothing=0, num_classes=8))
+    loader = PrefetchLoader(inner, device=torch.device("cpu"))
+    assert loader.mixup_enabled
+    loader.mixup_enabled = False
+    assert torch.equal(torch.cat([labels for _, labels in loader]), torch.eye(8))
+    assert inner.stats().batches == 2
+
+
+@pytest.fixture
+def torchscript(monkeypatch):
+    """Some libraries use TorchScript's decorators as they are imported, and newer releases of PyTorch have none."""
+    for name in "interface", "script":
+        monkeypatch.setattr(torch.jit, name, lambda value: value, raising=False)
+
+
+def test_monai_undoes_its_padding(torchscript):
+    from monai.data import Dataset, pad_list_data_collate
+    from monai.transforms import BatchInverseTransform, Compose, Flipd
+
+    transform = Compose([Flipd("image", 0)])
+    samples = [{"image": torch.rand(1, 100 + 20 * index, 200)} for index in range(2)]
+    loader = DataLoader(Dataset(samples, transform), 2, num_workers=1, collate_fn=pad_list_data_collate)
+    restored = BatchInverseTransform(transform, loader)(next(iter(loader)))
+    for sample, original in zip(restored, samples, strict=True):
+        assert torch.equal(sample["image"], original["image"])
+    assert loader.stats().batches == 1
+
+
+def test_webdataset_batches_before_the_loader(tmp_path):
+    import webdataset
+
+    with webdataset.TarWriter(path := str(tmp_path / "shard.tar")) as shard:
+        for index, row in zip(range(24), Rows(), strict=False):
+            shard.write({"__key__": f"{index:02}", "values.npy": row["values"].numpy(), "cls": index})
+    batches = webdataset.WebDataset(path, shardshuffle=False).decode().to_tuple("values.npy", "cls").batched(4)
+    collate, model = Collate(), Model()
+    for values, labels in webdataset.WebLoader(batches, batch_size=None, num_workers=1, collate_fn=collate):
+        model(values, labels)
+    assert model.seen == list(range(24))
+    assert_pooled(collate, 6)
+
+
+def test_torch_geometrics_collater(torchscript):
+    from torch_geometric.data import Data
+    from torch_geometric.loader import DataLoader as GraphLoader
+    from torch_geometric.loader.dataloader import Collater
+
+    graphs = [Data(torch.rand(50 + index, 1000), torch.randint(50, (2, 90)), y=index) for index in range(8)]
+    loader = DataLoader(graphs, 4, num_workers=1, collate_fn=Collater(graphs))
+    for ours, stock in zip(loader, GraphLoader(graphs, 4), strict=True):
+        assert type(ours) is type(stock)
+        torch.testing.assert_close(ours.to_dict(), stock.to_dict(), rtol=0, atol=0)
+        assert torch.equal(ours[3].x, stock[3].x)
+    assert_pooled(loader, 2)

@@ -194,3 +194,21 @@ def stay_flat(epochs, loaders):
 
 def test_epochs_and_loaders_leave_memory_descriptors_and_threads_flat():
     apart(stay_flat, 20, 200)
+
+
+def many_loaders():
+    before = count("fd"), count("task")
+    loaders = [DataLoader(Images(2), num_workers=1) for _ in range(20)]
+    loaders += [data.DataLoader(Images(2), num_workers=1, collate_fn=Collate()) for _ in range(20)]
+    assert len(list(data.DataLoader(Images(2), num_workers=1))) == 2
+    assert all(loader.collate_fn.stats().pool.misses == 0 for loader in loaders)
+    eventually(lambda: count("fd") <= before[0] + 2 and count("task") <= before[1] + 1)
+    unfinished = iter(loaders[0])
+    for loader in [*loaders[1:], loaders[1]]:
+        assert len(list(map(check, loader))) == 2
+    assert len(list(map(check, unfinished))) == 2 and loaders[1].stats().batches == 4
+    eventually(lambda: count("fd") < before[0] + 60 and count("task") < before[1] + 30)
+
+
+def test_only_the_loaders_in_use_have_pools():
+    apart(many_loaders)

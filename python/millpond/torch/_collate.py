@@ -1,27 +1,24 @@
-"""The `collate_fn`, and which process has its pool."""
+"""The `collate_fn` that sends batches through a pool."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
-import os
+import inspect
 import threading
-import warnings
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from multiprocessing.context import get_spawning_popen
-from typing import Any
+from typing import Any, SupportsIndex
 
-from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data import default_collate, default_convert, get_worker_info
 
 from .. import _native
 from .._sizes import parse_budget
 from .._stats import NO_POOL, PoolStats, pool_stats_from
-from ._envelope import Dock
 from ._packing import pack
+from ._routes import Route, RoutedFunction
 
-_ROUTES: weakref.WeakSet[_Route] = weakref.WeakSet()
 _THREAD = threading.local()
 
 
@@ -35,44 +32,6 @@ class LoaderStats:
     pool: PoolStats
 
 
-class _Route:
-    """The way to a pool. Each process opens its own just before it starts children, whose batches go there."""
-
-    def __init__(self, budget: int | None, pins: bool, address: str | None = None) -> None:
-        self.budget, self.pins, self.address = budget, pins, address
-        self._docks: dict[int, Dock] = {}
-        _ROUTES.add(self)
-
-    @property
-    def dock(self) -> Dock | None:
-        return self._docks.get(os.getpid())
-
-    def open(self) -> None:
-        if self.dock or get_worker_info():
-            return
-        try:
-            # Of two threads that get here, both use the first one's.
-            self.address = self._docks.setdefault(os.getpid(), Dock(self.budget, self.pins)).address
-        except (MemoryError, RuntimeError) as error:
-            self.address = None
-            warnings.warn(f"millpond has no pool, so batches travel the stock way: {error}", stacklevel=1)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Any other copy, such as one in a checkpoint, gets a pool of its own.
-        if get_spawning_popen() is None:
-            return _Route, (self.budget, self.pins)
-        self.open()
-        return _Route, (self.budget, self.pins, self.address)
-
-
-def _open_all() -> None:
-    for route in list(_ROUTES):
-        route.open()
-
-
-os.register_at_fork(before=_open_all)
-
-
 @functools.cache
 def _connect(address: str) -> _native.Pool | None:
     """A worker stays connected for life: its batches that have not been received come back when it is not."""
@@ -81,19 +40,24 @@ def _connect(address: str) -> _native.Pool | None:
     return None
 
 
-class Collate:
+def _is_called_without_batching() -> bool:
+    """Whether the caller of a `Collate` is a loader with `batch_size=None`, which passes one sample and not a list."""
+    frame = inspect.currentframe()
+    while (frame := frame and frame.f_back) and frame.f_code.co_name == "__call__":
+        pass
+    is_loader = frame is not None and frame.f_code.co_name == "fetch"
+    return is_loader and getattr(frame and frame.f_locals.get("self"), "auto_collation", True) is False
+
+
+class Collate(RoutedFunction):
     """A `collate_fn` whose batches reach the loader's process through a recycled shared pool.
 
-    It gives the batches of `collate_fn`, by default PyTorch's own, and has that function's attributes. Pass
-    `pin_memory=True` here too if the loader pins, which saves PyTorch's copy. `memory_budget`, in bytes or as in
-    "2GiB", bounds the pool.
+    It gives the batches of `collate_fn`, or without one those of the loader's default. It looks like that function to
+    `isinstance`, `==` and `__doc__`, and has its attributes. Pass `pin_memory=True` here too if the loader pins, which
+    saves PyTorch's copy. `memory_budget`, in bytes or as in "2GiB", bounds the pool.
 
     In a worker its result is sealed until it arrives, so nothing that wraps it can look inside.
     """
-
-    __slots__ = ("__weakref__", "__wrapped__", "_route")
-    __wrapped__: Callable[[Any], Any]
-    _route: _Route
 
     def __init__(
         self,
@@ -104,48 +68,81 @@ class Collate:
     ) -> None:
         if collate_fn is not None and not callable(collate_fn):
             raise TypeError(f"collate_fn is a function of a list of samples, not {collate_fn!r}")
-        self.__wrapped__ = default_collate if collate_fn is None else collate_fn
-        self._route = _Route(parse_budget("memory_budget", memory_budget), bool(pin_memory))
+        super().__init__(default_collate if collate_fn is None else collate_fn)
+        self._self_is_default = collate_fn is None
+        self._self_route = Route(parse_budget("memory_budget", memory_budget), bool(pin_memory))
 
-    def __call__(self, samples: Any) -> Any:
-        address = self._route.address
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        function = default_convert if self._self_is_default and _is_called_without_batching() else self.__wrapped__
+        address = self._self_route.address
         if address is None or get_worker_info() is None or getattr(_THREAD, "is_packing", False):
-            return self.__wrapped__(samples)
+            return function(*arguments, **options)
         _THREAD.is_packing = True
         try:
-            return pack(_connect(address), address, self.__wrapped__, samples)
+            return pack(_connect(address), address, lambda: function(*arguments, **options))
         finally:
             _THREAD.is_packing = False
 
-    def stats(self) -> LoaderStats:
-        """The counters and the pool, in the process that runs the loader."""
-        dock = self._route.dock
-        if dock is None:
-            return LoaderStats(0, 0, NO_POOL)
-        return LoaderStats(dock.batches, dock.fallbacks, pool_stats_from(dock.pool.stats()))
+    @property
+    def stats(self) -> Callable[[], LoaderStats]:
+        """`stats()` gives the counters and the pool, unless the wrapped function has a `stats` of its own."""
+        return getattr(self.__wrapped__, "stats", functools.partial(stats_of, self))
+
+    @stats.setter
+    def stats(self, value: Any) -> None:
+        self.__wrapped__.stats = value
 
     def __repr__(self) -> str:
-        return f"Collate({self.__wrapped__!r}, pin_memory={self._route.pins}, memory_budget={self._route.budget})"
+        route = self._self_route
+        return f"Collate({self.__wrapped__!r}, pin_memory={route.pins}, memory_budget={route.budget})"
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name.startswith("_self_"):
             raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
+        own = getattr(self, "_self_attributes", {})
+        return own[name] if name in own else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in Collate.__slots__ or type(self) is not Collate:
+        if type(self) is Collate or name.startswith("_self_") or hasattr(type(self), name):
             super().__setattr__(name, value)
         else:
-            setattr(self.__wrapped__, name, value)
+            # A subclass's own attributes do not belong on the wrapped function.
+            self._self_attributes: dict[str, object] = getattr(self, "_self_attributes", {}) | {name: value}
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        names = "_self_is_default", "_self_route", "_self_attributes"
+        return _rebuild, (type(self), self.__wrapped__, {name: getattr(self, name, {}) for name in names})
+
+    def __copy__(self) -> Collate:
+        kind, function, state = self.__reduce_ex__(0)[1]
+        return _rebuild(kind, copy.copy(function), state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Collate:
+        return _rebuild(*copy.deepcopy(self.__reduce_ex__(0)[1], memo))
 
 
-def suited(collate_fn: Callable[[Any], Any], pin_memory: bool, memory_budget: int | str | None) -> Collate:
+def _rebuild(kind: type[Collate], function: Callable[[Any], Any], state: dict[str, Any]) -> Collate:
+    collate = kind.__new__(kind)
+    RoutedFunction.__init__(collate, function)
+    for name, value in state.items():
+        setattr(collate, name, value)
+    return collate
+
+
+def stats_of(collate: Collate) -> LoaderStats:
+    """The counters and the pool, in the process that runs the loader."""
+    route = collate._self_route
+    pool = pool_stats_from(receiver.pool.stats()) if (receiver := route.receiver) else NO_POOL
+    return LoaderStats(route.counters.batches, route.counters.fallbacks, pool)
+
+
+def with_settings(collate_fn: Callable[[Any], Any], pin_memory: bool, memory_budget: int | str | None) -> Collate:
     """A `Collate` for a loader with these settings: `collate_fn` itself, if it is one that has them."""
     if not isinstance(collate_fn, Collate):
         return Collate(collate_fn, pin_memory=pin_memory, memory_budget=memory_budget)
-    route = collate_fn._route
+    route = collate_fn._self_route
     budget, pins = parse_budget("memory_budget", memory_budget) or route.budget, bool(pin_memory) or route.pins
     if (budget, pins) == (route.budget, route.pins):
         return collate_fn
-    inner = collate_fn.__wrapped__ if type(collate_fn) is Collate else collate_fn
-    return Collate(inner, pin_memory=pins, memory_budget=budget)
+    kind, function, state = collate_fn.__reduce_ex__(0)[1]
+    return _rebuild(kind, function, state | {"_self_route": Route(budget, pins)})

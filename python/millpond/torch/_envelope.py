@@ -25,25 +25,31 @@ _PINNED_IDLE_SECONDS = 10.0
 # From a killed worker's sockets closing until its parent can see that it has ended.
 _DYING_SECONDS = 0.5
 
-_DOCKS: weakref.WeakValueDictionary[str, Dock] = weakref.WeakValueDictionary()
+_RECEIVERS: weakref.WeakValueDictionary[str, BatchReceiver] = weakref.WeakValueDictionary()
 
 
-class Dock:
+@dataclass
+class Counters:
+    batches: int = 0
+    fallbacks: int = 0
+
+
+class BatchReceiver:
     """A pool, in the process that receives its batches."""
 
-    def __init__(self, budget: int | None, pins: bool) -> None:
+    def __init__(self, budget: int | None, pins: bool, counters: Counters) -> None:
         self.pins = pins and torch.version.cuda is not None
         kind, idle_time = ("pinnable", _PINNED_IDLE_SECONDS) if self.pins else ("shared", None)
         self.pool = _native.Pool(kind, budget, idle_time, 0)
         self.address = str(self.pool.address)
-        self.batches = self.fallbacks = 0
-        _DOCKS[self.address] = self
+        self.counters = counters
+        _RECEIVERS[self.address] = self
 
-    def receive(self, token: bytes) -> _native.Memory:
+    def receive_all(self, parcels: list[Parcel]) -> list[Any]:
         # In a loader's pinning thread, the current device is that of the thread which began the epoch.
         device = torch.cuda.current_device() if self.pins and torch.cuda.is_available() else None
         try:
-            return self.pool.receive(token, device)
+            return [self.pool.receive(parcel, device) if isinstance(parcel, bytes) else parcel for parcel in parcels]
         except ConnectionError:
             # The loader reports a dead worker in place of this error, if it finds one.
             time.sleep(_DYING_SECONDS)
@@ -113,13 +119,13 @@ class _Parcels:
 
 
 def _open(address: str, contents: bytes | None, parcels: list[Parcel], is_fallback: bool) -> Any:
-    dock = _DOCKS.get(address)
-    if dock is None:
+    receiver = _RECEIVERS.get(address)
+    if receiver is None:
         raise RuntimeError("a batch from millpond.torch.Collate is for the process that started its worker")
-    items: list[Any] = [dock.receive(parcel) if isinstance(parcel, bytes) else parcel for parcel in parcels]
+    items = receiver.receive_all(parcels)
     if contents is None:
         last = items.pop()
         contents = bytes_of(last).tobytes()
-    dock.batches += 1
-    dock.fallbacks += is_fallback
+    receiver.counters.batches += 1
+    receiver.counters.fallbacks += is_fallback
     return _Opener(contents, items).load()

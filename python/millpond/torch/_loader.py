@@ -8,7 +8,7 @@ from torch.utils.data import Dataset, Sampler
 
 from .._sizes import parse_budget
 from .._stats import NO_POOL
-from ._collate import Collate, LoaderStats, suited
+from ._collate import Collate, LoaderStats, stats_of, with_settings
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
 _SETTINGS = {"collate_fn", "memory_budget", "num_workers", "pin_memory"}
@@ -62,8 +62,8 @@ class DataLoader(torch.utils.data.DataLoader[_Sample_co]):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name in _SETTINGS and _SETTINGS <= vars(self).keys() and self.num_workers > 0:
-            vars(self)["collate_fn"] = suited(self.collate_fn, self.pin_memory, self.memory_budget)
+            vars(self)["collate_fn"] = with_settings(self.collate_fn, self.pin_memory, self.memory_budget)
 
     def stats(self) -> LoaderStats:
         """The counters and the pool. Without workers all are zero."""
-        return self.collate_fn.stats() if isinstance(self.collate_fn, Collate) else LoaderStats(0, 0, NO_POOL)
+        return stats_of(self.collate_fn) if isinstance(self.collate_fn, Collate) else LoaderStats(0, 0, NO_POOL)

@@ -15,11 +15,17 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
 from .._native import Memory, Pool
 from ._envelope import Envelope, Parcel, array_at, storage_at
 from ._storage import storage_over, storage_with, tensor_over
+
+try:
+    from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+
+    MISSING_NAME = None
+except ImportError:
+    MISSING_NAME = "collate_tensor_fn or default_collate_fn_map in torch.utils.data._utils.collate"
 
 # A shorter storage is copied to ordinary memory on arrival, which costs less than a call to the pool and pins nothing.
 _LARGE = 64 << 10
@@ -27,25 +33,25 @@ _LARGE = 64 << 10
 _LONGEST_MESSAGE = 3 << 10
 
 
-def pack(pool: Pool | None, address: str, collate_fn: Callable[[Any], Any], samples: Any) -> Envelope:
-    cargo = _Cargo(pool)
+def pack(pool: Pool | None, address: str, collate: Callable[[], Any]) -> Envelope:
+    writer = _BatchWriter(pool)
     is_stock = default_collate_fn_map.get(Tensor) is collate_tensor_fn
     try:
         if is_stock:
-            default_collate_fn_map[Tensor] = cargo.stack
+            default_collate_fn_map[Tensor] = writer.stack
         # No name holds the batch, so that it is gone by the time that it is sealed.
-        contents = _Pickler.write(cargo, collate_fn(samples))
+        contents = _Pickler.write(writer, collate())
     finally:
-        if is_stock and default_collate_fn_map.get(Tensor) == cargo.stack:
+        if is_stock and default_collate_fn_map.get(Tensor) == writer.stack:
             default_collate_fn_map[Tensor] = collate_tensor_fn
-    return cargo.seal(address, contents)
+    return writer.seal(address, contents)
 
 
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
-class _Cargo:
+class _BatchWriter:
     """The large parts of one batch."""
 
     def __init__(self, pool: Pool | None) -> None:
@@ -115,15 +121,15 @@ class _Cargo:
 class _Pickler(ForkingPickler):
     """What it does not know, it leaves to the reducers that a stock loader uses."""
 
-    def __init__(self, file: io.BytesIO, cargo: _Cargo) -> None:
+    def __init__(self, file: io.BytesIO, writer: _BatchWriter) -> None:
         super().__init__(file)
-        self._cargo = cargo
+        self._writer = writer
         self._stock_storages: set[int] = set()
 
     @classmethod
-    def write(cls, cargo: _Cargo, batch: object) -> bytes:
+    def write(cls, writer: _BatchWriter, batch: object) -> bytes:
         file = io.BytesIO()
-        cls(file, cargo).dump(batch)
+        cls(file, writer).dump(batch)
         return file.getvalue()
 
     def reducer_override(self, value: Any) -> Any:
@@ -143,7 +149,7 @@ class _Pickler(ForkingPickler):
         # A slice of a whole data set, or a label that is a column of the batch.
         if storage.nbytes() >= max(_LARGE, 2 * size + 1):
             strides = torch.empty_like(tensor, device="meta").stride() if is_plain else ()
-            alone = self._cargo.empty(tensor, tensor.shape, size, strides) if is_plain else None
+            alone = self._writer.empty(tensor, tensor.shape, size, strides) if is_plain else None
             if alone is None:
                 self._stock_storages.add(storage.data_ptr())
                 return NotImplemented
@@ -159,12 +165,12 @@ class _Pickler(ForkingPickler):
         address, size = storage.data_ptr(), storage.nbytes()
         if size < _LARGE:
             return storage_with, (ctypes.string_at(address, size),)
-        index = self._cargo.add(address, size)
+        index = self._writer.add(address, size)
         return NotImplemented if index is None else (storage_at, (index,))
 
     def _reduce_array(self, array: numpy.ndarray[Any, Any]) -> Any:
         if array.nbytes < _LARGE or array.dtype.hasobject or not array.dtype.isnative:
             return NotImplemented
         dense = array if array.flags.forc else array.copy()
-        index = self._cargo.add(dense.ctypes.data, dense.nbytes)
+        index = self._writer.add(dense.ctypes.data, dense.nbytes)
         return NotImplemented if index is None else (array_at, (index, dense.shape, dense.dtype, dense.strides))
