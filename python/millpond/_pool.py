@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, SupportsIndex, TypeAlia
 
 from . import _native
 from ._arrays import bytes_of
+from ._captures import watch_captures
 from ._sizes import parse_budget
 from ._stats import PoolStats, pool_stats_from
 
@@ -115,6 +116,8 @@ class Pool(Generic[_Array]):
         size = math.prod(lengths) * item.itemsize
         if size >= 2**63:
             raise MemoryError(f"no memory holds {size} bytes")
+        if self._source in ("pinned", "device"):
+            watch_captures()
         memory = self._pool.take(size, timeout)
         array: Any
         if self._source == "device":
@@ -133,7 +136,7 @@ class Pool(Generic[_Array]):
 
 
 def device_stats(device: int = 0) -> PoolStats:
-    """A snapshot of the pool that PyTorch and CuPy share on a GPU, once they have been told to use millpond."""
+    """The sums over the pools that PyTorch and CuPy share on a GPU, once they have been told to use millpond."""
     return pool_stats_from(_native.device_stats(_ordinal(device)))
 
 

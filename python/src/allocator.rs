@@ -1,19 +1,14 @@
 //! The shared device pools, as PyTorch's C functions and as an object for CuPy.
 
 use crate::convert::{PoolStatsFields, exception, pool_stats_fields};
+use crate::exceptions;
 use core::cell::RefCell;
 use core::ffi::{c_char, c_int};
 use core::ptr::null;
-use millpond::__private::foreign::allocator;
+use millpond::__private::foreign::allocator::{self, Totals};
 use millpond::ErrorKind;
 use pyo3::prelude::*;
 use std::ffi::CString;
-use std::sync::OnceLock;
-
-/// `c10::detail::torchCheckFail`, which throws its last argument as a `c10::Error`.
-type Throw = unsafe extern "C-unwind" fn(*const c_char, *const c_char, u32, *const c_char) -> !;
-
-static THROW: OnceLock<Throw> = OnceLock::new();
 
 thread_local! {
     /// Outlives the frame that throws it.
@@ -25,6 +20,7 @@ struct Outcome {
     address: usize,
     /// Null after a success.
     failure: *const c_char,
+    is_out_of_memory: bool,
 }
 
 /// # Safety
@@ -33,28 +29,32 @@ struct Outcome {
 unsafe extern "C" fn try_allocate(size: usize, device: c_int, stream: usize) -> Outcome {
     // SAFETY: the caller's promise.
     let error = match unsafe { allocator::allocate(size, device as usize, stream) } {
-        Ok(address) => return Outcome { address, failure: null() },
+        Ok(address) => return Outcome { address, failure: null(), is_out_of_memory: false },
         Err(error) => error,
     };
+    let is_out_of_memory = error.kind() == ErrorKind::OutOfMemory;
     // Lightning's and accelerate's searches for a batch size look for these words.
-    let opening = if error.kind() == ErrorKind::OutOfMemory { "CUDA out of memory. " } else { "" };
+    let opening = if is_out_of_memory { "CUDA out of memory. " } else { "" };
     let message = CString::new(format!("{opening}millpond, on device {device}: {error}")).unwrap_or_default();
     let failure = message.as_ptr();
     let is_kept = FAILURE.try_with(|kept| kept.replace(message)).is_ok();
-    Outcome { address: 0, failure: if is_kept { failure } else { c"millpond cannot allocate".as_ptr() } }
+    Outcome {
+        address: 0,
+        failure: if is_kept { failure } else { c"millpond cannot allocate".as_ptr() },
+        is_out_of_memory,
+    }
 }
 
-/// PyTorch does not check for null, so a failure is thrown. This frame has nothing to drop, since the exception
-/// belongs to another unwinder than the one that may be linked in here.
+/// PyTorch does not check for null, so a failure is thrown.
 ///
 /// # Safety
 /// PyTorch calls it. Its own streams are never destroyed, and the manual asks that an external one outlive its tensors.
 unsafe extern "C-unwind" fn allocate(size: usize, device: c_int, stream: usize) -> usize {
     // SAFETY: the caller's promise.
-    let Outcome { address, failure } = unsafe { try_allocate(size, device, stream) };
-    if let Some(throw) = THROW.get().filter(|_| !failure.is_null()) {
-        // SAFETY: the arguments are C strings, and PyTorch expects an allocator to throw.
-        unsafe { throw(c"allocate".as_ptr(), c"millpond".as_ptr(), 0, failure) }
+    let Outcome { address, failure, is_out_of_memory } = unsafe { try_allocate(size, device, stream) };
+    if !failure.is_null() {
+        // SAFETY: PyTorch expects an allocator to throw, and this frame has nothing to drop.
+        unsafe { exceptions::throw(failure, is_out_of_memory) }
     }
     address
 }
@@ -74,12 +74,33 @@ extern "C" fn empty_cache() {
     allocator::trim();
 }
 
-/// Takes the address of the function that throws. Returns those of the four above.
+/// A device that cannot be opened has nothing to limit.
+extern "C" fn set_memory_fraction(fraction: f64, device: c_int) {
+    let _ = allocator::limit(device as usize, fraction);
+}
+
+/// The method `CUDAAllocator::cacheInfo`, whose answer bounds the workspaces that cuDNN tries.
+extern "C" fn cache_info(_this: usize, device: i8, longest_block: &mut usize) {
+    *longest_block = allocator::room(device as usize).unwrap_or(0).max(*longest_block);
+}
+
+/// Takes the arguments of [`exceptions::install`]. Returns the addresses of the functions that every allocator has.
 #[pyfunction]
-pub fn plug_into_torch(throw: usize) -> [usize; 4] {
-    // SAFETY: the package passes that function, from a library that stays loaded.
-    THROW.get_or_init(|| unsafe { core::mem::transmute::<usize, Throw>(throw) });
+pub fn plug_into_torch(check_fail: usize, out_of_memory: Option<[usize; 6]>) -> [usize; 4] {
+    // SAFETY: the package passes those addresses, from PyTorch's libraries.
+    unsafe { exceptions::install(check_fail, out_of_memory) };
     [allocate as *const (), free as _, record_stream as _, empty_cache as _].map(<*const ()>::addr)
+}
+
+#[pyfunction]
+pub fn torch_extras() -> [usize; 2] {
+    [set_memory_fraction as *const (), cache_info as _].map(<*const ()>::addr)
+}
+
+#[pyfunction]
+pub fn device_totals(device: usize, reset_peaks: bool) -> [usize; 4] {
+    let Totals { allocated, peak_allocated, reserved, peak_reserved } = allocator::totals(device, reset_peaks);
+    [allocated, peak_allocated, reserved, peak_reserved]
 }
 
 #[pyfunction]

@@ -3,6 +3,7 @@
 // The layers, bottom up. Each imports only from those before it.
 mod convert;
 mod dlpack;
+mod exceptions;
 
 mod allocator;
 mod heap;
@@ -13,7 +14,7 @@ mod pool;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use super::allocator::{DeviceBlock, device_stats, plug_into_torch};
+    use super::allocator::{DeviceBlock, device_stats, device_totals, plug_into_torch, torch_extras};
     #[pymodule_export]
     use super::convert::parse_size;
     #[pymodule_export]
@@ -21,7 +22,7 @@ mod _native {
     #[pymodule_export]
     use super::memory::Memory;
     #[pymodule_export]
-    use super::pool::Pool;
+    use super::pool::{Pool, begin_capture, end_capture};
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

@@ -5,7 +5,7 @@ use crate::memory::Memory;
 use core::pin::pin;
 use core::task::{Context, Poll, Waker};
 use core::time::Duration;
-use millpond::__private::foreign::{Kind, Lender};
+use millpond::__private::foreign::{self, Kind, Lender};
 use millpond::Token;
 use pyo3::exceptions::{PyTimeoutError, PyValueError};
 use pyo3::prelude::*;
@@ -16,6 +16,8 @@ use std::time::Instant;
 
 /// How often a wait runs Python's signal handlers.
 const SIGNAL_PERIOD: Duration = Duration::from_millis(50);
+/// How often a wait for CUDA's memory looks for arrays that other threads have dropped.
+const FENCE_PERIOD: Duration = Duration::from_millis(1);
 
 #[pyclass(frozen, module = "millpond._native")]
 pub struct Pool(Lender);
@@ -71,14 +73,22 @@ impl Pool {
         let wait = || {
             let (started, waker) = (Instant::now(), Waker::from(Arc::new(Unpark(thread::current()))));
             let mut request = pin!(self.0.take_async(size));
+            let period = if self.0.is_for_cuda() { FENCE_PERIOD } else { SIGNAL_PERIOD };
+            let mut signals_due = SIGNAL_PERIOD;
             loop {
+                if self.0.is_for_cuda() {
+                    self.0.fence_dropped_loans();
+                }
                 if let Poll::Ready(result) = request.as_mut().poll(&mut Context::from_waker(&waker)) {
                     return PyResult::Ok(Some(result));
                 }
                 let Some(left) = limit.checked_sub(started.elapsed()) else { return Ok(None) };
-                thread::park_timeout(left.min(SIGNAL_PERIOD));
-                // A daemon thread may still be waiting when the interpreter has ended.
-                Python::try_attach(|py| py.check_signals()).transpose()?;
+                thread::park_timeout(left.min(period));
+                if started.elapsed() >= signals_due {
+                    signals_due = started.elapsed() + SIGNAL_PERIOD;
+                    // A daemon thread may still be waiting when the interpreter has ended.
+                    Python::try_attach(|py| py.check_signals()).transpose()?;
+                }
             }
         };
         // A request that has been holding out for a better place takes any at the end.
@@ -97,6 +107,10 @@ impl Pool {
         if pin_through.is_some() { py.detach(receive) } else { receive() }.map(Memory::from).map_err(exception)
     }
 
+    fn fence_dropped(&self, py: Python<'_>) {
+        py.detach(|| self.0.fence_dropped_loans());
+    }
+
     fn stats(&self, py: Python<'_>) -> PoolStatsFields {
         py.detach(|| pool_stats_fields(&self.0.stats()))
     }
@@ -104,4 +118,14 @@ impl Pool {
     fn trim(&self, py: Python<'_>) -> usize {
         py.detach(|| self.0.trim())
     }
+}
+
+#[pyfunction]
+pub fn begin_capture(py: Python<'_>) {
+    py.detach(foreign::begin_capture);
+}
+
+#[pyfunction]
+pub fn end_capture(py: Python<'_>) {
+    py.detach(foreign::end_capture);
 }

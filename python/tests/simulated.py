@@ -38,8 +38,8 @@ class Driver:
     def use(self, device):
         self.cuCtxSetCurrent(self.ask("cuDevicePrimaryCtxRetain", ..., device))
 
-    def stream(self):
-        return self.ask("cuStreamCreate", ..., 1)
+    def stream(self, is_blocking=False):
+        return self.ask("cuStreamCreate", ..., int(not is_blocking))
 
     def read(self, address, size, stream=0):
         room = ctypes.create_string_buffer(size)

@@ -16,7 +16,7 @@ COMMAND = Path(sys.executable).with_name("millpond")
 
 def python(*arguments, under=(), timeout=120):
     """Runs a new interpreter, which can import the tests."""
-    variables = os.environ | {"PYTHONPATH": str(HERE)}
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))}
     command = [*under, sys.executable, *arguments]
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=timeout, check=False)
     assert done.returncode == 0, done.stdout + done.stderr

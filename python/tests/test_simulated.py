@@ -5,7 +5,9 @@ import os
 import random
 import subprocess
 import sys
+import time
 import types
+import warnings
 from ctypes import c_int, c_size_t
 
 import pytest
@@ -109,7 +111,6 @@ def tensors_on_many_streams_never_race():
     torch, driver, choices = Torch(), Driver(), random.Random(5)
     streams, live = [0], []
     for step in range(3000):
-        # The default stream is alone at first, and then no fences are set.
         streams += [driver.stream()] if step in (600, 900) else []
         if step % 250 == 0:
             torch.empty_cache()
@@ -139,12 +140,139 @@ def tensors_on_many_streams_never_race():
     assert driver.used() == millpond.device_stats().memory.current.committed == 0
 
 
+def unrecorded_streams_are_as_safe_as_on_pytorchs_allocator(is_minimal):
+    """As in FSDP2: a block is freed while another stream uses it, and only its own stream waits, afterwards."""
+    torch, driver, choices = Torch(), Driver(), random.Random(7)
+    if is_minimal:
+        driver.simulatedMinimal()
+    streams, kept = [0, driver.stream(), driver.stream()], []
+    for step in range(150):
+        own, user, third = choices.sample(streams, 3)
+        size, event = choices.randrange(1, 90) * MIB, driver.ask("cuEventCreate", ..., 0)
+        address = torch.allocate(size, 0, own)
+        driver.cuEventRecord(event, own)
+        driver.cuStreamWaitEvent(user, event, 0)
+        driver.simulatedDelay(user, 10_000)
+        for offset in 0, size - 1:
+            driver.cuMemsetD8Async(address + offset, 1, 1, user)
+        driver.cuEventRecord(event, user)
+        torch.free(address)
+        kept.append(torch.allocate(size, 0, third))
+        driver.cuMemsetD8Async(kept[-1], 2, 1, third)
+        if step % 10 == 0:
+            torch.empty_cache()
+        driver.cuStreamWaitEvent(own, event, 0)
+        if len(kept) > 8:
+            torch.free(kept.pop(choices.randrange(8)))
+
+
+def a_new_stream_waits_for_the_one_whose_handle_it_has():
+    torch, driver = Torch(), Driver()
+    for _ in range(3):
+        address = torch.allocate(MIB, 0, stream := driver.stream())
+        driver.cuMemsetD8Async(address, 1, MIB, stream)
+        torch.free(address)
+        driver.cuStreamDestroy_v2(stream)
+    assert millpond.device_stats().misses == 1
+
+
+def a_full_device_takes_from_other_streams():
+    torch, driver = Torch(), Driver()
+    for stream in 0, driver.stream(), 0:
+        address = torch.allocate(8192 * MIB, 0, stream)
+        driver.cuMemsetD8Async(address, 1, 1, stream)
+        torch.record_stream(address, driver.stream())
+        torch.free(address)
+    assert driver.used() == 8192 * MIB
+
+
+def a_pause_keeps_the_working_set():
+    torch, driver = Torch(), Driver()
+    for pause in 1.6, 0:
+        for address in [torch.allocate(MIB, 0, 0) for _ in range(1024)]:
+            torch.free(address)
+        time.sleep(pause)
+        assert driver.used() == 1024 * MIB
+    assert driver.ask("simulatedAllocations", ...) == 64
+
+
+def peers_and_networks_reach_tensors():
+    torch, driver = Torch(), Driver(1)
+    near, far = torch.allocate(MIB, 0, 0), torch.allocate(MIB, 1, 0)
+    driver.cuMemsetD8Async(far, 7, MIB, 0)
+    driver.simulatedDelay(0, 10_000)
+    driver.cuMemcpyDtoDAsync_v2(near, far, MIB, 0)
+    assert driver.ask("simulatedShareable", near, ...)
+    # Both devices' default streams are 0.
+    torch.record_stream(near, 0)
+    torch.free(near)
+    assert torch.allocate(MIB, 0, 0) != near
+    assert driver.read(near, MIB) == b"\7" * MIB
+
+
+def no_drop_spoils_a_capture(is_blocking):
+    torch, driver = Torch(), Driver()
+    pinned, device = millpond.Pool("pinned", idle_time=0), millpond.Pool("device", idle_time=0)
+    captured, side = driver.stream(is_blocking), driver.stream()
+    source, target, other = pinned.empty(MIB, "u1"), device.empty(MIB, "u1"), device.empty(8 * MIB, "u1")
+    tensor = torch.allocate(MIB, 0, side)
+    torch.record_stream(tensor, 0)
+    source.fill(1)
+    driver.cuMemcpyHtoDAsync_v2(target._memory.address, source.ctypes.data, MIB, side)
+    driver.cuStreamBeginCapture_v2(captured, 0)
+    del source, other
+    torch.free(tensor)
+    torch.empty_cache()
+    if is_blocking:
+        pinned.empty(MIB, "u1").fill(2)
+    eventually(lambda: pinned.stats().memory.current.committed == 0)
+    eventually(lambda: device.stats().memory.current.committed == 2 * MIB)
+    driver.ask("cuStreamEndCapture", captured, ...)
+    assert driver.read(target._memory.address, MIB, side) == b"\1" * MIB
+
+
+def batches_arrive_during_a_capture():
+    import torch
+    from test_lifetimes import Images
+
+    class Graph:
+        def capture_begin(self):
+            driver.cuStreamBeginCapture_v2(stream, 0)
+
+        def capture_end(self):
+            driver.ask("cuStreamEndCapture", stream, ...)
+
+    torch.cuda.CUDAGraph, collate = Graph, millpond.torch.Collate(pin_memory=True)
+    batches = iter(torch.utils.data.DataLoader(Images(60), num_workers=1, collate_fn=collate))
+    driver, graph = Driver(), Graph()
+    torch.cuda.is_available, torch.cuda.current_device, stream = lambda: True, lambda: 0, driver.stream()
+    graph.capture_begin()
+    assert all(next(batches)[0][0, 0] == index for index in range(10))
+    graph.capture_end()
+    for _ in batches:
+        time.sleep(0.005)
+    assert collate.stats().pool.memory.peak.committed < 30 * MIB
+
+
+@pytest.mark.parametrize("is_blocking", [False, True])
+def test_no_drop_spoils_a_capture(is_blocking):
+    on_the_simulated_driver(no_drop_spoils_a_capture, is_blocking)
+
+
+@pytest.mark.parametrize("is_minimal", [False, True])
+def test_unrecorded_streams(is_minimal):
+    on_the_simulated_driver(unrecorded_streams_are_as_safe_as_on_pytorchs_allocator, is_minimal)
+
+
 CATCHER = """
 #include <exception>
 #include <string>
+namespace c10 { struct OutOfMemoryError : std::exception {}; }
 extern "C" const char *attempt(void *(*allocate)(size_t, int, size_t), size_t size, size_t stream) {
     static std::string said;
-    try { allocate(size, 0, stream); } catch (const std::exception &error) { return (said = error.what()).c_str(); }
+    try { allocate(size, 0, stream); }
+    catch (const c10::OutOfMemoryError &error) { return (said = std::string("Full: ") + error.what()).c_str(); }
+    catch (const std::exception &error) { return (said = error.what()).c_str(); }
     return "";
 }
 """
@@ -153,11 +281,11 @@ extern "C" const char *attempt(void *(*allocate)(size_t, int, size_t), size_t si
 def failures_are_thrown(catcher):
     torch, driver, attempt = Torch(), Driver(), ctypes.CDLL(catcher).attempt
     attempt.argtypes, attempt.restype = [c_size_t] * 3, ctypes.c_char_p
-    assert attempt(torch.addresses[0], 2**40, 0).startswith(b"CUDA out of memory. ")
+    assert attempt(torch.addresses[0], 2**40, 0).startswith(b"Full: CUDA out of memory. ")
     stream = driver.stream()
     captured = torch.allocate(MIB, 0, stream)
     driver.cuStreamBeginCapture_v2(stream, 0)
-    assert b"graph is being captured" in attempt(torch.addresses[0], MIB, stream)
+    assert attempt(torch.addresses[0], MIB, stream).startswith(b"millpond, on device 0: memory cannot be allocated")
     torch.free(captured)
     driver.ask("cuStreamEndCapture", stream, ...)
     assert torch.allocate(MIB, 0, stream) != captured
@@ -177,7 +305,7 @@ def test_a_failure_reaches_pytorch_as_an_exception(tmp_path):
 
 def cupy_reuses_what_pytorch_freed():
     torch, driver, given = Torch(), Driver(), []
-    stream = types.SimpleNamespace(ptr=driver.stream())
+    stream = types.SimpleNamespace(ptr=0)
     cuda = types.SimpleNamespace(
         runtime=types.SimpleNamespace(getDevice=lambda: 0),
         memory=types.SimpleNamespace(OutOfMemoryError=LookupError),
@@ -208,6 +336,11 @@ def cupy_reuses_what_pytorch_freed():
         device_arrays_go_through_dlpack,
         batches_are_pinned_and_outlast_their_copies,
         tensors_on_many_streams_never_race,
+        a_new_stream_waits_for_the_one_whose_handle_it_has,
+        a_full_device_takes_from_other_streams,
+        a_pause_keeps_the_working_set,
+        peers_and_networks_reach_tensors,
+        batches_arrive_during_a_capture,
         cupy_reuses_what_pytorch_freed,
     ],
 )
@@ -218,9 +351,22 @@ def test_on_the_simulated_driver(case):
 def plug_in():
     import torch
 
-    millpond.torch.use_cuda_allocator()
-    millpond.torch.use_cuda_allocator()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "with millpond")
+        millpond.torch.use_cuda_allocator()
+        millpond.torch.use_cuda_allocator()
     assert torch.cuda.get_allocator_backend() == "pluggable"
+
+    calls, _ = Torch(), Driver()
+    torch.cuda.memory.is_initialized = lambda: True
+    _, dropped = calls.allocate(1000, 0, 0), calls.allocate(100 * MIB, 0, 0)
+    calls.free(dropped)
+    assert (torch.cuda.memory_allocated(0), torch.cuda.max_memory_allocated(0)) == (1024, 100 * MIB + 1024)
+    calls.empty_cache()
+    assert (torch.cuda.memory_reserved(0), torch.cuda.max_memory_reserved(0)) == (16 * MIB, 112 * MIB)
+    torch.cuda.reset_peak_memory_stats(0)
+    assert (torch.cuda.max_memory_allocated(0), torch.cuda.max_memory_reserved(0)) == (1024, 16 * MIB)
+    assert "16384 KiB" in torch.cuda.memory_summary(0)
 
 
 def test_pytorch_accepts_the_allocator():

@@ -70,7 +70,7 @@ extern "C" fn at_exit() {
     }
 }
 
-/// Leave to call the driver. The process's exit waits until it is dropped.
+/// Permission to call the driver. The process's exit waits until it is dropped.
 pub(super) struct Permit(pub(super) &'static Driver);
 
 impl Permit {

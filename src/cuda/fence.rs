@@ -12,6 +12,9 @@ use std::sync::Arc;
 pub(crate) struct Stream<'a>(sys::CUstream, PhantomData<&'a CudaStream>);
 
 impl<'a> Stream<'a> {
+    /// That of the current context.
+    pub(crate) const DEFAULT: Self = Self(core::ptr::null_mut(), PhantomData);
+
     pub(crate) fn of(stream: &'a CudaStream) -> Self {
         Self(stream.cu_stream(), PhantomData)
     }
@@ -20,6 +23,17 @@ impl<'a> Stream<'a> {
     /// `handle` stays that of a stream for `'a`.
     pub(crate) unsafe fn foreign(handle: usize) -> Self {
         Self(handle as sys::CUstream, PhantomData)
+    }
+
+    pub(crate) fn handle(self) -> usize {
+        self.0.addr()
+    }
+
+    /// The default stream belongs to the scope's context.
+    pub(crate) fn belongs_to(self, _: &Scope, context: &CudaContext) -> bool {
+        let mut own = core::ptr::null_mut();
+        // SAFETY: rule 1 (in scope). The stream is alive, and `own` is valid for writing.
+        unsafe { sys::cuStreamGetCtx(self.0, &mut own) }.result().is_ok() && own == context.cu_ctx()
     }
 
     pub(crate) fn is_default(self) -> bool {
@@ -35,7 +49,7 @@ pub(crate) fn stream_id(scope: &Scope, stream: Stream<'_>) -> Result<u64, Error>
     Ok(id)
 }
 
-/// Until it is recorded, it has been passed.
+/// An event. One that has never been recorded counts as passed.
 pub(crate) struct Fence(pub(crate) Guarded<CudaEvent>);
 
 impl Fence {
@@ -43,6 +57,13 @@ impl Fence {
         context.new_event(None).map(|event| Self(Guarded::new(event))).map_err(failed("make an event"))
     }
 
+    /// At the end of the work that `stream` has now.
+    pub(crate) fn after(scope: &Scope, context: &Arc<CudaContext>, stream: Stream<'_>) -> Result<Self, Error> {
+        let fence = Self::new(scope, context)?;
+        fence.record(scope, stream).map(|()| fence)
+    }
+
+    /// Whether a fence on `stream` would become part of a graph, or spoil one.
     pub(crate) fn is_capturing(_: &Scope, stream: Stream<'_>) -> bool {
         // SAFETY: rule 1 (in scope), and the stream is alive.
         let status = unsafe { stream::is_capturing(stream.0) };
@@ -60,7 +81,7 @@ impl Fence {
     }
 
     /// Makes later work on `stream` wait for it. The scope is that of the stream's context.
-    pub(crate) fn hold_up(_: &Scope, stream: Stream<'_>, event: &CudaEvent) -> Result<(), Error> {
+    pub(crate) fn make_wait(_: &Scope, stream: Stream<'_>, event: &CudaEvent) -> Result<(), Error> {
         let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
         // SAFETY: rule 1 (in scope), and both are alive.
         unsafe { stream::wait_event(stream.0, event.cu_event(), flags) }.map_err(failed("order two streams"))

@@ -1,4 +1,4 @@
-//! Calling the driver without a trace on the caller's thread.
+//! Calling the driver without changing the calling thread's context or capture mode.
 
 use super::driver::{Permit, failed};
 use crate::error::Error;

@@ -9,7 +9,7 @@ use core::time::Duration;
 #[cfg(feature = "cuda")]
 use {
     super::gpu::Device,
-    super::source::{DeviceSource, HostSource, PinnedSource},
+    super::source::{DeviceSource, PinnedSource},
     crate::cuda::Context,
 };
 
@@ -78,7 +78,7 @@ impl Builder {
 impl Builder {
     /// Page-locked memory, which every device copies to and from at full speed, while the processor goes on.
     pub fn pinned(self, ordinal: usize) -> Result<Pool, Error> {
-        let source = PinnedSource::new(HostSource::new(), Some(Context::open(ordinal)?));
+        let source = PinnedSource::aliased(SharedSource::new()?, Context::open(ordinal)?, false);
         Link::open(source, None, self.config()?).map(|link| Pool::on_host(link, AfterFork::Refuse))
     }
 
@@ -86,7 +86,7 @@ impl Builder {
     pub fn shared_pinned(self, ordinal: usize) -> Result<Pool, Error> {
         let (context, source) = (Context::open(ordinal)?, SharedSource::new()?);
         let file = source.file.clone();
-        Link::open(PinnedSource::new(source, Some(context)), Some(file), self.config()?).map(Pool::served)
+        Link::open(PinnedSource::aliased(source, context, true), Some(file), self.config()?).map(Pool::served)
     }
 
     /// A device's own memory, on its default stream. See [`Pool::on`] for other streams.

@@ -15,6 +15,7 @@ from torch import UntypedStorage
 
 from .. import _native
 from .._arrays import bytes_of
+from .._captures import watch_captures
 from ._storage import holding, storage_over, tensor_over
 
 # Large bytes: a token of the pool's, or a storage that travels the stock way.
@@ -44,10 +45,15 @@ class BatchReceiver:
         self.address = str(self.pool.address)
         self.counters = counters
         _RECEIVERS[self.address] = self
+        if self.pins:
+            watch_captures()
 
     def receive_all(self, parcels: list[Parcel]) -> list[Any]:
         # In a loader's pinning thread, the current device is that of the thread which began the epoch.
         device = torch.cuda.current_device() if self.pins and torch.cuda.is_available() else None
+        if device is not None:
+            watch_captures()
+            self.pool.fence_dropped()
         try:
             return [self.pool.receive(parcel, device) if isinstance(parcel, bytes) else parcel for parcel in parcels]
         except ConnectionError:

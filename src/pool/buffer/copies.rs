@@ -2,13 +2,17 @@
 //!
 //! A buffer keeps a fence for each stream that has copied to or from it. The processor waits for them before it reads
 //! what a copy writes or writes what a copy reads, and the pool before it reuses the block.
+//!
+//! Only these copies are given the pinned address of a buffer. A plain slice has an address that the driver takes for
+//! pageable memory, so cudarc's copy has finished with it when the borrow ends.
 
 use super::{Buffer, Frozen};
-use crate::cuda::{Fence, Guarded, Scope, Stream, stream_id};
+use crate::cuda::{Fence, Guarded, Scope, Stream, stream_id, wait_for_all_work};
 use crate::error::Error;
 use crate::pool::block::Block;
 use crate::pool::engine::Unfinished;
-use crate::sync::{Acquire, Lock, Release, plain::AtomicPtr};
+use crate::pool::source::pinned_address;
+use crate::sync::{Acquire, Mutex, Release, plain::AtomicPtr};
 use bytemuck::Pod;
 use core::ops::Range;
 use core::ptr::null_mut;
@@ -20,14 +24,14 @@ use std::sync::Arc;
 pub(super) struct Copies(AtomicPtr<Streams>);
 
 /// None leaves the list while the buffer is borrowed.
-pub(super) struct Streams(Lock<Vec<Arc<Use>>>);
+pub(super) struct Streams(Mutex<Vec<Arc<Use>>>);
 
 struct Use {
     stream_id: u64,
     fence: Fence,
     /// The default stream, whose fence we record ourselves: cudarc does so only in a context with other streams.
     default_stream: Option<Guarded<Arc<CudaStream>>>,
-    is_writing: Lock<bool>,
+    is_writing: Mutex<bool>,
 }
 
 impl Use {
@@ -35,9 +39,9 @@ impl Use {
     fn fence(&self) -> &Fence {
         if let Some(stream) = &self.default_stream
             && let Ok(scope) = Scope::of(stream.context())
-            && self.fence.record(&scope, Stream::of(stream)).is_err()
+            && (Fence::is_capturing(&scope, Stream::DEFAULT) || self.fence.record(&scope, Stream::DEFAULT).is_err())
         {
-            let _ = stream.synchronize();
+            wait_for_all_work(&scope, stream.context());
         }
         &self.fence
     }
@@ -59,7 +63,7 @@ impl Copies {
 
     fn get_or_add(&self) -> &Streams {
         self.get().unwrap_or_else(|| {
-            let own = Box::into_raw(Box::new(Streams(Lock::new(Vec::new()))));
+            let own = Box::into_raw(Box::new(Streams(Mutex::new(Vec::new()))));
             if self.0.compare_exchange(null_mut(), own, Release, Acquire).is_err() {
                 // SAFETY: another thread was first, so nobody has seen ours.
                 drop(unsafe { Box::from_raw(own) });
@@ -124,10 +128,15 @@ impl Streams {
 
     fn begin<'a>(&'a self, stream: &'a CudaStream, is_writing: bool) -> Result<SyncOnDrop<'a>, Error> {
         let scope = Scope::of(stream.context())?;
+        if Fence::is_capturing(&scope, Stream::of(stream)) {
+            // The copy runs when the graph does. A fence would be part of the graph, and asking about it would spoil that.
+            self.wait_for_all();
+            return Ok(SyncOnDrop::Sync(None));
+        }
         let id = stream_id(&scope, Stream::of(stream))?;
         let mut uses = self.0.lock();
         for other in uses.iter().filter(|other| other.stream_id != id && (is_writing || *other.is_writing.lock())) {
-            Fence::hold_up(&scope, Stream::of(stream), &other.fence().0)?;
+            Fence::make_wait(&scope, Stream::of(stream), &other.fence().0)?;
         }
         let is_default = stream.cu_stream().is_null();
         if !is_default && !stream.context().is_managing_stream_synchronization() {
@@ -137,7 +146,7 @@ impl Streams {
         if index == uses.len() {
             let fence = Fence::new(&scope, stream.context())?;
             let default_stream = is_default.then(|| Guarded::new(stream.context().default_stream()));
-            uses.push(Arc::new(Use { stream_id: id, fence, default_stream, is_writing: Lock::new(false) }));
+            uses.push(Arc::new(Use { stream_id: id, fence, default_stream, is_writing: Mutex::new(false) }));
         }
         // SAFETY: it stays in the list while `self` is borrowed.
         let own: &'a Use = unsafe { &*Arc::as_ptr(&uses[index]) };
@@ -153,6 +162,15 @@ impl Unfinished for Streams {
 }
 
 impl Buffer {
+    /// For a buffer of a pinned pool, the address at which CUDA knows its bytes as pinned. Needs the feature `cuda`.
+    ///
+    /// It is for kernels and for other libraries' copies, which the pool cannot see. They have to finish before the
+    /// buffer is used in any other way, or dropped. `as_ptr` gives another address of the same bytes, from which copies
+    /// are as slow, and as safe, as from a `Vec`.
+    pub fn pinned_ptr(&self) -> Option<*mut u8> {
+        pinned_address(self.block.span().start).map(core::ptr::with_exposed_provenance_mut)
+    }
+
     /// The items in `range`, for a copy that `stream` is about to be given.
     fn for_copy<'a, T: Pod>(
         &'a self,
@@ -160,7 +178,7 @@ impl Buffer {
         stream: &'a CudaStream,
         is_writing: bool,
     ) -> (*mut [T], SyncOnDrop<'a>) {
-        let first = self.bytes().cast::<u8>().wrapping_add(range.start).cast::<T>();
+        let first = self.pinned_ptr().unwrap_or(self.bytes().cast()).wrapping_add(range.start).cast::<T>();
         assert!(first.is_aligned(), "the buffer is not aligned for {}", core::any::type_name::<T>());
         let items = core::ptr::slice_from_raw_parts_mut(first, count::<T>(range.len()));
         (items, self.copies.begin(stream, is_writing))
@@ -173,7 +191,7 @@ fn count<T>(bytes: usize) -> usize {
     bytes / size_of::<T>()
 }
 
-/// The copy is tracked: pass the buffer itself to cudarc, not a slice of it. It panics if the length does not suit `T`.
+/// The copy is tracked, and from a pinned pool it overlaps other work, which a slice's does not. It panics if the length does not suit `T`.
 impl<T: Pod> HostSlice<T> for Buffer {
     fn len(&self) -> usize {
         count::<T>(self.len)

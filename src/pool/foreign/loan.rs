@@ -1,68 +1,43 @@
 //! A block that goes back only when nobody can be using it any more: no stream, and no forked child.
 
-use super::heirs::{self, Claim, Heir};
-use crate::cuda::Horizon;
+use super::children::{self, ForkWatch, ForkedChild};
+use crate::cuda::AllDevicesFence;
 use crate::pool::Token;
 use crate::pool::block::Block;
 use crate::pool::engine::Unfinished;
 use std::sync::Arc;
 
-/// A pool's bytes, as an address.
+/// A pool's bytes, as an address. Dropping it makes no call to the CUDA driver.
 pub struct Loan {
     /// Taken when the loan ends.
     block: Option<Block>,
     len: usize,
     is_for_cuda: bool,
     /// For shared memory.
-    claim: Option<Claim>,
+    watch: Option<ForkWatch>,
 }
 
 /// All who may be using a block.
-pub(super) struct Users {
-    work: Work,
-    heirs: Vec<Arc<Heir>>,
-}
-
-enum Work {
-    None,
-    Until(Horizon),
-    /// The driver has refused a fence so far.
-    Unknown,
-}
-
-impl Users {
-    /// Gives `block` back after them.
-    pub(super) fn outlast(block: Block, is_for_cuda: bool, heirs: Vec<Arc<Heir>>) {
-        let mut users = Self { work: if is_for_cuda { Work::Unknown } else { Work::None }, heirs };
-        match users.has_finished() {
-            true => {}
-            // A worker has no engine to wait in, and no loan that CUDA uses.
-            false if block.is_leased() => heirs::hold(block, users.heirs),
-            false => block.drop_after(Box::new(users)),
-        }
-    }
+struct Users {
+    device_work: Option<AllDevicesFence>,
+    children: Vec<Arc<ForkedChild>>,
 }
 
 impl Unfinished for Users {
     fn has_finished(&mut self) -> bool {
-        if let Work::Unknown = self.work {
-            self.work = Horizon::now().map_or(Work::Unknown, Work::Until);
-        }
-        if matches!(&self.work, Work::Until(horizon) if horizon.is_passed()) {
-            self.work = Work::None;
-        }
-        self.heirs.retain(|heir| !heir.is_gone());
-        matches!(self.work, Work::None) && self.heirs.is_empty()
+        self.device_work.take_if(|fence| fence.is_passed());
+        self.children.retain(|child| !child.is_gone());
+        self.device_work.is_none() && self.children.is_empty()
     }
 
     fn may_linger(&self) -> bool {
-        matches!(self.work, Work::Unknown) || !self.heirs.is_empty()
+        !self.children.is_empty()
     }
 }
 
 impl Loan {
     pub(super) fn new(block: Block, len: usize, is_for_cuda: bool, is_shared: bool) -> Self {
-        Self { block: Some(block), len, is_for_cuda, claim: is_shared.then(Claim::new) }
+        Self { block: Some(block), len, is_for_cuda, watch: is_shared.then(ForkWatch::new) }
     }
 
     /// Where it starts, on the host or on the device.
@@ -86,9 +61,14 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        // A block that a child has inherited is its parent's business.
-        if let Some(block) = self.block.take().filter(|block| block.supplier().is_ok()) {
-            Users::outlast(block, self.is_for_cuda, self.claim.as_ref().map_or_else(Vec::new, Claim::living_heirs));
+        // A block that a child has inherited still belongs to its parent.
+        let Some(block) = self.block.take().filter(|block| block.supplier().is_ok()) else { return };
+        let children = self.watch.as_ref().map_or_else(Vec::new, ForkWatch::living_children);
+        match self.is_for_cuda.then(AllDevicesFence::new) {
+            None if children.is_empty() => {}
+            // A worker has no engine to wait in, and no loan that CUDA uses.
+            _ if block.is_leased() => children::hold(block, children),
+            device_work => block.drop_after(Box::new(Users { device_work, children })),
         }
     }
 }

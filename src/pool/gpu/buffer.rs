@@ -3,7 +3,7 @@
 //! A launch does not show its stream to its arguments, so the uses are ordered by a `CudaSlice` over the block. It is
 //! made at the first use, and is leaked rather than dropped, which would free the addresses.
 
-use super::Lane;
+use super::{StreamState, TrackedUses};
 use crate::cuda::{Fence, Scope, Stream};
 use crate::error::Error;
 use crate::pool::block::Block;
@@ -29,11 +29,11 @@ pub struct DeviceBuffer<T = u8> {
 }
 
 struct Bytes {
-    lane: Arc<Lane>,
+    state: Arc<StreamState>,
     /// Taken on drop.
     block: Option<Block>,
     len: usize,
-    slice: OnceCell<ManuallyDrop<CudaSlice<u8>>>,
+    slice: OnceCell<TrackedUses>,
     /// The reads since the last write.
     reads: Cell<u8>,
 }
@@ -41,12 +41,12 @@ struct Bytes {
 impl Bytes {
     fn slice(&self) -> &CudaSlice<u8> {
         self.slice.get_or_init(|| {
-            let _scope = self.lane.enter();
+            let _scope = self.state.enter();
             let start = self.block.as_ref().map_or(0, |block| block.span().start as CUdeviceptr);
             // SAFETY: rule 1 (one holder), and the slice is never dropped.
-            let mut slice = ManuallyDrop::new(unsafe { self.lane.stream.upgrade_device_ptr(start, self.len) });
+            let mut slice = ManuallyDrop::new(unsafe { self.state.stream.upgrade_device_ptr(start, self.len) });
             // Taking the buffer counts as a write on its own stream, which others wait for.
-            drop(slice.device_ptr_mut(&self.lane.stream));
+            drop(slice.device_ptr_mut(&self.state.stream));
             slice
         })
     }
@@ -55,11 +55,11 @@ impl Bytes {
     fn before_read(&self) -> &CudaSlice<u8> {
         let slice = self.slice();
         if self.reads.replace((self.reads.get() + 1).min(2)) > 0
-            && let SyncOnDrop::Record(target) = &mut slice.device_ptr(&self.lane.stream).1
+            && let SyncOnDrop::Record(target) = &mut slice.device_ptr(&self.state.stream).1
             && let Some((last_read, stream)) = target.take()
-            && let Ok(scope) = self.lane.enter()
+            && let Ok(scope) = self.state.enter()
         {
-            let _ = Fence::hold_up(&scope, Stream::of(stream), last_read);
+            let _ = Fence::make_wait(&scope, Stream::of(stream), last_read);
         }
         slice
     }
@@ -69,7 +69,7 @@ impl Bytes {
         let slice = self.slice.get_mut().expect("the slice has been made");
         if self.reads.take() > 1 {
             // Passes on the reads that its own stream has waited for.
-            drop(slice.device_ptr_mut(&self.lane.stream));
+            drop(slice.device_ptr_mut(&self.state.stream));
         }
         slice
     }
@@ -90,16 +90,14 @@ fn tracked<'a>(own: &CudaStream, stream: &'a CudaStream, guard: SyncOnDrop<'a>) 
 impl Drop for Bytes {
     fn drop(&mut self) {
         let Some(block) = self.block.take() else { return };
-        let Ok(scope) = self.lane.enter() else { return core::mem::forget(block) };
-        // This makes the buffer's own stream wait for the others.
-        self.slice.take().map(|slice| ManuallyDrop::into_inner(slice).leak());
-        self.lane.retire(&scope, block);
+        let Ok(scope) = self.state.enter() else { return core::mem::forget(block) };
+        self.state.free(&scope, block, self.slice.take());
     }
 }
 
 impl DeviceBuffer {
-    pub(super) fn new(lane: Arc<Lane>, block: Block, len: usize) -> Self {
-        let bytes = Bytes { lane, block: Some(block), len, slice: OnceCell::new(), reads: Cell::new(0) };
+    pub(super) fn new(state: Arc<StreamState>, block: Block, len: usize) -> Self {
+        let bytes = Bytes { state, block: Some(block), len, slice: OnceCell::new(), reads: Cell::new(0) };
         Self { bytes, items: PhantomData }
     }
 
@@ -109,7 +107,7 @@ impl DeviceBuffer {
     }
 
     pub(super) fn enter(&self) -> Result<Scope, Error> {
-        self.bytes.lane.enter()
+        self.bytes.state.enter()
     }
 }
 
@@ -126,7 +124,7 @@ impl<T: Pod> DeviceBuffer<T> {
 
     /// The stream in whose order it was taken, and will be dropped.
     pub fn stream(&self) -> &Arc<CudaStream> {
-        &self.bytes.lane.stream
+        &self.bytes.state.stream
     }
 
     /// The same bytes as items of another type.

@@ -12,7 +12,8 @@ use crate::cuda::{Fence, Guarded, Scope, Stream, failed, stream_id};
 use crate::error::Error;
 use crate::os::Span;
 use core::fmt;
-use cudarc::driver::CudaStream;
+use core::mem::ManuallyDrop;
+use cudarc::driver::{CudaSlice, CudaStream};
 use std::sync::Arc;
 
 /// `CU_STREAM_PER_THREAD`, which is another stream on each thread.
@@ -20,45 +21,41 @@ pub(super) const PER_THREAD: usize = 2;
 
 /// A CUDA device's memory, as seen from one stream. Needs the feature `cuda`.
 #[derive(Clone)]
-pub struct Device(Arc<Lane>);
+pub struct Device(Arc<StreamState>);
 
-struct Lane {
+struct StreamState {
     stream: Guarded<Arc<CudaStream>>,
     stream_id: u64,
     fences: Arc<Fences>,
     /// cudarc orders the uses of a slice only if the slice's own `CudaContext` has made a stream. The user's streams
     /// may come from another `CudaContext` for the same device.
-    _witness: Option<Guarded<Arc<CudaStream>>>,
+    _extra_stream: Option<Guarded<Arc<CudaStream>>>,
 }
 
 impl Device {
     pub(super) fn new(fences: Arc<Fences>) -> Result<Self, Error> {
         let (scope, context) = (fences.context.enter()?, &fences.context.0);
-        let witness = context.default_stream().fork().map_err(failed("make a stream"))?;
-        Self::on(&scope, fences.clone(), context.default_stream(), Some(Guarded::new(witness)))
-    }
-
-    pub(super) fn fences(&self) -> &Fences {
-        &self.0.fences
+        let extra_stream = context.default_stream().fork().map_err(failed("make a stream"))?;
+        Self::on(&scope, fences.clone(), context.default_stream(), Some(Guarded::new(extra_stream)))
     }
 
     fn on(
         scope: &Scope,
         fences: Arc<Fences>,
         stream: Arc<CudaStream>,
-        witness: Option<Guarded<Arc<CudaStream>>>,
+        extra_stream: Option<Guarded<Arc<CudaStream>>>,
     ) -> Result<Self, Error> {
         let stream = Guarded::new(stream);
-        Ok(Self(Arc::new(Lane {
+        Ok(Self(Arc::new(StreamState {
             stream_id: stream_id(scope, Stream::of(&stream))?,
             stream,
             fences,
-            _witness: witness,
+            _extra_stream: extra_stream,
         })))
     }
 }
 
-impl Lane {
+impl StreamState {
     fn enter(&self) -> Result<Scope, Error> {
         self.fences.context.enter()
     }
@@ -67,19 +64,21 @@ impl Lane {
         Stream::of(&self.stream)
     }
 
-    /// Frees `block` in the stream's order.
-    fn retire(self: &Arc<Self>, scope: &Scope, block: Block) {
-        if !self.fence(scope, block.span()) {
-            let span = block.span();
-            block.drop_after(Box::new(Captured { lane: self.clone(), span }));
+    /// Frees `block` in the stream's order, after the uses that `slice` has tracked.
+    fn free(self: &Arc<Self>, scope: &Scope, block: Block, mut slice: Option<TrackedUses>) {
+        let span = block.span();
+        if !self.fence(scope, span, &mut slice) {
+            block.drop_after(Box::new(DroppedInCapture { state: self.clone(), span, slice }));
         }
     }
 
-    /// False while the stream is being captured: an event there would be a part of the graph.
-    fn fence(&self, scope: &Scope, span: Span) -> bool {
+    /// False while a graph is being captured that a wait or an event on the stream would join or spoil.
+    fn fence(&self, scope: &Scope, span: Span, slice: &mut Option<TrackedUses>) -> bool {
         if Fence::is_capturing(scope, self.stream()) {
             return false;
         }
+        // This makes the stream wait for the others.
+        slice.take().map(|slice| ManuallyDrop::into_inner(slice).leak());
         if self.fences.set(scope, span, self.stream(), self.stream_id).is_err() {
             let _ = self.stream.synchronize();
         }
@@ -87,21 +86,25 @@ impl Lane {
     }
 }
 
-/// A block that was dropped during a graph capture.
-struct Captured {
-    lane: Arc<Lane>,
+/// cudarc's view of a block. Dropping it would free the addresses.
+type TrackedUses = ManuallyDrop<CudaSlice<u8>>;
+
+struct DroppedInCapture {
+    state: Arc<StreamState>,
     span: Span,
+    slice: Option<TrackedUses>,
 }
 
-impl Unfinished for Captured {
+impl Unfinished for DroppedInCapture {
     fn has_finished(&mut self) -> bool {
-        let Ok(scope) = self.lane.enter() else { return false };
+        let Self { state, span, slice } = self;
+        let Ok(scope) = state.enter() else { return false };
         // This is not the stream's own thread, so a new capture may begin at any moment.
-        let is_sound = self.lane.fence(&scope, self.span) && !Fence::is_capturing(&scope, self.lane.stream());
-        if !is_sound {
-            self.lane.fences.lift(self.span, |_, _| {});
+        let is_fenced = state.fence(&scope, *span, slice) && !Fence::is_capturing(&scope, state.stream());
+        if !is_fenced {
+            state.fences.remove(*span, |_, _| {});
         }
-        is_sound
+        is_fenced
     }
 }
 
@@ -118,9 +121,9 @@ impl Sealed<DeviceBuffer> for Device {
     }
 
     fn __wrap(&self, block: Block, len: usize) -> Result<DeviceBuffer, Error> {
-        let (lane, scope) = (&self.0, self.0.enter()?);
-        lane.fences.hand_to(&scope, block.span(), lane.stream(), lane.stream_id);
-        Ok(DeviceBuffer::new(lane.clone(), block, len))
+        let (state, scope) = (&self.0, self.0.enter()?);
+        state.fences.hand_to(&scope, block.span(), state.stream(), state.stream_id);
+        Ok(DeviceBuffer::new(state.clone(), block, len))
     }
 
     fn __zero(buffer: &mut DeviceBuffer) -> Result<(), Error> {
@@ -136,8 +139,8 @@ impl Pool<Device> {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a stream of another device or context, and for the
     /// per-thread stream.
     pub fn on(&self, stream: &Arc<CudaStream>) -> Result<Self, Error> {
-        let lane = &self.memory.0;
-        let (own, other) = (&**lane.fences.context.0, &**stream.context());
+        let state = &self.memory.0;
+        let (own, other) = (&**state.fences.context.0, &**stream.context());
         if own != other {
             let (own, other) = (own.ordinal(), other.ordinal());
             let message = format_args!("the pool needs the primary context of device {own}, not one of device {other}");
@@ -146,8 +149,8 @@ impl Pool<Device> {
         if stream.cu_stream().addr() == PER_THREAD {
             return Err(Error::invalid("the per-thread stream cannot order a buffer, which any thread may drop"));
         }
-        let witness = lane._witness.as_ref().map(|witness| Guarded::new(Arc::clone(witness)));
-        let memory = Device::on(&lane.enter()?, lane.fences.clone(), stream.clone(), witness)?;
+        let extra_stream = state._extra_stream.as_ref().map(|extra_stream| Guarded::new(Arc::clone(extra_stream)));
+        let memory = Device::on(&state.enter()?, state.fences.clone(), stream.clone(), extra_stream)?;
         Ok(Self { handle: self.handle.clone(), memory })
     }
 

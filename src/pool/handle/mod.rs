@@ -111,7 +111,6 @@ impl<M: Memory> Pool<M> {
 
     /// [`Self::take_async`] for a thread that may block. In a worker it saves the hand-over to another thread.
     #[cfg(feature = "cuda")]
-    #[allow(dead_code)]
     pub(super) async fn take_polled(&self, len: usize) -> Result<M::Buffer, Error> {
         self.take_by_polling(len, |request, context| request.poll_here(context)).await
     }

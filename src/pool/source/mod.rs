@@ -14,9 +14,9 @@ pub(super) use host::HostSource;
 pub(super) use shared::{Location, SharedFile, SharedSource};
 #[cfg(feature = "cuda")]
 pub(super) use {
-    device::DeviceSource,
+    device::{DeviceSource, DeviceWork, Quota},
     fences::Fences,
-    pinned::{PinnedSource, Segments},
+    pinned::{PinnedSource, Segments, pinned_address},
 };
 
 use crate::error::Error;

@@ -1,16 +1,20 @@
 //! Another source's pages, registered with the CUDA driver.
 //!
 //! The driver refuses a copy that spans two registrations, and undoes one only whole. So each is a segment.
+//!
+//! cudarc treats a plain slice as pageable memory and does not wait for its copy, so a slice at a registered address would
+//! let safe code race with the device. Pools whose buffers are slices therefore map their pages twice. The processor uses
+//! the first mapping, and only the second, the *alias*, is registered.
 
-use super::{Refusal, Source, Style, Traits};
+use super::{Refusal, SharedFile, SharedSource, Source, Style, Traits};
 use crate::cuda::Context;
 use crate::error::Error;
-use crate::os::{Span, memory};
-use crate::sync::Lock;
+use crate::os::{Generation, Span, memfd, memory};
+use crate::sync::Mutex;
 use crate::watch::Origin;
 use core::mem::ManuallyDrop;
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub(in crate::pool) struct PinnedSource<S> {
     /// Never dropped while any of its pages may still be registered.
@@ -18,10 +22,30 @@ pub(in crate::pool) struct PinnedSource<S> {
     /// Without one, segments wait for [`Segments::pin_around`].
     context: Option<Arc<Context>>,
     pub(in crate::pool) segments: Arc<Segments>,
+    /// The pages' file, if they get aliases.
+    file: Option<Arc<SharedFile>>,
+    regions: Vec<Span>,
+    is_for_children: bool,
+}
+
+/// Each region that has an alias, with the alias's start.
+type Aliases = Mutex<Vec<(Span, usize)>>;
+
+/// Only the process that loaded the driver has any.
+static ALIASES: OnceLock<(Generation, Aliases)> = OnceLock::new();
+
+fn aliases() -> Option<&'static Aliases> {
+    ALIASES.get().filter(|(generation, _)| generation.is_current()).map(|(_, aliases)| aliases)
+}
+
+/// The alias of an address, if it has one.
+pub(in crate::pool) fn pinned_address(address: usize) -> Option<usize> {
+    let aliases = aliases()?.lock();
+    aliases.iter().find(|(region, _)| region.contains(address)).map(|(region, alias)| alias + (address - region.start))
 }
 
 /// By their starts.
-pub(in crate::pool) struct Segments(Lock<BTreeMap<usize, Segment>>);
+pub(in crate::pool) struct Segments(Mutex<BTreeMap<usize, Segment>>);
 
 struct Segment {
     span: Span,
@@ -29,9 +53,19 @@ struct Segment {
 }
 
 impl Segment {
+    fn registered(&self) -> Span {
+        pinned_address(self.span.start).map_or(self.span, |alias| Span::at(alias, self.span.len()))
+    }
+
     fn pin(&mut self, context: Arc<Context>) -> Result<(), Error> {
+        let registered = self.registered();
         // SAFETY: segments do not overlap, each is pinned once, and its pages stay until it is unpinned.
-        unsafe { context.pin(&context.enter()?, self.span) }?;
+        unsafe { context.pin(&context.enter()?, registered) }?;
+        if registered != self.span {
+            // Without the alias's page table entries, the process's resident size counts each page once.
+            // SAFETY: the pages are a file's, so they keep their contents.
+            unsafe { memory::release(registered) };
+        }
         self.pinned_by = Some(context);
         Ok(())
     }
@@ -41,7 +75,7 @@ impl Segment {
     unsafe fn unpin(&self) -> bool {
         let Some(context) = &self.pinned_by else { return true };
         // SAFETY: the caller's promise.
-        context.enter().is_ok_and(|scope| unsafe { context.unpin(&scope, self.span) })
+        context.enter().is_ok_and(|scope| unsafe { context.unpin(&scope, self.registered()) })
     }
 }
 
@@ -56,9 +90,21 @@ impl Segments {
 }
 
 impl<S: Source> PinnedSource<S> {
+    /// Registers the pages at their own addresses.
     pub(in crate::pool) fn new(pages: S, context: Option<Context>) -> Self {
-        let segments = Arc::new(Segments(Lock::new(BTreeMap::new())));
-        Self { pages: ManuallyDrop::new(pages), context: context.map(Arc::new), segments }
+        let (segments, is_for_children) = (Arc::new(Segments(Mutex::default())), pages.origin() == Origin::SharedPool);
+        let (pages, context) = (ManuallyDrop::new(pages), context.map(Arc::new));
+        Self { pages, context, segments, file: None, regions: Vec::new(), is_for_children }
+    }
+}
+
+impl PinnedSource<SharedSource> {
+    /// Registers the pages at their aliases. Forked children have the first mapping only if `is_for_children`.
+    pub(in crate::pool) fn aliased(pages: SharedSource, context: Context, is_for_children: bool) -> Self {
+        let file = pages.file.clone();
+        let mut source = Self::new(pages, Some(context));
+        (source.file, source.is_for_children) = (Some(file), is_for_children);
+        source
     }
 }
 
@@ -74,8 +120,14 @@ impl<S: Source> Source for PinnedSource<S> {
     fn reserve(&mut self, len: usize) -> Result<Span, Error> {
         let region = self.pages.reserve(len)?;
         // `fork` would copy pinned private pages at once, and before Linux 5.9 could leave the device the wrong copy.
-        if self.origin() != Origin::SharedPool {
+        if !self.is_for_children {
             memory::keep_from_children(region);
+        }
+        if let Some(file) = &self.file {
+            let alias = memfd::map(&file.descriptor, file.locate(region).span).map_err(Error::system("map memory"))?;
+            memory::keep_from_children(alias);
+            ALIASES.get_or_init(|| (Generation::current(), Mutex::default())).1.lock().push((region, alias.start));
+            self.regions.push(region);
         }
         Ok(region)
     }
@@ -89,22 +141,26 @@ impl<S: Source> Source for PinnedSource<S> {
         let mut segment = Segment { span, pinned_by: None };
         if let Some(Err(error)) = self.context.clone().map(|context| segment.pin(context)) {
             // SAFETY: the caller's promise.
-            unsafe { self.pages.release(span) };
+            _ = unsafe { self.pages.try_release(span) };
             return Err(error.into());
         }
         self.segments.0.lock().insert(span.start, segment);
         Ok(())
     }
 
-    unsafe fn release(&mut self, span: Span) {
-        let Some(segment) = self.segments.0.lock().remove(&span.start) else { return };
-        // SAFETY: the caller's promise, and the pages go only once the driver has let go of them.
-        unsafe {
-            if segment.unpin() {
-                return self.pages.release(span);
+    unsafe fn try_release(&mut self, span: Span) -> bool {
+        let Some(mut segment) = self.segments.0.lock().remove(&span.start) else { return true };
+        // SAFETY: the caller's promise.
+        if unsafe { segment.unpin() } {
+            // SAFETY: the caller's promise, and the driver has let go of the pages.
+            if unsafe { self.pages.try_release(span) } {
+                return true;
             }
+            // If this fails too, copies from the segment are slower but still right.
+            let _ = segment.pinned_by.take().map(|context| segment.pin(context));
         }
         self.segments.0.lock().insert(span.start, segment);
+        false
     }
 }
 
@@ -115,6 +171,12 @@ impl<S> Drop for PinnedSource<S> {
         // SAFETY: rule 2 (the engine outlives its blocks), and a worker's copies do not use our registration.
         segments.retain(|_, segment| !unsafe { segment.unpin() });
         if segments.is_empty() {
+            if let Some(mut aliases) = aliases().map(Mutex::lock) {
+                for (region, alias) in aliases.extract_if(.., |(region, _)| self.regions.contains(region)) {
+                    // SAFETY: the mapping is ours, and no block is out.
+                    unsafe { memory::unmap(Span::at(alias, region.len())) };
+                }
+            }
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.pages) };
         }

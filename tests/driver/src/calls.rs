@@ -7,6 +7,9 @@ use std::ffi::{CStr, c_char};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+const HAS_DESCRIPTOR_EXPORT: u32 = 103;
+const HAS_RDMA: u32 = 110;
+
 /// Declares functions whose bodies run under the driver's lock, and may use `?`.
 macro_rules! calls {
     ($driver:ident; $(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
@@ -91,12 +94,16 @@ calls! {
     fn cuGetErrorName(error: u32, name: &mut *const c_char) { *name = name_of(error).as_ptr(); }
     fn cuGetErrorString(error: u32, text: &mut *const c_char) { *text = name_of(error).as_ptr(); }
     fn cuDeviceGetCount(count: &mut i32) { *count = DEVICES as i32; }
-    fn cuDeviceGetAttribute(value: &mut i32, _attribute: u32, _device: u32) { *value = 0; }
+    fn cuDeviceCanAccessPeer(can: &mut i32, device: u32, peer: u32) { *can = i32::from(device != peer); }
     fn cuDeviceTotalMem_v2(bytes: &mut usize, _device: u32) { *bytes = TOTAL; }
     fn cuCtxGetCurrent(context: &mut usize) { *context = CONTEXT.get(); }
     fn cuCtxSetCurrent(context: usize) { CONTEXT.set(context); }
     fn cuThreadExchangeStreamCaptureMode(mode: &mut u32) { *mode = CAPTURE_MODE.replace(*mode); }
     fn cuDevicePrimaryCtxRelease_v2(device: u32) { driver.retained[device as usize] -= 1; }
+
+    fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, _device: u32) {
+        *value = i32::from([HAS_DESCRIPTOR_EXPORT, HAS_RDMA].contains(&attribute));
+    }
 
     fn cuDeviceGet(device: &mut u32, ordinal: u32) {
         *device = Some(ordinal).filter(|&ordinal| ordinal < DEVICES as u32).ok_or(INVALID_DEVICE)?;
@@ -108,7 +115,8 @@ calls! {
     }
 
     fn cuCtxSynchronize() {
-        driver.streams.clocks_of(driver.device()).iter().for_each(|clock| driver.finish(clock));
+        assert!(!driver.streams.any_is_capturing(), "a wait for a whole context broke a capture");
+        driver.finish(&driver.streams.clock_of_device(driver.device()));
     }
 
     fn cuDevicePrimaryCtxGetState(device: u32, flags: &mut u32, is_active: &mut i32) {
@@ -116,20 +124,17 @@ calls! {
     }
 
     fn cuCtxRecordEvent(context: usize, event: usize) {
-        let mut point = Clock::new();
+        let point = driver.streams.clock_of_device(context - 1);
         assert!(!driver.streams.any_is_capturing(), "an event for a whole context broke a capture");
-        for (id, count) in driver.streams.clocks_of(context - 1).into_iter().flatten() {
-            point.entry(id).and_modify(|known| *known = count.max(*known)).or_insert(count);
-        }
         let (device, _) = driver.streams.events.insert(event, (context - 1, point)).expect("an event that was destroyed");
         assert_eq!(device, context - 1, "an event of another context");
     }
 
-    fn cuStreamCreate(stream: &mut usize, flags: u32) {
-        assert_eq!(flags, 1, "only streams that do not wait for the default stream are simulated");
-        *stream = driver.streams.create(driver.device());
+    fn cuStreamGetCtx(stream: usize, context: &mut usize) {
+        *context = driver.streams.device_of(stream).unwrap_or_else(|| driver.device()) + 1;
     }
 
+    fn cuStreamCreate(stream: &mut usize, flags: u32) { *stream = driver.streams.create(driver.device(), flags == 0); }
     fn cuStreamDestroy_v2(stream: usize) { driver.streams.destroy(stream); }
     fn cuStreamGetId(stream: usize, id: &mut usize) { *id = driver.stream(stream); }
     fn cuStreamSynchronize(stream: usize) { driver.finish(&driver.streams.clock(driver.stream(stream))); }
@@ -140,6 +145,7 @@ calls! {
     }
 
     fn cuStreamIsCapturing(stream: usize, status: &mut u32) {
+        (!driver.streams.is_barred(driver.stream(stream))).then_some(()).ok_or(CAPTURE_IMPLICIT)?;
         *status = u32::from(*driver.streams.is_capturing(driver.stream(stream)));
     }
 
@@ -174,16 +180,32 @@ calls! {
 
     fn cuMemGetAllocationGranularity(len: &mut usize, _properties: usize, _kind: u32) { *len = GRANULE; }
 
-    fn cuMemAddressReserve(start: &mut usize, len: usize, _align: usize, _hint: usize, _flags: u64) {
-        *start = driver.memory.reserve(len)?;
+    fn cuMemAddressReserve(start: &mut usize, len: usize, align: usize, _hint: usize, _flags: u64) {
+        *start = driver.memory.reserve(len, align)?;
     }
 
     fn cuMemAddressFree(start: usize, len: usize) { driver.memory.unreserve(start..start + len); }
 
-    fn cuMemCreate(handle: &mut usize, len: usize, properties: &[u32; 4], _flags: u64) {
+    fn cuMemCreate(handle: &mut usize, len: usize, properties: &[u32; 8], _flags: u64) {
         driver.check_capture_allows("an allocation");
-        assert_eq!(*properties, [1, 0, 1, driver.device() as u32], "not plain memory of the current device");
-        *handle = driver.memory.create(driver.device(), len)?;
+        let &[kind, export, place, device, _, _, flags, _] = properties;
+        assert_eq!([kind, place, device], [1, 1, driver.device() as u32], "not memory of the current device");
+        let has_rdma = flags.to_le_bytes()[1] == 1;
+        (!driver.is_minimal || (export == 0 && !has_rdma)).then_some(()).ok_or(NOT_SUPPORTED)?;
+        *handle = driver.memory.create(driver.device(), len, export == 1 && has_rdma)?;
+    }
+
+    // This memory has no address that work could use.
+    fn cuMemAlloc_v2(handle: &mut usize, len: usize) {
+        driver.check_capture_allows("an allocation");
+        *handle = driver.memory.create(driver.device(), len.next_multiple_of(GRANULE), false)?;
+    }
+
+    fn cuMemFree_v2(handle: usize) {
+        if !driver.is_minimal {
+            driver.finish(&driver.streams.clock_of_device(driver.device()));
+        }
+        driver.memory.release(handle);
     }
 
     fn cuMemRelease(handle: usize) { driver.memory.release(handle); }
@@ -198,9 +220,13 @@ calls! {
         driver.memory.unmap(start..start + len);
     }
 
-    fn cuMemSetAccess(start: usize, len: usize, access: &[u32; 3], count: usize) {
-        assert_eq!((access[0], access[2], count), (1, 3, 1), "not one device's access for reading and writing");
-        driver.memory.allow_access(start..start + len, access[1] as usize);
+    fn cuMemSetAccess(start: usize, len: usize, first: *const [u32; 3], count: usize) {
+        // SAFETY: the caller passes that many.
+        for &[place, device, access] in unsafe { std::slice::from_raw_parts(first, count) } {
+            assert_eq!((place, access), (1, 3), "not a device's access for reading and writing");
+            (!driver.is_minimal || device as usize == driver.device()).then_some(()).ok_or(NOT_SUPPORTED)?;
+            driver.memory.allow_access(start..start + len, device as usize);
+        }
     }
 
     fn cuMemHostRegister_v2(start: usize, len: usize, flags: u32) {
@@ -258,6 +284,10 @@ calls! {
         }
     }
 
+    fn cuLaunchHostFunc(stream: usize, function: extern "C" fn(usize), argument: usize) {
+        driver.streams.enqueue(driver.stream(stream), Vec::new(), Duration::from_secs(1), Box::new(move |_| function(argument)));
+    }
+
     fn cuModuleLoadData(module: &mut usize, _image: usize) { *module = 1; }
     fn cuModuleUnload(_module: usize) {}
     fn cuModuleGetFunction(function: &mut usize, _module: usize, _name: usize) { *function = 1; }
@@ -279,6 +309,13 @@ calls! {
     fn simulatedPinned(start: usize, len: usize, is_pinned: &mut usize) {
         *is_pinned = usize::from(driver.memory.is_pinned(&(start..start + len))?);
     }
+
+    fn simulatedShareable(address: usize, is_shareable: &mut usize) {
+        *is_shareable = usize::from(driver.memory.is_shareable(address));
+    }
+
+    fn simulatedAllocations(count: &mut usize) { *count = driver.memory.allocations_ever; }
+    fn simulatedMinimal() { driver.is_minimal = true; }
 
     fn simulatedDelay(stream: usize, milliseconds: u64) {
         driver.streams.enqueue(driver.stream(stream), Vec::new(), Duration::from_millis(milliseconds), Box::new(|_| ()));

@@ -1,7 +1,7 @@
 //! A strict stand-in for `libcuda.so`, with two devices, so that millpond's and cudarc's real code runs without a GPU.
 //!
 //! Memory is real. Work runs as late as it may: when something waits for it, or asks after its time has come. The
-//! process is aborted for a use of unmapped memory, for two unordered uses of the same bytes, for a change to host
+//! process is aborted for a use of memory that is unmapped or closed to that device, for two unordered uses of the same bytes, for a change to host
 //! memory that a copy has yet to read, for a wrong context, for a call that would break a graph capture, and for any
 //! call in a forked child or after the driver's exit handler.
 
@@ -21,6 +21,8 @@ const INVALID_VALUE: u32 = 1;
 const OUT_OF_MEMORY: u32 = 2;
 const INVALID_DEVICE: u32 = 101;
 const NOT_READY: u32 = 600;
+const NOT_SUPPORTED: u32 = 801;
+const CAPTURE_IMPLICIT: u32 = 906;
 const DEVICES: usize = 2;
 const RELAXED_CAPTURE: u32 = 2;
 
@@ -29,6 +31,9 @@ struct Driver {
     memory: Memory,
     streams: Streams,
     retained: [usize; DEVICES],
+    /// Makes it a driver that keeps only what the documentation promises: `cuMemFree` does not wait, and what a device's
+    /// attributes offer may still be refused.
+    is_minimal: bool,
 }
 
 static DRIVER: LazyLock<Mutex<Driver>> = LazyLock::new(Mutex::default);

@@ -1,4 +1,4 @@
-//! Reservations, granules, mappings and registrations.
+//! Reservations, allocations, mappings and registrations.
 
 use crate::{DEVICES, INVALID_VALUE, OUT_OF_MEMORY};
 use std::collections::{BTreeMap, HashMap};
@@ -8,26 +8,34 @@ pub const GRANULE: usize = 2 << 20;
 pub const TOTAL: usize = 12 << 30;
 /// Device addresses begin above every host address.
 const BASE: usize = 1 << 57;
-/// What a new granule holds. The driver promises nothing.
+/// What new memory holds. The driver promises nothing.
 const JUNK: u8 = 0xa5;
 
-struct Granule {
+struct Allocation {
     device: usize,
-    /// Empty until its first use.
-    bytes: Vec<u8>,
+    /// Each is empty until its first use.
+    granules: Vec<Vec<u8>>,
     /// Its handle and its mappings.
     holders: usize,
+    /// Whether RDMA and export to other processes were asked for.
+    is_shareable: bool,
+}
+
+struct Mapping {
+    end: usize,
+    handle: usize,
+    /// By device.
+    has_access: [bool; DEVICES],
 }
 
 #[derive(Default)]
 pub struct Memory {
     reserved: BTreeMap<usize, usize>,
     reserved_ever: usize,
-    granules: HashMap<usize, Granule>,
-    granules_ever: usize,
+    allocations: HashMap<usize, Allocation>,
+    pub allocations_ever: usize,
     pub used: [usize; DEVICES],
-    /// A handle, and whether access has been allowed.
-    mapped: HashMap<usize, (usize, bool)>,
+    mapped: BTreeMap<usize, Mapping>,
     registered: BTreeMap<usize, usize>,
 }
 
@@ -42,14 +50,15 @@ fn is_inside(ranges: &BTreeMap<usize, usize>, span: &Range<usize>) -> bool {
 
 impl Memory {
     pub fn objects(&self) -> usize {
-        self.reserved.len() + self.granules.len() + self.mapped.len() + self.registered.len()
+        self.reserved.len() + self.allocations.len() + self.mapped.len() + self.registered.len()
     }
 
-    pub fn reserve(&mut self, len: usize) -> Result<usize, u32> {
+    pub fn reserve(&mut self, len: usize, align: usize) -> Result<usize, u32> {
         assert!(len > 0 && len.is_multiple_of(GRANULE), "a reservation of {len} bytes");
         if len > 1 << 46 {
             return Err(OUT_OF_MEMORY);
         }
+        self.reserved_ever = self.reserved_ever.next_multiple_of(align.max(GRANULE));
         let start = BASE + self.reserved_ever;
         self.reserved_ever += len;
         self.reserved.insert(start, start + len);
@@ -61,45 +70,70 @@ impl Memory {
         assert!(!self.mapped.keys().any(|start| span.contains(start)), "a reservation was freed with mappings in it");
     }
 
-    pub fn create(&mut self, device: usize, len: usize) -> Result<usize, u32> {
-        assert_eq!(len, GRANULE, "only single granules are simulated");
+    pub fn create(&mut self, device: usize, len: usize, is_shareable: bool) -> Result<usize, u32> {
+        assert!(len > 0 && len.is_multiple_of(GRANULE), "an allocation of {len} bytes");
         if self.used[device] + len > TOTAL {
             return Err(OUT_OF_MEMORY);
         }
         self.used[device] += len;
-        self.granules_ever += 1;
-        self.granules.insert(self.granules_ever, Granule { device, bytes: Vec::new(), holders: 1 });
-        Ok(self.granules_ever)
+        self.allocations_ever += 1;
+        let granules = vec![Vec::new(); len / GRANULE];
+        self.allocations.insert(self.allocations_ever, Allocation { device, granules, holders: 1, is_shareable });
+        Ok(self.allocations_ever)
     }
 
     pub fn release(&mut self, handle: usize) {
-        let granule = self.granules.get_mut(&handle).expect("a handle that was released");
-        granule.holders -= 1;
-        if granule.holders == 0 {
-            self.used[granule.device] -= GRANULE;
-            self.granules.remove(&handle);
+        let allocation = self.allocations.get_mut(&handle).expect("a handle that was released");
+        allocation.holders -= 1;
+        if allocation.holders == 0 {
+            self.used[allocation.device] -= allocation.granules.len() * GRANULE;
+            self.allocations.remove(&handle);
         }
     }
 
     pub fn map(&mut self, span: Range<usize>, handle: usize) {
-        assert!(span.len() == GRANULE && span.start.is_multiple_of(GRANULE) && is_inside(&self.reserved, &span));
-        self.granules.get_mut(&handle).expect("a handle that was released").holders += 1;
-        assert!(self.mapped.insert(span.start, (handle, false)).is_none(), "mapped twice");
+        let allocation = self.allocations.get_mut(&handle).expect("a handle that was released");
+        assert_eq!(span.len(), allocation.granules.len() * GRANULE, "a mapping of a part of an allocation");
+        assert!(span.start.is_multiple_of(GRANULE) && is_inside(&self.reserved, &span));
+        assert!(
+            self.mapped.range(..span.end).next_back().is_none_or(|(_, last)| last.end <= span.start),
+            "mapped twice"
+        );
+        allocation.holders += 1;
+        self.mapped.insert(span.start, Mapping { end: span.end, handle, has_access: [false; _] });
+    }
+
+    /// The starts of the mappings that make up `span`.
+    fn whole_mappings(&self, span: Range<usize>) -> Vec<usize> {
+        let (mut starts, mut at) = (Vec::new(), span.start);
+        while at < span.end {
+            starts.push(at);
+            at = self.mapped.get(&at).expect("not the start of a mapping").end;
+        }
+        assert_eq!(at, span.end, "not the end of a mapping");
+        starts
     }
 
     pub fn unmap(&mut self, span: Range<usize>) {
-        for start in span.step_by(GRANULE) {
-            let (handle, _) = self.mapped.remove(&start).expect("unmapping what is not mapped");
+        for start in self.whole_mappings(span) {
+            let handle = self.mapped.remove(&start).unwrap().handle;
             self.release(handle);
         }
     }
 
     pub fn allow_access(&mut self, span: Range<usize>, device: usize) {
-        for start in span.step_by(GRANULE) {
-            let (handle, is_allowed) = self.mapped.get_mut(&start).expect("access to what is not mapped");
-            assert_eq!(self.granules[handle].device, device, "access for another device");
-            *is_allowed = true;
+        for start in self.whole_mappings(span) {
+            self.mapped.get_mut(&start).unwrap().has_access[device] = true;
         }
+    }
+
+    fn mapping_at(&self, at: usize) -> (usize, &Mapping) {
+        let found = self.mapped.range(..=at).next_back().filter(|(_, mapping)| at < mapping.end);
+        found.map(|(&start, mapping)| (start, mapping)).unwrap_or_else(|| panic!("a use of {at:#x}, which is unmapped"))
+    }
+
+    pub fn is_shareable(&self, at: usize) -> bool {
+        self.allocations[&self.mapping_at(at).1.handle].is_shareable
     }
 
     /// Calls `visit` with each granule's part of `span`, and with that part's offset in it.
@@ -107,12 +141,12 @@ impl Memory {
         assert!(span.is_empty() || is_inside(&self.reserved, &span), "a use outside a reservation, or across two");
         let mut at = span.start;
         while at < span.end {
-            let (start, len) = (at / GRANULE * GRANULE, (GRANULE - at % GRANULE).min(span.end - at));
-            let Some(&(handle, true)) = self.mapped.get(&start) else { panic!("a use of {at:#x}, which is unmapped") };
-            let granule = self.granules.get_mut(&handle).unwrap();
-            assert_eq!(granule.device, device, "a use of another device's memory");
-            granule.bytes.resize(GRANULE, JUNK);
-            visit(&mut granule.bytes[at - start..][..len], at - span.start);
+            let len = (GRANULE - at % GRANULE).min(span.end - at);
+            let (start, &Mapping { handle, has_access, .. }) = self.mapping_at(at);
+            assert!(has_access[device], "device {device} has no access to {at:#x}");
+            let granule = &mut self.allocations.get_mut(&handle).unwrap().granules[(at - start) / GRANULE];
+            granule.resize(GRANULE, JUNK);
+            visit(&mut granule[at % GRANULE..][..len], at - span.start);
             at += len;
         }
     }

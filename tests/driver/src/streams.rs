@@ -33,6 +33,8 @@ struct Stream {
     clock: Clock,
     done: usize,
     is_capturing: bool,
+    /// Whether it and its device's default stream wait for each other.
+    is_blocking: bool,
 }
 
 pub struct Streams {
@@ -52,6 +54,14 @@ impl Default for Streams {
     }
 }
 
+fn latest<'a>(clocks: impl IntoIterator<Item = &'a Clock>) -> Clock {
+    let mut point = Clock::new();
+    for (&id, &count) in clocks.into_iter().flatten() {
+        point.entry(id).and_modify(|known| *known = count.max(*known)).or_insert(count);
+    }
+    point
+}
+
 impl Access {
     fn conflicts_with(&self, other: &Self) -> bool {
         let (Self::Read(own) | Self::Write(own), Self::Read(theirs) | Self::Write(theirs)) = (self, other);
@@ -65,10 +75,10 @@ impl Streams {
         self.handles.len() + self.events.len()
     }
 
-    pub fn create(&mut self, device: usize) -> usize {
+    pub fn create(&mut self, device: usize, is_blocking: bool) -> usize {
         let handle = (16..).find(|handle| !self.handles.contains_key(handle)).unwrap();
         self.handles.insert(handle, self.all.len());
-        self.all.push(Stream { device, ..Stream::default() });
+        self.all.push(Stream { device, is_blocking, ..Stream::default() });
         handle
     }
 
@@ -84,6 +94,15 @@ impl Streams {
         id
     }
 
+    pub fn device_of(&self, handle: usize) -> Option<usize> {
+        (handle != 0).then(|| self.all[*self.handles.get(&handle).expect("a stream that was destroyed")].device)
+    }
+
+    /// Whether `id` is a default stream, and one that it would wait for is being captured.
+    pub fn is_barred(&self, id: usize) -> bool {
+        self.all.iter().any(|stream| stream.device == id && stream.is_blocking && stream.is_capturing)
+    }
+
     pub fn is_capturing(&mut self, id: usize) -> &mut bool {
         &mut self.all[id].is_capturing
     }
@@ -95,18 +114,21 @@ impl Streams {
     /// The end of a stream's work so far.
     pub fn clock(&self, id: usize) -> Clock {
         assert!(!self.all[id].is_capturing, "a wait or an event on a stream that is being captured");
-        self.all[id].clock.clone()
+        assert!(!self.is_barred(id), "a use of the default stream broke a blocking stream's capture");
+        let Stream { device, is_blocking, .. } = self.all[id];
+        let is_awaited = |(other, stream): &(usize, &Stream)| {
+            *other == id || (stream.is_blocking && stream.device == id) || (is_blocking && *other == device)
+        };
+        latest(self.all.iter().enumerate().filter(is_awaited).map(|(_, stream)| &stream.clock))
     }
 
-    pub fn clocks_of(&self, device: usize) -> Vec<Clock> {
-        self.all.iter().filter(|stream| stream.device == device).map(|stream| stream.clock.clone()).collect()
+    /// The end of all of a device's work so far.
+    pub fn clock_of_device(&self, device: usize) -> Clock {
+        latest(self.all.iter().filter(|stream| stream.device == device).map(|stream| &stream.clock))
     }
 
     pub fn order_after(&mut self, id: usize, earlier: &Clock) {
-        for (&other, &count) in earlier {
-            let known = self.all[id].clock.entry(other).or_default();
-            *known = count.max(*known);
-        }
+        self.all[id].clock = latest([&self.clock(id), earlier]);
     }
 
     /// Fails if work that is still queued, and that `after` does not cover, conflicts with `access`.
@@ -127,6 +149,7 @@ impl Streams {
         if self.all[id].is_capturing {
             return;
         }
+        self.all[id].clock = self.clock(id);
         accesses.iter().for_each(|access| self.check_ordered(access, &self.all[id].clock, "new work"));
         let stream = &mut self.all[id];
         *stream.clock.entry(id).or_default() += 1;

@@ -4,7 +4,7 @@ use crate::gpu::{delay, require_devices};
 use crate::processes::fork;
 use crate::support::{Kind, MIB, Source, cases, eventually, pattern, refusal, skip};
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use cudarc::driver::{CudaContext, CudaStream, LaunchConfig, PushKernelArg, result};
+use cudarc::driver::{CudaContext, CudaStream, DevicePtr, LaunchConfig, PushKernelArg, result, sys};
 use millpond::{Device, DeviceBuffer, ErrorKind, Host, Pool};
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,6 +26,9 @@ cases! {
     two_devices_leave_the_current_context_alone: DEVICE,
     a_full_device_gives_back_what_is_idle_and_then_fails: DEVICE,
     a_graph_capture_survives_the_pool: DEVICE,
+    no_drop_spoils_a_capture: PINNED,
+    a_plain_slice_cannot_race_with_its_copy: PINNED,
+    a_peer_reads_and_writes_device_memory: DEVICE,
     a_forked_child_makes_no_call: DEVICE,
     the_exit_makes_no_call: DEVICE,
 }
@@ -142,7 +145,7 @@ fn the_same_stream_reuses_at_once_and_another_waits(_: Source) {
         let (start, copy) = (Device::span(&first).start, copy_late(&copies, &own, &first));
         let pending = own.record_event(None).unwrap();
         drop(first);
-        // Each half lifts a part of the fence.
+        // Each half takes a part of the fence.
         let halves = [(); 2].map(|()| pool.on(next).unwrap().take_zeroed(len.div_ceil(2).max(len.min(1000))).unwrap());
         assert!(Device::span(&halves[0]).start == start && !pending.is_complete());
         next.synchronize().unwrap();
@@ -243,6 +246,70 @@ fn a_graph_capture_survives_the_pool(_: Source) {
     eventually("only the captured buffer is left", || pool.stats().memory.current.committed == 4 * MIB);
     stream.end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH).unwrap();
     eventually("the pool is empty", || pool.stats().memory.current.committed == 0);
+}
+
+fn no_drop_spoils_a_capture(source: Source) {
+    let [side] = new_streams();
+    for is_blocking in [true, false] {
+        let pinned = Host::open(source, Pool::builder().idle_time(Duration::ZERO));
+        let device = Pool::builder().idle_time(Duration::ZERO).device(0).unwrap();
+        let (from, mut to, mut other) =
+            (Host::filled(&pinned, MIB, 1), device.take(MIB).unwrap(), device.take(MIB).unwrap());
+        delay(device.stream(), LATE_MS);
+        device.stream().memcpy_htod(&from, &mut to).unwrap();
+        side.memset_zeros(&mut other).unwrap();
+
+        let mut stream = std::ptr::null_mut();
+        // SAFETY: the context is current, and the stream is used only here.
+        unsafe {
+            sys::cuStreamCreate(&mut stream, u32::from(!is_blocking)).result().unwrap();
+            result::stream::begin_capture(stream, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+        }
+        drop((from, other));
+        eventually("the pinned pool is empty", || pinned.stats().memory.current.committed == 0);
+        drop((pinned, device));
+        // SAFETY: as above.
+        unsafe {
+            result::stream::end_capture(stream).unwrap();
+            result::stream::destroy(stream).unwrap();
+        }
+        Device::check(&to, 1);
+    }
+}
+
+fn a_plain_slice_cannot_race_with_its_copy(source: Source) {
+    let (pool, [stream]) = (Host::with_budget(source, MIB), new_streams());
+    let mut on_device = Device::filled(&device_pool().on(&stream).unwrap(), MIB, 1);
+    let mut first = pool.take(MIB).unwrap();
+    delay(&stream, LATE_MS);
+    stream.memcpy_dtoh(&on_device, &mut first[..]).unwrap();
+    Host::check(&first, 1);
+    drop(first);
+    let mut next = Host::filled(&pool, MIB, 2);
+    delay(&stream, LATE_MS);
+    stream.memcpy_htod(&next[..], &mut on_device).unwrap();
+    Host::write(&mut next, &pattern(MIB, 3));
+    Device::check(&on_device, 2);
+    Host::check(&next, 3);
+
+    // SAFETY: the pinned address has the buffer's bytes, and no copy is using them.
+    assert!(unsafe { std::slice::from_raw_parts(next.pinned_ptr().unwrap(), MIB) } == &next[..]);
+    assert_eq!(Pool::builder().host().unwrap().take(MIB).unwrap().pinned_ptr(), None);
+}
+
+fn a_peer_reads_and_writes_device_memory(_: Source) {
+    require_devices(2);
+    let (near, far) = (Device::filled(&device_pool(), 5 * MIB, 1), Pool::builder().device(1).unwrap());
+    let (copy, back) = (far.take(5 * MIB).unwrap(), device_pool().take(5 * MIB).unwrap());
+    near.stream().synchronize().unwrap();
+    let [from, between, to] = [&near, &copy, &back].map(|buffer| buffer.device_ptr(buffer.stream()).0);
+    far.stream().context().bind_to_thread().unwrap();
+    for (to, from) in [(between, from), (to, between)] {
+        // SAFETY: both are that long, and nothing else uses them before the wait below.
+        unsafe { result::memcpy_dtod_async(to, from, 5 * MIB, far.stream().cu_stream()) }.unwrap();
+    }
+    far.stream().synchronize().unwrap();
+    Device::check(&back, 1);
 }
 
 fn a_forked_child_makes_no_call(_: Source) {

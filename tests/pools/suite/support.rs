@@ -149,9 +149,7 @@ impl Kind for Device {
 pub fn resident(source: Source) -> usize {
     let process = Process::myself().unwrap();
     match source {
-        Source::Host | Source::Pinned => {
-            process.smaps_rollup().unwrap().memory_map_rollup.0[0].extension.map["Anonymous"] as usize
-        }
+        Source::Host => process.smaps_rollup().unwrap().memory_map_rollup.0[0].extension.map["Anonymous"] as usize,
         Source::Device => {
             let (free, total) = cudarc::driver::CudaContext::new(0).unwrap().mem_get_info().unwrap();
             total - free
