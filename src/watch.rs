@@ -4,7 +4,7 @@
 //! writer that was killed, and a stray write by the program.
 
 use crate::metrics::{ClassStats, PoolStats, Stats, Usage};
-pub use crate::os::board::Board;
+pub use crate::os::board::{Board, symbol_if_watched};
 use crate::os::{board, now_ms};
 use crate::settings;
 use crate::space::classes::ROWS;
@@ -13,29 +13,8 @@ use core::time::Duration;
 
 /// The first message of a board of counters. Its number changes with the layout.
 pub const COUNTERS: &[u8] = b"counters 1";
-/// The same, for a board of [`stacks`].
-pub const STACKS: &[u8] = b"stacks 1";
 /// The length of a board of counters.
 pub const WORDS: usize = 27 + 5 * (ROWS - 1);
-
-/// The layout of a board of sampled stacks, in words: a count of sites, a count of the words that describe them, a
-/// pair for each site (live bytes, and where its description starts), and the descriptions. One description is the
-/// number of return addresses, the length of a text, the addresses, and the text: for each Python frame the line, the
-/// function and the file, each ended by a zero byte. Innermost frames come first.
-pub mod stacks {
-    /// How many sites a board holds.
-    pub const MAX_SITES: usize = 1 << 15;
-    /// Where the first pair is.
-    pub const SITES: usize = 2;
-    /// Where the descriptions are.
-    pub const DESCRIPTIONS: usize = SITES + 2 * MAX_SITES;
-    /// The length of the board.
-    pub const WORDS: usize = 4 << 20;
-    /// The most return addresses of a site.
-    pub const MAX_FRAMES: usize = 40;
-    /// The longest text of a site, in bytes.
-    pub const MAX_TEXT: usize = 1536;
-}
 
 /// The abstract socket name of the watcher with this key.
 pub fn address(key: u64) -> [u8; 25] {

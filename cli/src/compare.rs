@@ -2,7 +2,7 @@
 
 use crate::observe::Observer;
 use crate::recording::{End, Header, Recorder};
-use crate::signals::Inherited;
+use crate::signals::{Inherited, Set};
 use crate::supervise::{self, Running};
 use crate::terminal::{self, say};
 use crate::verdict::words;
@@ -38,13 +38,15 @@ pub fn compare(Options { runs, command: words }: &Options) -> Result<c_int> {
             library::preload(&mut command, [None, Some(&*library)][side]);
             inherited.restore_in(&mut command);
             let running = Running::start(command).with_context(|| format!("cannot run {:?}", words[0]))?;
-            let recorder = Recorder::new(Header::new(Vec::new(), true, false), None);
-            let observer = Observer::start(running.id, running.started, recorder, None, None);
+            let recorder = Recorder::new(Header::new(Vec::new(), true, false), Vec::new());
+            let observer = Observer::start(running.id, running.started, recorder, None, None, Box::new(drop));
             let outcome = running.wait();
             let end = observer.finish(None, outcome.high_water).recording.ending();
             if matches!(outcome.status.signal(), Some(libc::SIGINT | libc::SIGTERM)) {
                 return Ok(supervise::end_like(outcome.status));
             }
+            // No program is running that they would be passed on to.
+            Set::of(&[libc::SIGINT, libc::SIGTERM]).mask(libc::SIG_UNBLOCK);
             ensure!(
                 outcome.status.success(),
                 "the program failed on the {} allocator, with {}",

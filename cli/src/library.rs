@@ -1,13 +1,14 @@
 //! Finding `libmillpond.so`, or writing out an embedded one, and preloading it.
 
+use crate::folders;
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use std::ffi::OsStr;
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{self, Permissions};
 use std::hash::{DefaultHasher, Hasher};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -42,11 +43,8 @@ pub fn preload(command: &mut Command, library: Option<&Path>) {
 }
 
 fn cached(library: &[u8]) -> Result<PathBuf> {
-    let xdg = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    let cache = xdg.or_else(|| Some(std::env::home_dir()?.join(".cache"))).map(|cache| cache.join("millpond"));
-    let temporary = std::env::temp_dir().join(format!("millpond-{}", rustix::process::geteuid().as_raw()));
     let mut reasons = String::new();
-    for folder in cache.into_iter().chain([temporary]) {
+    for folder in folders::caches() {
         match unpack(&folder, library) {
             Ok(path) => return Ok(path),
             Err(error) => reasons += &format!("{folder:?}: {error:#}; "),
@@ -82,11 +80,8 @@ fn unpack(cache: &Path, library: &[u8]) -> Result<PathBuf> {
     hash.write(library);
     let path = std::path::absolute(cache)?.join(format!("{:016x}", hash.finish())).join(NAME);
     check_path(&path)?;
-    make_folder(cache)?;
-    // Whoever can write here could run code in the user's programs.
-    let (link, folder) = (fs::symlink_metadata(cache)?, fs::metadata(cache)?);
-    let user = rustix::process::geteuid().as_raw();
-    ensure!(link.uid() == user && folder.uid() == user && folder.mode() & 0o022 == 0, "other users can write to it");
+    folders::make(cache, 0o755)?;
+    folders::check_own(cache)?;
     ensure!(!statvfs(cache)?.f_flag.contains(StatVfsMountFlags::NOEXEC), "it is mounted noexec");
     if !fs::read(&path).is_ok_and(|found| found == library) {
         write(&path, library)?;
@@ -94,14 +89,10 @@ fn unpack(cache: &Path, library: &[u8]) -> Result<PathBuf> {
     Ok(path)
 }
 
-fn make_folder(folder: &Path) -> std::io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o755).create(folder)
-}
-
 /// By renaming, so that running programs keep the old file and starting ones never see half of the new.
 fn write(path: &Path, library: &[u8]) -> Result<()> {
     let folder = path.parent().context("the path has no folder")?;
-    make_folder(folder)?;
+    folders::make(folder, 0o755)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(library)?;
     file.as_file().set_permissions(Permissions::from_mode(0o755))?;

@@ -5,15 +5,23 @@
 #![cfg_attr(test, allow(dead_code))]
 
 // The layers, bottom up. Each imports only from those before it.
+mod folders;
 mod signals;
 mod terminal;
 
 mod recording;
 
+mod sources;
+mod store;
+
 mod observe;
 mod verdict;
 
+mod live;
 mod report;
+
+mod gate;
+mod pprof;
 mod symbols;
 
 mod library;
@@ -42,7 +50,9 @@ const OWN_FAILURE: c_int = 125;
 
 const EXAMPLES: &str = "Examples:
   millpond run -- python train.py --epochs 10
-  millpond run --stacks --html report.html -- python train.py
+  millpond report --html report.html
+  millpond report --pid 4242
+  millpond run --fail-on leak,spike --max-peak 2GiB -- pytest
   millpond watch 4242
   millpond compare -- python train.py
   millpond lib --install /opt/millpond
@@ -61,7 +71,7 @@ enum Action {
     /// Run a program and its children on millpond, and say why their memory grows
     #[command(after_help = settings_help())]
     Run(run::Options),
-    /// Print the verdict of a recording again
+    /// Print the verdict of the latest run, of a recording or of a job that is running
     Report(replay::Options),
     /// Say why the memory of a running job grows, on any allocator
     Watch(watch::Options),
@@ -93,8 +103,8 @@ extern "C" fn main() -> c_int {
     }
     let result = match Cli::parse().action {
         Action::Run(options) => run::run(&options),
-        Action::Report(options) => replay::report(&options).map(|()| 0),
-        Action::Watch(options) => watch::watch(&options).map(|()| 0),
+        Action::Report(options) => replay::report(&options),
+        Action::Watch(options) => watch::watch(&options),
         Action::Compare(options) => compare::compare(&options),
         Action::Lib { install } => print_library(install),
     };

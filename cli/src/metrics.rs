@@ -30,7 +30,8 @@ pub fn serve(listener: TcpListener) -> Latest {
         for request in server.incoming_requests() {
             let response = match request.url().split('?').next() {
                 Some("/metrics" | "/") => {
-                    Response::from_string(page(&shared.lock().map(|latest| latest.clone()).unwrap_or_default()))
+                    let snapshot = shared.lock().clone();
+                    Response::from_string(page(&snapshot))
                 }
                 _ => Response::from_string("Not found. The metrics are at /metrics.\n").with_status_code(404),
             };

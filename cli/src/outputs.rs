@@ -2,11 +2,15 @@
 
 use crate::recording::Recording;
 use crate::report::Report;
+use crate::terminal::{self, say};
+use crate::{gate, pprof};
 use anyhow::{Context, Result, ensure};
+use std::ffi::c_int;
 use std::fs::{self, File};
-use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Sender};
+use std::thread::{self, JoinHandle};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -17,6 +21,11 @@ pub struct Options {
     /// Write the report as one page that needs no network
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+    /// Write the stacks of the peak and of the growth for pprof
+    #[arg(long, value_name = "FILE")]
+    pprof: Option<PathBuf>,
+    #[command(flatten)]
+    gate: gate::Options,
 }
 
 /// A file that keeps what it holds until there is something to put in its place.
@@ -50,10 +59,30 @@ impl Output {
         file
     }
 
-    fn fill(self, text: &str) -> Result<()> {
+    fn fill(self, bytes: &[u8]) -> Result<()> {
         let path = self.path.clone();
-        self.begin().write_all(text.as_bytes()).with_context(|| format!("cannot write {path:?}"))
+        terminal::write(self.begin(), bytes).with_context(|| format!("cannot write {path:?}"))
     }
+}
+
+/// Writes a recording's lines from a thread of its own, so that a slow file does not hold up sampling. The thread ends
+/// with the sender. Only a file that the user has asked for is worth a warning.
+pub fn write_behind(
+    open: impl FnOnce() -> Option<File> + Send + 'static,
+    warns: bool,
+) -> Option<(Sender<Vec<u8>>, JoinHandle<()>)> {
+    let warn = move |error| {
+        if warns {
+            say(format_args!("warning: the recording ends here, and the program goes on: {error}"));
+        }
+    };
+    let (sender, lines) = mpsc::channel::<Vec<u8>>();
+    let work = move || {
+        if let Some(file) = open() {
+            lines.iter().try_for_each(|line| terminal::write(&file, &line)).unwrap_or_else(warn);
+        }
+    };
+    Some((sender, thread::Builder::new().spawn(work).map_err(warn).ok()?))
 }
 
 impl Drop for Output {
@@ -67,28 +96,31 @@ impl Drop for Output {
 pub struct Outputs {
     json: Option<Output>,
     html: Option<Output>,
+    pprof: Option<Output>,
+    gate: gate::Options,
 }
 
 impl Options {
     pub fn is_any(&self) -> bool {
-        self.json.is_some() || self.html.is_some()
+        self.json.is_some() || self.html.is_some() || self.pprof.is_some() || self.gate.is_any()
     }
 
     pub fn open(&self, recording: Option<&Path>) -> Result<Outputs> {
-        let json = self.json.as_deref().map(|path| Output::open(path, &[recording])).transpose()?;
-        let html =
-            self.html.as_deref().map(|path| Output::open(path, &[recording, self.json.as_deref()])).transpose()?;
-        Ok(Outputs { json, html })
+        let paths = [recording, self.json.as_deref(), self.html.as_deref(), self.pprof.as_deref()];
+        let open = |index: usize| paths[index].map(|path| Output::open(path, &paths[..index])).transpose();
+        Ok(Outputs { json: open(1)?, html: open(2)?, pprof: open(3)?, gate: self.gate.clone() })
     }
 }
 
 impl Outputs {
-    /// Writes the files, and gives the report's lines to `show`.
-    pub fn deliver(self, recording: &Recording, show: impl FnOnce(Vec<String>)) -> Result<()> {
+    /// Gives the report's lines to `show`, writes the files, and returns the gate's exit status.
+    pub fn deliver(self, recording: &Recording, show: impl FnOnce(Vec<String>)) -> Result<c_int> {
         let report = Report::new(recording);
-        let json = self.json.map_or(Ok(()), |output| output.fill(&report.json()));
-        let html = self.html.map_or(Ok(()), |output| output.fill(&report.html()));
         show(report.lines());
-        json.and(html)
+        let status = self.gate.check(&report);
+        let json = self.json.map_or(Ok(()), |output| output.fill(report.json().as_bytes()));
+        let html = self.html.map_or(Ok(()), |output| output.fill(report.html().as_bytes()));
+        let pprof = self.pprof.map_or(Ok(()), |output| output.fill(&pprof::encode(&report)?));
+        json.and(html).and(pprof).map(|()| status)
     }
 }

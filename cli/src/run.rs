@@ -4,7 +4,7 @@ use crate::observe::Boards;
 use crate::recording::Header;
 use crate::signals::Inherited;
 use crate::supervise::{self, Running};
-use crate::terminal::say;
+use crate::terminal::{self, say};
 use crate::{job, library, preloadable};
 use anyhow::{Result, bail};
 use std::ffi::{OsString, c_int};
@@ -16,13 +16,16 @@ use std::process::Command;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Print no summary or verdict at the end
+    /// Print no warning, summary or verdict
     #[arg(short, long)]
     quiet: bool,
     /// Fail if the program cannot be preloaded, instead of running it on its own allocator
     #[arg(long)]
     strict: bool,
-    /// Sample allocations, and name the code whose live bytes grow
+    /// Do not sample allocations, so that no line is named
+    #[arg(long, overrides_with = "stacks")]
+    no_stacks: bool,
+    /// Sample allocations, which is the default
     #[arg(long)]
     stacks: bool,
     #[command(flatten)]
@@ -31,6 +34,9 @@ pub struct Options {
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 }
+
+/// Arrow's own allocator would hide its buffers from the heap.
+const ARROW_POOL: &str = "ARROW_DEFAULT_MEMORY_POOL";
 
 pub fn run(options: &Options) -> Result<c_int> {
     let program = &options.command[0];
@@ -45,13 +51,23 @@ pub fn run(options: &Options) -> Result<c_int> {
     let is_watched = !options.quiet || options.job.is_any();
     let mut command = Command::new(program);
     command.args(&options.command[1..]);
+    let mut has_stacks = false;
     if !obstacle.is_some_and(|(_, obstacle)| obstacle.trips_loader()) {
-        let library = if options.stacks && is_watched { library::locate_with_stacks() } else { library::locate() };
-        library::preload(&mut command, Some(&library?));
+        let sampling = (is_watched && !options.no_stacks).then(library::locate_with_stacks).transpose();
+        let library = match sampling {
+            Ok(Some(path)) => {
+                has_stacks = true;
+                path
+            }
+            Ok(None) => library::locate()?,
+            Err(error) => library::locate().inspect(|_| say(format_args!("warning: no line can be named: {error}")))?,
+        };
+        library::preload(&mut command, Some(&library));
+        command.envs((is_watched && std::env::var_os(ARROW_POOL).is_none()).then_some((ARROW_POOL, "system")));
     }
     Inherited::capture().restore_in(&mut command);
     // With nothing to report, the program takes over this process.
-    if is_watched { watch(command, options) } else { Ok(cannot_run(program, &command.exec())) }
+    if is_watched { watch(command, options, has_stacks) } else { Ok(cannot_run(program, &command.exec())) }
 }
 
 fn cannot_run(program: &OsString, error: &io::Error) -> c_int {
@@ -59,7 +75,7 @@ fn cannot_run(program: &OsString, error: &io::Error) -> c_int {
     if error.kind() == ErrorKind::NotFound { 127 } else { 126 }
 }
 
-fn watch(mut command: Command, options: &Options) -> Result<c_int> {
+fn watch(mut command: Command, options: &Options, has_stacks: bool) -> Result<c_int> {
     // Keeps our own files off the numbers of closed standard streams. The program still finds those closed.
     let nulls = std::iter::from_fn(|| File::open("/dev/null").ok());
     let _placeholders: Vec<_> = nulls.take_while(|null| null.as_raw_fd() <= libc::STDERR_FILENO).collect();
@@ -77,16 +93,17 @@ fn watch(mut command: Command, options: &Options) -> Result<c_int> {
         let _ = (rustix::stdio::dup2_stdin(&null), rustix::stdio::dup2_stdout(&null));
     }
     let words = options.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
-    let header = Header::new(words, boards.is_none(), options.stacks);
-    let followed = prepared.follow(running.id, running.started, header, boards);
+    let header = Header::new(words, boards.is_none(), has_stacks);
+    let followed = prepared.follow(running.id, running.started, header, boards, !options.quiet);
 
     let outcome = running.wait();
-    let show =
-        |lines: Vec<String>| lines.iter().filter(|_| !options.quiet).for_each(|line| say(format_args!("{line}")));
-    match followed.finish(Some(outcome.exit), outcome.high_water, show) {
-        Err(error) if outcome.status.success() => return Err(error),
-        Err(error) => say(format_args!("{error:#}")),
-        Ok(()) => {}
+    supervise::end_if_blocked(outcome.ending);
+    let show = if options.quiet { drop } else { terminal::say_all };
+    let result = followed.finish(Some(outcome.exit), outcome.high_water, show);
+    if outcome.status.success() {
+        return result;
     }
+    // The program's own failure says more than ours.
+    let _ = result.inspect_err(|error| say(format_args!("{error:#}")));
     Ok(supervise::end_like(outcome.status))
 }

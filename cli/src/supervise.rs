@@ -2,6 +2,7 @@
 
 use crate::recording::Exit;
 use crate::signals::{self, Set};
+use crate::terminal;
 use crate::witness::Witness;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal};
 use std::ffi::c_int;
@@ -10,6 +11,13 @@ use std::mem::MaybeUninit;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
+
+/// The signals that ask a program to end.
+const ENDINGS: [c_int; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
+/// One of those is meant for this command too if the program ends within this time.
+const ENDING_TIME: Duration = Duration::from_secs(60);
+/// An output is blocked if one write lasts from one look to the next.
+const BLOCKED_TIME: Duration = Duration::from_secs(1);
 
 pub struct Running {
     pub id: i32,
@@ -22,6 +30,8 @@ pub struct Outcome {
     pub exit: Exit,
     /// The kernel's peak of one process, in bytes.
     pub high_water: u64,
+    /// The signal that has just asked the program to end, if one has.
+    pub ending: Option<c_int>,
 }
 
 impl Running {
@@ -37,13 +47,14 @@ impl Running {
 
     pub fn wait(mut self) -> Outcome {
         let program = self.id as u32;
-        let (mut is_stopped, mut stop_request) = (false, None);
+        let (mut is_stopped, mut stop_request, mut ending) = (false, None, None);
         loop {
             if let Some(signal) = Set::all().take(Duration::from_secs(3600)).filter(|&signal| signal != libc::SIGCHLD) {
                 pass_on(signal, program, &mut self.witness);
                 match signal {
                     libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU => stop_request = Some(signal),
                     libc::SIGCONT => stop_request = None,
+                    _ if ENDINGS.contains(&signal) => ending = Some((signal, Instant::now())),
                     _ => {}
                 }
             }
@@ -51,7 +62,8 @@ impl Running {
                 if status.code().is_some() || status.signal().is_some() {
                     let [user_seconds, system_seconds] = [usage.ru_utime, usage.ru_stime].map(seconds);
                     let exit = Exit { code: status.code(), signal: status.signal(), user_seconds, system_seconds };
-                    return Outcome { status, exit, high_water: usage.ru_maxrss as u64 * 1024 };
+                    let ending = ending.filter(|(_, time)| time.elapsed() < ENDING_TIME).map(|(signal, _)| signal);
+                    return Outcome { status, exit, high_water: usage.ru_maxrss as u64 * 1024, ending };
                 }
                 is_stopped = !status.continued();
             }
@@ -97,6 +109,26 @@ fn next_change(program: u32) -> Option<(ExitStatus, libc::rusage)> {
 
 fn seconds(time: libc::timeval) -> f64 {
     time.tv_sec as f64 + time.tv_usec as f64 / 1e6
+}
+
+/// From now on, a signal that asks this command to end does end it if an output is blocked. Otherwise the report,
+/// which takes moments, is finished first. `ending` is such a signal that has come already.
+pub fn end_if_blocked(mut ending: Option<c_int>) {
+    let watch = move || {
+        let mut last = None;
+        loop {
+            let signal = Set::of(&ENDINGS).take(BLOCKED_TIME);
+            ending = signal.or(ending);
+            let write = terminal::pending_write();
+            if let Some(ending) = ending.filter(|_| signal.is_none() && write.is_some() && write == last) {
+                std::process::exit(end_like(ExitStatus::from_raw(ending)));
+            }
+            last = write;
+        }
+    };
+    if std::thread::Builder::new().spawn(watch).is_err() {
+        Set::of(&ENDINGS).mask(libc::SIG_UNBLOCK);
+    }
 }
 
 /// Dies of the program's signal, or returns the status to exit with.

@@ -1,7 +1,9 @@
-//! Turning the addresses of growing call sites into functions, files and lines.
+//! Turning the addresses of call sites into functions, files and lines.
 
-use crate::recording::{Module, Place, Record, Recording};
-use crate::verdict::sites;
+use crate::recording::{Module, Place, Record, Recording, authors};
+use crate::report::Report;
+use crate::sources;
+use crate::verdict::lines;
 use addr2line::Loader;
 use memmap2::Mmap;
 use object::{Object, ObjectSegment, ObjectSymbol, SymbolKind};
@@ -11,23 +13,49 @@ use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// The names of the candidate sites that have none yet.
-pub fn resolve(recording: &Recording) -> Vec<Record> {
-    let numbers = sites::candidates(recording).into_iter().map(|(site, ..)| site);
-    let unnamed: Vec<_> = numbers.filter(|site| !recording.names.contains_key(site)).collect();
+/// The most stacks that one step names.
+const MAX_STACKS: usize = 400;
+
+/// The names that it takes to find the user's lines, which are those of stacks with no Python frames.
+pub fn for_lines(recording: &Recording) -> Vec<Record> {
+    resolve(recording, lines::candidates(recording).into_iter().filter(|&site| recording.python(site).is_empty()))
+}
+
+/// The names of the other stacks that the report shows, once the lines have theirs.
+pub fn for_report(recording: &Recording) -> Vec<Record> {
+    resolve(recording, Report::new(recording).stacks())
+}
+
+fn resolve(recording: &Recording, sites: impl Iterator<Item = u32>) -> Vec<Record> {
+    let mut seen = BTreeSet::new();
+    let is_new = |site: &u32| {
+        !recording.names.contains_key(site) && !recording.sites[*site as usize].calls.is_empty() && seen.insert(*site)
+    };
+    let unnamed: Vec<_> = sites.filter(is_new).take(MAX_STACKS).collect();
+    // Under Python code, a library's lines say little, and reading its debug information takes long.
+    let runs_python = recording.sites.iter().any(|site| !site.places.is_empty());
     let calls = |site: u32| &recording.sites[site as usize].calls;
     let mut wanted = BTreeMap::<_, BTreeSet<_>>::new();
     for &(module, offset) in unnamed.iter().flat_map(|&site| calls(site)) {
         wanted.entry(module).or_default().insert(offset);
     }
     // One module at a time, since debug information is large.
-    let mut places = HashMap::new();
+    let (mut places, mut texts) = (HashMap::new(), HashMap::new());
     for (number, offsets) in wanted {
         let module = &recording.modules[number as usize];
-        let mut found = look_up(module, &offsets).unwrap_or_default();
+        let mut found =
+            look_up(module, &offsets, !(runs_python && authors::is_installed(&module.path))).unwrap_or_default();
         for offset in offsets {
             let mut frames = found.remove(&offset).unwrap_or_else(|| vec![Place::default()]);
-            frames.iter_mut().for_each(|place| place.address = Some(format!("{}+{offset:#x}", module.path)));
+            for place in &mut frames {
+                place.address = Some(recording.address((number, offset)));
+                let file = place.file.clone().filter(|_| authors::is_users(place));
+                if let Some(text) =
+                    file.and_then(|file| texts.entry(file).or_insert_with_key(|file| sources::read(file)).as_ref())
+                {
+                    sources::annotate(place, text);
+                }
+            }
             places.insert((number, offset), frames);
         }
     }
@@ -53,7 +81,7 @@ fn debug_file(path: &Path, file: &object::File<'_>) -> Option<PathBuf> {
 }
 
 /// For each offset, its inlined calls and then the function that they are in. `None` if the file has changed.
-fn look_up(module: &Module, offsets: &BTreeSet<u64>) -> Option<HashMap<u64, Vec<Place>>> {
+fn look_up(module: &Module, offsets: &BTreeSet<u64>, wants_lines: bool) -> Option<HashMap<u64, Vec<Place>>> {
     let path = Path::new(&module.path);
     let found = fs::metadata(path).ok()?;
     (found.is_file() && (found.size(), found.mtime()) == (module.bytes, module.modified)).then_some(())?;
@@ -75,7 +103,7 @@ fn look_up(module: &Module, offsets: &BTreeSet<u64>) -> Option<HashMap<u64, Vec<
         }
     }
     let debug = if file.has_debug_symbols() { Some(path.to_owned()) } else { debug_file(path, &file) };
-    let debug = debug.and_then(|path| Loader::new(path).ok());
+    let debug = debug.filter(|_| wants_lines).and_then(|path| Loader::new(path).ok());
     let places = addresses.into_iter().map(|(address, offset)| {
         let mut places = debug.as_ref().and_then(|debug| inlined(debug, address)).unwrap_or_default();
         let mut outermost = places.pop().unwrap_or_default();
@@ -94,7 +122,7 @@ fn inlined(debug: &Loader, address: u64) -> Option<Vec<Place>> {
             function: frame.function.as_ref().and_then(|name| name.demangle().ok()).map(Cow::into_owned),
             file: frame.location.as_ref().and_then(|location| location.file).map(str::to_owned),
             line: frame.location.and_then(|location| location.line),
-            address: None,
+            ..Place::default()
         });
     }
     Some(places)

@@ -1,11 +1,36 @@
-//! The command's own lines.
+//! The command's own lines, and noticing when an output does not take them.
 
 use std::fmt::Arguments;
-use std::io::Write;
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+static WRITES_BEGUN: AtomicUsize = AtomicUsize::new(0);
+static WRITES_ENDED: AtomicUsize = AtomicUsize::new(0);
+
+/// For all that may block, as a pipe does that nobody reads.
+pub fn write(mut output: impl Write, bytes: &[u8]) -> io::Result<()> {
+    WRITES_BEGUN.fetch_add(1, Relaxed);
+    let result = output.write_all(bytes).and_then(|()| output.flush());
+    WRITES_ENDED.fetch_add(1, Relaxed);
+    result
+}
+
+/// `None` unless a write is going on. The value changes when one ends.
+pub fn pending_write() -> Option<usize> {
+    Some(WRITES_ENDED.load(Relaxed)).filter(|&ended| ended < WRITES_BEGUN.load(Relaxed))
+}
 
 /// Writes a line on stderr, in one piece. A closed stderr is no reason to fail the user's program.
 pub fn say(message: Arguments<'_>) {
-    let _ = std::io::stderr().write_all(format!("millpond: {}\n", plain(&message.to_string())).as_bytes());
+    say_all(vec![message.to_string()]);
+}
+
+/// The same for several lines.
+pub fn say_all(lines: Vec<String>) {
+    let _ = write(
+        io::stderr(),
+        lines.iter().map(|line| format!("millpond: {}\n", plain(line))).collect::<String>().as_bytes(),
+    );
 }
 
 /// Escapes what would start a new line or steer a terminal.
@@ -15,5 +40,5 @@ fn plain(text: &str) -> String {
 
 /// Writes a command's result on stdout.
 pub fn print(lines: Vec<String>) {
-    let _ = std::io::stdout().write_all(lines.iter().map(|line| plain(line) + "\n").collect::<String>().as_bytes());
+    let _ = write(io::stdout(), lines.iter().map(|line| plain(line) + "\n").collect::<String>().as_bytes());
 }

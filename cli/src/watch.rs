@@ -3,12 +3,13 @@
 use crate::recording::Header;
 use crate::signals::Set;
 use crate::terminal::{self, say};
-use crate::{job, observe};
+use crate::{job, observe, supervise};
 use anyhow::{Context, Result, ensure};
 use procfs::process::Process;
+use std::ffi::c_int;
 use std::time::{Duration, Instant};
 
-const PATIENCE: Duration = Duration::from_millis(100);
+const POLL_TIME: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -31,7 +32,7 @@ fn is_running(process: &Process) -> bool {
     process.stat().is_ok_and(|stat| stat.state != 'Z' || stat.num_threads > 1)
 }
 
-pub fn watch(&Options { pid, duration, ref job }: &Options) -> Result<()> {
+pub fn watch(&Options { pid, duration, ref job }: &Options) -> Result<c_int> {
     let process = Process::new(pid).ok().filter(is_running).with_context(|| format!("there is no process {pid}"))?;
     ensure!(process.stat()?.vsize > 0 || process.stat()?.num_threads > 1, "process {pid} has no memory of its own");
     let prepared = job.prepare()?;
@@ -44,9 +45,11 @@ pub fn watch(&Options { pid, duration, ref job }: &Options) -> Result<()> {
     }
 
     let started = Instant::now();
-    let followed = prepared.follow(pid, started, Header::new(observe::arguments(pid), true, false), None);
-    while is_running(&process) && duration.is_none_or(|end| started.elapsed() < end) && endings.take(PATIENCE).is_none()
-    {
+    let followed = prepared.follow(pid, started, Header::new(observe::arguments(pid), true, false), None, true);
+    let mut ending = None;
+    while ending.is_none() && is_running(&process) && duration.is_none_or(|end| started.elapsed() < end) {
+        ending = endings.take(POLL_TIME);
     }
+    supervise::end_if_blocked(ending);
     followed.finish(None, 0, terminal::print)
 }

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 pub const NAME: &str = "signal-witness";
 /// How long an answer is waited for, and how long the witness remembers a signal that nobody asks about.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Witness {
     process: Child,
@@ -26,8 +26,8 @@ impl Witness {
     /// Call it with all signals blocked: the witness inherits the mask.
     pub fn start() -> io::Result<Self> {
         let (line, far_end) = UnixStream::pair()?;
-        line.set_read_timeout(Some(PATIENCE))?;
-        far_end.set_read_timeout(Some(PATIENCE))?;
+        line.set_read_timeout(Some(TIMEOUT))?;
+        far_end.set_read_timeout(Some(TIMEOUT))?;
         let mut command = Command::new("/proc/self/exe");
         command.arg0(NAME).env_clear().stdin(OwnedFd::from(far_end)).stdout(Stdio::null()).stderr(Stdio::null());
         Ok(Self { process: command.spawn()?, line })

@@ -11,6 +11,7 @@ mod cxx;
 mod foreign;
 mod fork;
 mod malloc;
+mod python;
 #[cfg(feature = "stacks")]
 mod stacks;
 mod symbol;

@@ -66,7 +66,7 @@ pub(crate) unsafe fn release(block: *mut c_void) {
 
 /// # Safety
 /// Rule 1 (the C contract).
-unsafe fn resize(block: *mut c_void, size: usize) -> *mut c_void {
+pub(crate) unsafe fn resize(block: *mut c_void, size: usize) -> *mut c_void {
     if block.is_null() {
         return allocate(size, MIN_ALIGN);
     }

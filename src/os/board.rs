@@ -68,7 +68,7 @@ pub(crate) fn read_memory(process: i32, pieces: &[[usize; 2]], room: &mut [u8]) 
 }
 
 /// The address of a symbol, or null. For a constructor, which runs before the settings are read.
-pub(crate) fn symbol_if_watched(name: &CStr) -> *mut c_void {
+pub fn symbol_if_watched(name: &CStr) -> *mut c_void {
     // SAFETY: the name is a C string. The loader, which runs constructors, reads the environment too.
     if unsafe { libc::getenv(c"MILLPOND_WATCHER".as_ptr()) }.is_null() {
         return core::ptr::null_mut();

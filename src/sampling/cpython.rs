@@ -254,7 +254,7 @@ impl Python {
 
     fn stack_of(&self, thread: usize, name: &mut impl FnMut(Frame) -> Option<(u32, Author)>) -> Stack {
         let (mut stack, mut frames, mut leaf) = (Stack::EMPTY, self.frames(thread), None);
-        while stack.len < MAX_FRAMES {
+        while stack.len < MAX_FRAMES || stack.leaf_of_user_code.is_none() {
             let (mut batch, mut files) = ([Frame::default(); BATCH], [[0; 8]; BATCH]);
             let count = batch.iter_mut().zip(&mut frames).map(|(place, frame)| *place = frame).count();
             if count == 0 {
@@ -267,12 +267,12 @@ impl Python {
                     continue;
                 };
                 let leaf = *leaf.get_or_insert(author);
-                if author == Author::User {
-                    stack.leaf_of_user_code = Some(leaf);
-                }
-                // The outermost frame stands in for the user's where there is none.
-                if stack.leaf_of_user_code.is_none() {
-                    stack.len = stack.len.min(INNER_FRAMES);
+                if stack.leaf_of_user_code.is_none() && author == Author::User {
+                    (stack.leaf_of_user_code, stack.len) = (Some(leaf), stack.len.min(INNER_FRAMES));
+                } else if stack.leaf_of_user_code.is_none() && stack.len == MAX_FRAMES {
+                    // The outermost frames are kept too: the program may be an installed package.
+                    stack.frames.copy_within(INNER_FRAMES + 1.., INNER_FRAMES);
+                    stack.len -= 1;
                 }
                 if stack.len < MAX_FRAMES {
                     stack.frames[stack.len] = number;
@@ -303,9 +303,12 @@ impl Python {
                 break;
             }
         }
+        if waiting.len > 0 {
+            stack.len = stack.len.min(INNER_FRAMES);
+        }
         let count = waiting.len.min(MAX_FRAMES - stack.len);
         stack.frames[stack.len..][..count].copy_from_slice(&waiting.frames[..count]);
-        Stack { len: stack.len + count, ..stack }
+        Stack { len: stack.len + count, own: stack.len, ..stack }
     }
 
     /// `None` for a frame that is not Python code, or has yet to start.

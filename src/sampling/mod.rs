@@ -52,9 +52,10 @@ static SAMPLER: AtomicPtr<Sampler> = AtomicPtr::new(core::ptr::null_mut());
 /// Numbered constructors run before the others, the heap's among them.
 #[used]
 #[unsafe(link_section = ".init_array.00200")]
-static CONSTRUCTOR: extern "C" fn() = at_load;
+static CONSTRUCTOR: extern "C" fn() = connect;
 
-extern "C" fn at_load() {
+/// Looks for the sampler. Every call finds the same.
+pub(crate) extern "C" fn connect() {
     SAMPLER.store(os::board::symbol_if_watched(c"millpond_sampler_1").cast(), Relaxed);
 }
 

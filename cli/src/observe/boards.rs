@@ -12,12 +12,12 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::{Duration, Instant};
 
 const BACKLOG: i32 = 4096;
 /// How long a caller has to send its board.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Board {
     /// Differs between all the boards of a run.
@@ -34,6 +34,7 @@ pub struct Boards {
     received: u64,
     /// Each with its last whole reading.
     pub counters: Vec<(Board, Option<Reading>)>,
+    /// Those that have arrived, for someone else to take.
     pub stacks: Vec<Board>,
     /// Each with its process and its time by [`heap::now_ms`].
     pub marks: Vec<(i32, u64, String)>,
@@ -46,8 +47,13 @@ impl Board {
         Some(bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect())
     }
 
+    /// The bytes of its pages that have been written.
+    pub fn resident_bytes(&self) -> u64 {
+        self.file.metadata().map_or(0, |file| file.blocks() * 512)
+    }
+
     /// The kernel refuses this seal while the writer has its mapping: until it ends, calls `exec` or drops its pool.
-    fn is_in_use(&self, tree: &Tree) -> bool {
+    pub fn is_in_use(&self, tree: &Tree) -> bool {
         tree.members.contains_key(&self.process) && fcntl_add_seals(&self.file, SealFlags::WRITE) == Err(Errno::BUSY)
     }
 }
@@ -101,19 +107,18 @@ impl Boards {
                 let board = Board { number: self.received, process: *process, file };
                 match &greeting[..] {
                     heap::COUNTERS => self.counters.push((board, None)),
-                    heap::STACKS => self.stacks.push(board),
+                    heap::board::GREETING => self.stacks.push(board),
                     _ => return false,
                 }
                 senders.push(*process);
                 false
             }
-            Err(error) => error == Errno::AGAIN && since.elapsed() < PATIENCE,
+            Err(error) => error == Errno::AGAIN && since.elapsed() < TIMEOUT,
         });
         senders
     }
 
     pub fn refresh(&mut self, tree: &Tree) {
-        self.stacks.retain(|board| board.is_in_use(tree));
         self.counters.retain(|(board, _)| board.is_in_use(tree));
         for (board, last) in &mut self.counters {
             let words = board.words(0, heap::WORDS);

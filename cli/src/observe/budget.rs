@@ -3,15 +3,23 @@
 use rustix::time::{ClockId, clock_gettime};
 use std::time::Instant;
 
+/// Work that is out of credit is still done after this many times its last cost, once that is also this share of the
+/// run so far. A series that stalled for longer would read as flat.
+const OVERDUE_COSTS: f64 = 20.0;
+const OVERDUE_SHARE: f64 = 1.0 / 24.0;
+
 pub struct Budget {
     share: f64,
     /// In seconds of processor time, as of `since`.
     credit: f64,
     since: Instant,
     most_credit: f64,
+    started: Instant,
+    last_cost: f64,
 }
 
-fn thread_seconds() -> f64 {
+/// The processor time of this thread.
+pub fn thread_seconds() -> f64 {
     let time = clock_gettime(ClockId::ThreadCPUTime);
     time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
 }
@@ -19,7 +27,8 @@ fn thread_seconds() -> f64 {
 impl Budget {
     /// `advance` is the seconds that it may spend before it has earned any.
     pub fn new(share: f64, advance: f64) -> Self {
-        Self { share, credit: advance, since: Instant::now(), most_credit: advance.max(60.0 * share) }
+        let (now, most_credit) = (Instant::now(), advance.max(60.0 * share));
+        Self { share, credit: advance, since: now, most_credit, started: now, last_cost: 0.0 }
     }
 
     pub fn credit(&self) -> f64 {
@@ -30,9 +39,14 @@ impl Budget {
         self.since.elapsed().as_secs_f64()
     }
 
-    /// Whether it is out of debt, and has rested for `seconds`.
+    /// Whether work of this cost has waited too long, whatever the credit.
+    pub fn is_overdue(&self, cost: f64) -> bool {
+        self.idle_seconds() > (OVERDUE_COSTS * cost).max(OVERDUE_SHARE * self.started.elapsed().as_secs_f64())
+    }
+
+    /// Whether it is out of debt or overdue, and has rested for `seconds`.
     pub fn is_due(&self, seconds: f64) -> bool {
-        self.credit() >= 0.0 && self.idle_seconds() >= seconds
+        (self.credit() >= 0.0 || self.is_overdue(self.last_cost)) && self.idle_seconds() >= seconds
     }
 
     /// Runs `work`, and returns its result and its cost. Long savings lapse.
@@ -41,6 +55,7 @@ impl Budget {
         let result = work();
         let cost = thread_seconds() - began;
         (self.credit, self.since) = ((self.credit() - cost).min(self.most_credit), Instant::now());
+        self.last_cost = cost;
         (result, cost)
     }
 }

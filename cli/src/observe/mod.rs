@@ -1,32 +1,43 @@
-//! Following a job from outside, on a thread of its own. Each kind of work is held to a share of one core.
+//! Following a job from outside, on a thread of its own. The kernel's counters and the sampled sites are read on time.
+//! Dearer kinds of work are each held to a share of one core.
 
-mod boards;
+// The layers, bottom up. Each imports only from those before it.
 mod budget;
-mod device;
-mod ledger;
-mod limit;
 mod maps;
-mod owners;
-mod sampler;
-mod segments;
-mod sharing;
-mod sites;
 mod tree;
 
-pub use boards::Boards;
-pub use tree::arguments;
+mod boards;
+mod code;
+mod device;
+mod limit;
+mod owners;
+mod peak;
+mod segments;
+mod sharing;
 
-use crate::recording::{End, Exit, Gauges, Program, Record, Recorder};
+mod stacks;
+mod terms;
+
+mod outside;
+mod sites;
+
+mod sampler;
+
+pub use boards::Boards;
+pub use tree::{ancestors, arguments};
+
+use crate::recording::{Exit, Gauges, Program, Recorder, Recording};
 use millpond::__private::Reading;
+use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sampler::Sampler;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(2);
-const PERIOD: Duration = Duration::from_millis(50);
+/// A job that stays near its limit has that recorded and reported this often.
+const NEAR_LIMIT_PERIOD: Duration = Duration::from_secs(60);
 
 /// The last sample.
 #[derive(Clone, Default)]
@@ -39,12 +50,30 @@ pub struct Snapshot {
 
 pub type Latest = Arc<Mutex<Snapshot>>;
 
+/// Gets the run so far when the job comes near its limit. Sampling waits for it.
+pub type OnNearLimit = Box<dyn FnMut(Recording) + Send>;
+
 pub struct Observer {
     started: Instant,
     stop: mpsc::Sender<()>,
     /// `None` where the system refused one.
     thread: Option<JoinHandle<()>>,
-    sampler: Arc<Mutex<Sampler>>,
+    /// `None` once the run has ended.
+    sampler: Arc<Mutex<Option<Sampler>>>,
+}
+
+/// Another thread's access to a run that is going on.
+pub struct Progress(Weak<Mutex<Option<Sampler>>>);
+
+fn so_far(sampler: &mut Sampler) -> Recording {
+    sampler.flush();
+    Recording { is_running: true, ..sampler.recorder.recording.clone() }
+}
+
+impl Progress {
+    pub fn recording(&self) -> Option<Recording> {
+        self.0.upgrade()?.lock().as_mut().map(so_far)
+    }
 }
 
 impl Observer {
@@ -55,6 +84,7 @@ impl Observer {
         recorder: Recorder,
         boards: Option<Boards>,
         latest: Option<Latest>,
+        mut on_near_limit: OnNearLimit,
     ) -> Self {
         if boards.is_some() {
             // Each board is a descriptor.
@@ -62,16 +92,26 @@ impl Observer {
             let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
         }
 
-        let sampler = Arc::new(Mutex::new(Sampler::new(root, started, recorder, boards, latest)));
+        let sampler = Arc::new(Mutex::new(Some(Sampler::new(root, started, recorder, boards, latest))));
         let ((stop, stopped), shared) = (mpsc::channel(), sampler.clone());
         let work = move || {
-            let Ok(mut sampler) = shared.lock() else { return };
-            let pause = || started.elapsed().clamp(FIRST_PAUSE, PERIOD);
-            while stopped.recv_timeout(pause()) == Err(RecvTimeoutError::Timeout) {
-                sampler.sample();
+            let (mut pause, mut quiet_until) = (Duration::ZERO, started);
+            while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+                let mut guard = shared.lock();
+                let Some(sampler) = guard.as_mut() else { return };
+                pause = sampler.step();
+                if let Some(limit) = sampler.near_limit().filter(|_| Instant::now() >= quiet_until) {
+                    quiet_until = Instant::now() + NEAR_LIMIT_PERIOD;
+                    sampler.record_near_limit(limit);
+                    on_near_limit(so_far(sampler));
+                }
             }
         };
         Self { started, stop, thread: thread::Builder::new().spawn(work).ok(), sampler }
+    }
+
+    pub fn progress(&self) -> Progress {
+        Progress(Arc::downgrade(&self.sampler))
     }
 
     /// `high_water` is the kernel's peak of one process, in bytes.
@@ -79,16 +119,13 @@ impl Observer {
         let seconds = self.started.elapsed().as_secs_f64();
         drop(self.stop);
         let was_whole = self.thread.is_some_and(|thread| thread.join().is_ok());
-        let sampler = Arc::into_inner(self.sampler).expect("the thread has ended").into_inner();
-        let mut sampler = sampler.unwrap_or_else(|poisoned| poisoned.into_inner());
-        sampler.finish();
-        let Sampler { mut recorder, limits, last, .. } = sampler;
+        let mut sampler = self.sampler.lock().take().expect("it is taken once");
         if !was_whole {
-            recorder.note("millpond could not keep a thread for sampling, so it has missed some or all of the run.");
+            sampler
+                .recorder
+                .note("millpond could not keep a thread for sampling, so it has missed some or all of the run.");
         }
-        recorder.flush();
-        let peak_bytes = recorder.recording.ending().peak_bytes.max(high_water);
-        recorder.push(Record::End(End { seconds, exit, oom_kills: limits.oom_kills(), peak_bytes, final_bytes: last }));
-        recorder
+        sampler.finish(seconds, exit, high_water);
+        sampler.recorder
     }
 }

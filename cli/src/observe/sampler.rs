@@ -1,43 +1,61 @@
 //! One look at the whole job.
 
 use super::boards::Boards;
-use super::budget::Budget;
+use super::budget::thread_seconds;
+use super::code::Code;
 use super::device::Devices;
-use super::ledger::Ledger;
 use super::limit::Limits;
+use super::outside::Outside;
 use super::owners::Owners;
+use super::peak::Peaks;
 use super::segments::Segments;
 use super::sharing::Sharing;
 use super::sites::Sites;
+use super::stacks::{Holdings, Reader};
+use super::terms::ProcessTerms;
 use super::tree::{self, Tree};
 use super::{Latest, Snapshot};
-use crate::recording::{Class, Frame, Gauge, Gauges, Limit, MAX_PROCESSES, Mark, Owner, Record, Recorder, Row, kib};
+use crate::recording::{
+    Class, End, Exit, Frame, Gauge, Gauges, Limit, MAX_PROCESSES, Mark, Owner, Peak, Program, Record, Recorder, Row,
+    kib,
+};
 use millpond::__private::{Origin, now_ms};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
+/// The pause between samples: at first, as a rule, and at most. In between it is `PAUSE_IN_COSTS` times a sample's cost.
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const USUAL_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const PAUSE_IN_COSTS: f64 = 50.0;
+/// How many of the largest processes have their size polled between samples, when the limit is close.
+const POLLED: usize = 8;
+
 pub struct Sampler {
     pub recorder: Recorder,
-    pub limits: Limits,
-    /// The tree's resident bytes.
-    pub last: Option<u64>,
     started: Instant,
     /// The same, on the clock of the marks.
     started_ms: u64,
+    next_sample: Instant,
+    /// In seconds of processor time, smoothed.
+    cost: f64,
+    /// The largest processes, with their resident anonymous bytes at the last sample.
+    polled: Vec<(i32, u64)>,
     tree: Tree,
+    limits: Limits,
     boards: Option<Boards>,
-    budget: Budget,
     sharing: Sharing,
-    ledgers: HashMap<i32, Ledger>,
+    terms: HashMap<i32, ProcessTerms>,
     segments: Segments,
     segments_named_at: HashMap<u32, u64>,
     devices: Devices,
     owners: Owners,
+    code: Code,
+    readers: Vec<Reader>,
+    outside: Outside,
     sites: Sites,
-    site_budget: Budget,
-    site_rows: Vec<(u32, u32)>,
-    limit: Option<(Instant, Option<Limit>)>,
+    peaks: Peaks,
     most_stranded: u64,
     latest: Option<Latest>,
 }
@@ -60,52 +78,87 @@ impl Sampler {
     ) -> Self {
         Self {
             recorder,
-            limits: Limits::of(root),
-            last: None,
             started,
             started_ms: now_ms().saturating_sub(started.elapsed().as_millis() as u64),
+            next_sample: started + FIRST_PAUSE,
+            cost: 0.0,
+            polled: Vec::new(),
             tree: Tree::new(root),
+            limits: Limits::of(root),
             boards,
-            budget: Budget::new(0.004, 0.005),
             sharing: Sharing::new(),
-            ledgers: HashMap::new(),
+            terms: HashMap::new(),
             segments: Segments::new(),
             segments_named_at: HashMap::new(),
             devices: Devices::start(),
             owners: Owners::new(),
+            code: Code::new(),
+            readers: Vec::new(),
+            outside: Outside::new(),
             sites: Sites::default(),
-            site_budget: Budget::new(0.005, 0.02),
-            site_rows: Vec::new(),
-            limit: None,
+            peaks: Peaks::default(),
             most_stranded: 0,
             latest,
         }
     }
 
-    /// Takes a sample if it can afford one, unless the root is ending.
-    pub fn sample(&mut self) {
-        if !self.budget.is_due(0.0) {
-            return;
+    fn elapsed_ms(&self) -> u64 {
+        self.started.elapsed().as_millis() as u64
+    }
+
+    /// Takes a sample if one is due, and otherwise polls what cannot wait for one. Returns how long to pause.
+    pub fn step(&mut self) -> Duration {
+        let is_tight = self.limits.longest_pause() < USUAL_PAUSE;
+        let growth = |&(id, before): &(i32, u64)| Some(tree::anonymous_bytes(id)?.saturating_sub(before));
+        let is_urgent = || is_tight && self.limits.is_urgent(self.polled.iter().filter_map(growth).sum());
+        if Instant::now() >= self.next_sample || is_urgent() {
+            let (began, dear) = (thread_seconds(), self.sample());
+            // One slow sample does not delay the next by much.
+            self.cost = 0.8 * self.cost + 0.2 * (thread_seconds() - began - dear).clamp(0.0, 4.0 * self.cost + 0.001);
+            let pause = Duration::from_secs_f64(PAUSE_IN_COSTS * self.cost).clamp(USUAL_PAUSE, LONGEST_PAUSE);
+            // A short run needs its samples whatever they cost.
+            let most = (self.started.elapsed() / 32).max(self.started.elapsed().clamp(FIRST_PAUSE, USUAL_PAUSE));
+            self.next_sample = Instant::now() + pause.min(most);
         }
-        let ms = self.started.elapsed().as_millis() as u64;
-        let (is_running, _) = self.budget.spend(|| {
-            let senders = self.boards.as_mut().map(|boards| boards.accept(&self.tree)).unwrap_or_default();
-            let is_running = self.tree.refresh(senders.into_iter());
-            self.boards.iter_mut().for_each(|boards| boards.refresh(&self.tree));
-            is_running
-        });
-        self.keep_marks();
-        if !is_running {
-            return;
+        let pause = self.next_sample.saturating_duration_since(Instant::now()).min(self.limits.longest_pause());
+        self.outside.poll().map_or(pause, |sooner| pause.min(sooner))
+    }
+
+    /// The limit that the job is about to reach, if any.
+    pub fn near_limit(&self) -> Option<Limit> {
+        self.limits.near()
+    }
+
+    /// Brings the recording up to this moment.
+    pub fn flush(&mut self) {
+        self.recorder.flush();
+        self.peaks.write(&mut self.recorder);
+    }
+
+    pub fn record_near_limit(&mut self, limit: Limit) {
+        self.flush();
+        self.recorder.remark(Record::NearLimit { ms: self.elapsed_ms(), limit });
+    }
+
+    /// Does nothing once the root is ending. Returns the seconds of the work that has budgets of its own.
+    fn sample(&mut self) -> f64 {
+        let senders = self.accept_boards();
+        if !self.tree.refresh(senders.into_iter()) {
+            return 0.0;
         }
-        self.sharing.update(&self.tree);
-        self.segments.update(&self.tree);
-        if let Some(boards) = self.boards.as_ref().filter(|_| self.site_budget.is_due(0.15)) {
-            self.site_rows = self.site_budget.spend(|| self.sites.sample(&boards.stacks, &mut self.recorder)).0;
+        // The gauges, and the sites that explain them, are read together and before anything that takes long.
+        let ms = self.elapsed_ms();
+        self.boards.iter_mut().for_each(|boards| boards.refresh(&self.tree));
+        self.code.update(&self.tree);
+        let (mut holdings, mut fullest) = self.read_stacks();
+        let began = thread_seconds();
+        if !self.limits.is_closing_in() {
+            self.sharing.update(&self.tree);
+            self.segments.update(&self.tree);
+        } else {
+            self.sharing.follow_children(&self.tree);
         }
-        if self.limit.is_none_or(|(since, _)| since.elapsed() > Duration::from_secs(1)) {
-            self.limit = Some((Instant::now(), self.limits.nearest()));
-        }
+        let mut dear = thread_seconds() - began;
 
         let mut accounts = self.accounts();
         self.add_segments(&mut accounts);
@@ -119,24 +172,90 @@ impl Sampler {
         let (now, mut processes) = (total(0), rows(1));
         processes.sort_by_key(|Row(_, _, low)| Reverse(low.held()));
         processes.truncate(MAX_PROCESSES);
+        let sizes = processes.iter().filter_map(|row| Some((row.0, self.tree.members.get(&row.0)?)));
+        self.polled = sizes.map(|(id, member)| (id, member.anonymous - member.swapped)).take(POLLED).collect();
         processes.sort_by_key(|row| row.0);
 
-        self.name_owners(&processes);
+        let imported =
+            holdings.iter().filter(|(stack, _)| stack.is_import).fold(0, |sum, (_, bytes)| bytes.saturating_add(sum));
+        let outside = self.outside_holdings();
+        holdings.extend(outside.iter().cloned());
+        fullest.extend(outside);
+        let sites = self.sites.rows(&holdings, &mut self.recorder);
+        self.offer_to_peak(ms, &fullest);
+        let resident = now.get(Gauge::Resident);
+        // Processes need not have had their peaks at the same time.
+        let peak = resident + self.tree.members.values().map(|member| member.missed_peak).max().unwrap_or(0);
+        self.peaks.offer_size(ms, peak, &now, &mut self.recorder);
+        let allocated = self.readers.iter().fold(0, |sum, reader| reader.total.saturating_add(sum));
+        self.limits.update(resident.saturating_sub(now.get(Gauge::FileCache)), allocated);
+
+        let began = thread_seconds();
+        if !self.limits.is_closing_in() {
+            self.name_owners(&processes);
+        }
+        dear += thread_seconds() - began;
         self.keep_classes(now.get(Gauge::Stranded));
         self.publish(now, || rows(0));
-        self.last = Some(now.get(Gauge::Resident));
         self.recorder.sample(Frame {
             ms,
             samples: 1,
             work_ms: self.tree.work_ms,
-            code_kib: kib(self.tree.members.values().map(|member| member.code).max().unwrap_or(0)),
-            peak_kib: kib(now.get(Gauge::Resident)),
+            code_kib: kib(self.code.library_bytes().saturating_add(imported)),
+            peak_kib: kib(peak),
             mean: now,
             low: total(1),
             processes,
-            sites: self.site_rows.clone(),
-            limits: self.limit.and_then(|(_, limit)| limit).into_iter().chain(device_limit).collect(),
+            sites,
+            limits: self.limits.nearest().into_iter().chain(device_limit).collect(),
         });
+        dear
+    }
+
+    /// Returns the processes that have sent some.
+    fn accept_boards(&mut self) -> Vec<i32> {
+        let Some(boards) = &mut self.boards else { return Vec::new() };
+        let senders = boards.accept(&self.tree);
+        self.readers.extend(boards.stacks.drain(..).map(Reader::new));
+        self.keep_marks();
+        senders
+    }
+
+    /// What is live, and the most that was since the last sample. A process that has ended is read one last time.
+    fn read_stacks(&mut self) -> (Holdings, Holdings) {
+        let (mut now, mut fullest) = Default::default();
+        self.readers.retain_mut(|reader| {
+            let (is_in_use, mut of_ended) = (reader.board.is_in_use(&self.tree), Vec::new());
+            let live = if is_in_use { &mut now } else { &mut of_ended };
+            reader.read(self.code.of(reader.board.process), live, &mut fullest);
+            is_in_use
+        });
+        self.code.forget_ended(&self.tree);
+        if self.readers.iter().any(|reader| reader.has_lost_samples) {
+            self.recorder.note("A process had more live call sites than can be followed, so some are missing.");
+        }
+        (now, fullest)
+    }
+
+    fn outside_holdings(&mut self) -> Holdings {
+        self.outside.forget_ended(&self.tree);
+        for (reader, python) in self.readers.iter().filter_map(|reader| Some((reader, reader.python?))) {
+            let Some((member, terms)) = self.tree.members.get(&python.process).zip(self.terms.get(&python.process))
+            else {
+                continue;
+            };
+            // The heap's counters lag behind its growth, and its samples leave out its free pages.
+            self.outside.update(python, terms.last_outside().min(member.anonymous.saturating_sub(reader.total)));
+        }
+        self.outside.holdings()
+    }
+
+    fn offer_to_peak(&mut self, ms: u64, holdings: &Holdings) {
+        let on_host = holdings.iter().filter(|(stack, _)| stack.memory.is_on_host());
+        let bytes = on_host.fold(0, |sum, (_, bytes)| bytes.saturating_add(sum));
+        if self.peaks.wants(ms, bytes) {
+            self.peaks.offer_sites(Peak { ms, bytes, sites: self.sites.rows(holdings, &mut self.recorder) });
+        }
     }
 
     fn keep_marks(&mut self) {
@@ -146,19 +265,22 @@ impl Sampler {
     }
 
     fn accounts(&mut self) -> Accounts {
-        self.ledgers.retain(|id, _| self.tree.members.get(id).is_some_and(|member| !member.is_new));
+        self.terms.retain(|id, _| self.tree.members.get(id).is_some_and(|member| !member.is_new));
         let mut readings = HashMap::<_, Vec<_>>::new();
         for (board, reading) in self.boards.iter().flat_map(Boards::readings) {
             readings.entry(board.process).or_default().push((board.number, reading));
         }
         let accounts = self.sharing.charges(&self.tree).map(|(id, member, mut charge)| {
-            let ledger = self.ledgers.entry(id).or_default();
-            // A new process may be inside `exec`, with no command line yet. Workers also soon rename themselves.
-            if ledger.age() < 3 {
-                ledger.program = self.recorder.program(tree::program(id, member.is_forked));
+            let terms = self.terms.entry(id).or_default();
+            // Workers soon rename themselves.
+            if terms.age() < 3 || terms.program.is_none() {
+                let program = tree::program(id, member.is_forked);
+                terms.program = program.map(|program| self.recorder.program(program)).or(terms.program);
             }
-            charge.shared = charge.shared.saturating_sub(*self.sites.overhead.get(&id).unwrap_or(&0));
-            (id, (Some(ledger.program), ledger.gauges(member, charge, readings.get(&id).map_or(&[], Vec::as_slice))))
+            let program = terms.program.unwrap_or_else(|| self.recorder.program(Program::default()));
+            let boards = self.readers.iter().filter(|reader| reader.board.process == id);
+            charge.shared = charge.shared.saturating_sub(boards.map(|reader| reader.board.resident_bytes()).sum());
+            (id, (Some(program), terms.gauges(member, charge, readings.get(&id).map_or(&[], Vec::as_slice))))
         });
         accounts.collect()
     }
@@ -187,7 +309,9 @@ impl Sampler {
         }
         if limits.is_empty() && self.segments.survey.has_gpu_open && !gpus.is_empty() && tree::has_own_ids() {
             self.recorder.note("GPU memory is that of whole devices: NVML does not know a container's processes.");
-            limits.extend(gpus.iter().map(|gpu| gpu.limit));
+            let visible = tree::variable(self.tree.root, "CUDA_VISIBLE_DEVICES");
+            let gpus = gpus.iter().filter(|gpu| visible.as_ref().is_none_or(|visible| gpu.is_among(visible)));
+            limits.extend(gpus.map(|gpu| gpu.limit));
             let used = limits.iter().flatten().map(|limit| limit.bytes.saturating_sub(limit.free_bytes));
             add(accounts, 0, Gauge::Device, used.sum());
         }
@@ -233,7 +357,7 @@ impl Sampler {
     }
 
     fn publish(&self, total: Gauges, rows: impl FnOnce() -> Vec<Row>) {
-        let Some(Ok(mut latest)) = self.latest.as_ref().map(|latest| latest.lock()) else { return };
+        let Some(mut latest) = self.latest.as_ref().map(|latest| latest.lock()) else { return };
         let programs = &self.recorder.recording.programs;
         let readings = self.boards.iter().flat_map(Boards::readings);
         *latest = Snapshot {
@@ -246,10 +370,17 @@ impl Sampler {
         };
     }
 
-    /// Records the last marks, and what kept it from seeing.
-    pub fn finish(&mut self) {
-        self.boards.iter_mut().for_each(|boards| _ = boards.accept(&self.tree));
-        self.keep_marks();
+    /// Records the last marks and sites, what kept it from seeing, and the end. `high_water` is the kernel's peak of
+    /// one process, in bytes.
+    pub fn finish(&mut self, seconds: f64, exit: Option<Exit>, high_water: u64) {
+        self.accept_boards();
+        let (_, mut fullest) = self.read_stacks();
+        fullest.extend(self.outside.holdings());
+        self.offer_to_peak(self.elapsed_ms(), &fullest);
+        self.recorder.flush();
+        let oom_kills = self.limits.oom_kills();
+        let was_killed = oom_kills > 0 || exit.is_some_and(|exit| exit.is_by_sigkill());
+        self.peaks.finish(high_water, was_killed, &mut self.recorder);
         if self.sharing.is_refused {
             self.recorder
                 .note("The kernel did not show which pages are shared, so forked workers' copies are not counted.");
@@ -258,5 +389,8 @@ impl Sampler {
                 "The run was too short to walk page tables of this size, so forked workers' copies are not counted.",
             );
         }
+        let (peak_bytes, final_bytes) =
+            (self.recorder.recording.ending().peak_bytes.max(high_water), self.peaks.final_bytes());
+        self.recorder.push(Record::End(End { seconds, exit, oom_kills, peak_bytes, final_bytes }));
     }
 }

@@ -76,14 +76,18 @@ impl Sharing {
         }
     }
 
-    pub fn update(&mut self, tree: &Tree) {
+    /// The part of [`Self::update`] that costs nothing.
+    pub fn follow_children(&mut self, tree: &Tree) {
         self.children.retain(|id, _| tree.members.get(id).is_some_and(|member| member.is_forked && !member.is_new));
         for (&id, member) in tree.members.iter().filter(|(_, member)| member.is_forked) {
             let shared = tree.members.get(&member.parent).map_or(0, |parent| parent.anonymous);
             let child = self.children.entry(id).or_insert(Inheritance { shared, ..Inheritance::default() });
             child.shared = child.shared.min(member.anonymous);
         }
+    }
 
+    pub fn update(&mut self, tree: &Tree) {
+        self.follow_children(tree);
         // A new process may be a `vfork`, which seems to have a copy of all its parent's pages.
         let settled: Vec<_> = tree.members.iter().filter(|(_, member)| !member.is_new).collect();
         let rest = if self.has_walked { (self.started.elapsed().as_secs_f64() / 8.0).clamp(0.1, 2.0) } else { 0.0 };
@@ -95,7 +99,7 @@ impl Sharing {
             let (&id, largest) = settled.iter().copied().max_by_key(|(_, member)| member.resident()).expect("two");
             self.budget.spend(|| walk(id)).1 / largest.resident().max(1) as f64
         });
-        if price * resident <= 2.0 * self.budget.credit() {
+        if price * resident <= 2.0 * self.budget.credit() || self.budget.is_overdue(price * resident) {
             let walk_all = || settled.iter().filter_map(|&(&id, member)| Some((id, member, walk(id)?))).collect();
             let (walks, cost): (Vec<_>, _) = self.budget.spend(walk_all);
             self.price = Some(cost / resident);
@@ -116,7 +120,7 @@ impl Sharing {
         faulted >= shared / 12 || (self.has_walked && self.budget.idle_seconds() > CALM_SECONDS)
     }
 
-    /// Whether it has yet to afford its first walk.
+    /// Whether it has not yet had the time for its first walk.
     pub fn is_waiting(&self) -> bool {
         self.price.is_some() && !self.has_walked
     }

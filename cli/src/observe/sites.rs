@@ -1,127 +1,79 @@
-//! Reading sampled stacks from their boards, and giving equal stacks one number across processes.
+//! Adding up the stacks of all processes by the user's line, and recording the largest.
 
-use super::boards::Board;
-use super::maps;
-use crate::recording::{MAX_SITES, Module, Place, Recorder, Site, kib};
-use millpond::__private::stacks;
-use procfs::process::MMapPath;
-use std::cell::LazyCell;
+use super::stacks::{Holdings, Stack};
+use crate::recording::{MAX_SITES, Memory, Place, Recorder, Site, authors, kib};
+use crate::sources;
 use std::cmp::Reverse;
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::hash::{BuildHasher, RandomState};
-use std::ops::Range;
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
 
-/// A site is followed from this many live bytes.
-const LEAST_BYTES: u64 = 512 << 10;
-const MOST_BYTES: u64 = 1 << 48;
-
-/// A site as a process describes it, with each address as a file and an offset.
-#[derive(Hash)]
-struct Stack {
-    calls: Vec<(PathBuf, u64)>,
-    python: Vec<Place>,
-}
-
-struct Code {
-    addresses: Range<u64>,
-    offset: u64,
-    path: PathBuf,
-}
+/// How many of a line's stacks are recorded, for the largest lines and for the others.
+const PARTS: [usize; 2] = [32, 4];
+const LARGEST_LINES: usize = 4;
+/// The stacks of a smaller line are not recorded.
+const LEAST_FOR_PARTS: u64 = 2 << 20;
 
 #[derive(Default)]
 pub struct Sites {
-    hashing: RandomState,
-    /// For each board, the hashes of its stacks by their indices.
-    hashes: HashMap<u64, HashMap<usize, u64>>,
-    numbers: HashMap<u64, u32>,
-    /// The boards' own pages, by process.
-    pub overhead: HashMap<i32, u64>,
+    /// The numbers of sites, by [`Stack::id`].
+    stacks: HashMap<u64, u32>,
+    /// By [`Stack::line`]: the site that stands for it, and its bytes when its parts were last recorded.
+    lines: HashMap<u64, (u32, u64)>,
 }
 
-fn code(process: i32) -> Vec<Code> {
-    let mappings = maps::with_permission(process, 'x').into_iter();
-    let code = mappings.filter_map(|map| {
-        let MMapPath::Path(path) = map.pathname else { return None };
-        Some(Code { addresses: map.address.0..map.address.1, offset: map.offset, path })
-    });
-    code.collect()
-}
-
-fn read_stack(board: &Board, start: u64, code: &[Code]) -> Option<Stack> {
-    let [count, len] = <[u64; 2]>::try_from(board.words(start as usize, 2)?).ok()?.map(|word| word as usize);
-    (count <= stacks::MAX_FRAMES && len <= stacks::MAX_TEXT && !code.is_empty()).then_some(())?;
-    let words = board.words(start as usize + 2, count + len.div_ceil(8))?;
-    // A return address is just after its call.
-    let calls = words[..count].iter().map(|address| address.wrapping_sub(1)).filter_map(|address| {
-        let code = code.iter().find(|code| code.addresses.contains(&address))?;
-        Some((code.path.clone(), address - code.addresses.start + code.offset))
-    });
-    let text: Vec<_> = words[count..].iter().flat_map(|word| word.to_ne_bytes()).take(len).collect();
-    let fields: Vec<_> = String::from_utf8_lossy(&text).split('\0').map(str::to_owned).collect();
-    let python = fields.as_chunks().0.iter().cloned().map(|[line, function, file]| Place {
-        function: Some(function),
-        file: Some(file),
-        line: line.parse().ok().filter(|&line| line > 0),
-        address: None,
-    });
-    Some(Stack { calls: calls.collect(), python: python.collect() })
-}
-
-fn record(Stack { calls, python }: Stack, recorder: &mut Recorder) -> u32 {
-    let calls = calls.into_iter().map(|(path, offset)| {
-        let (bytes, modified) = path.metadata().map_or((0, 0), |file| (file.size(), file.mtime()));
-        (recorder.module(Module { path: path.display().to_string(), bytes, modified }), offset)
-    });
-    let site = Site { calls: calls.collect(), python };
-    recorder.site(site)
+fn add_source(place: &mut Place) {
+    if let Some(text) = place.file.as_deref().filter(|_| authors::is_users(place)).and_then(sources::read) {
+        sources::annotate(place, &text);
+    }
 }
 
 impl Sites {
-    /// The largest sites of the tree, in order of their numbers, with their live KiB.
-    pub fn sample(&mut self, boards: &[Board], recorder: &mut Recorder) -> Vec<(u32, u32)> {
-        self.hashes.retain(|number, _| boards.iter().any(|board| board.number == *number));
-        self.overhead.clear();
-        let code: Vec<_> = boards.iter().map(|board| LazyCell::new(|| code(board.process))).collect();
-        // By hash: the live bytes, and one board with the start of a description.
-        let mut totals = HashMap::<u64, (u64, usize, u64)>::new();
-        for (which, board) in boards.iter().enumerate() {
-            let Some(&[count, described]) = board.words(0, 2).as_deref() else { continue };
-            let count = (count as usize).min(stacks::MAX_SITES);
-            if count == stacks::MAX_SITES {
-                recorder.note("A process had more call sites than can be followed, so later ones are missing.");
-            }
-            *self.overhead.entry(board.process).or_default() +=
-                8 * (2 * count as u64 + described.min(stacks::WORDS as u64));
-            let hashes = self.hashes.entry(board.number).or_default();
-            let pairs = board.words(stacks::SITES, 2 * count).unwrap_or_default();
-            for (index, &[live, start]) in pairs.as_chunks().0.iter().enumerate() {
-                let hash = || Some(self.hashing.hash_one(read_stack(board, start, &code[which])?));
-                let is_followed = (LEAST_BYTES..MOST_BYTES).contains(&live);
-                if let Some(hash) = is_followed.then(|| hashes.get(&index).copied().or_else(hash)).flatten() {
-                    hashes.insert(index, hash);
-                    let (total, ..) = totals.entry(hash).or_insert((0, which, start));
-                    *total = total.saturating_add(live);
-                }
-            }
+    /// The largest lines, in order of their sites' numbers, with their KiB.
+    pub fn rows(&mut self, holdings: &Holdings, recorder: &mut Recorder) -> Vec<(u32, u32)> {
+        let mut lines = HashMap::<u64, (u64, &Stack)>::new();
+        for (stack, bytes) in holdings {
+            let (total, _) = lines.entry(stack.line).or_insert((0, stack));
+            *total = total.saturating_add(*bytes);
         }
-
-        let mut largest: Vec<_> = totals.into_iter().collect();
-        largest.sort_unstable_by_key(|&(hash, (live, ..))| (Reverse(live), hash));
-        let rows =
-            largest.into_iter().take(MAX_SITES).enumerate().filter_map(|(place, (hash, (live, which, start)))| {
-                if let Entry::Vacant(number) = self.numbers.entry(hash) {
-                    // As the room for descriptions runs out, it is kept for ever larger sites.
-                    let places = MAX_SITES as f64 * (1.0 - recorder.site_share()).max(0.0).powi(2);
-                    ((place as f64) < places).then_some(())?;
-                    number.insert(record(read_stack(&boards[which], start, &code[which])?, recorder));
-                }
-                Some((self.numbers[&hash], kib(live)))
-            });
+        // A thread costs about as much as a small sample does.
+        let weight =
+            |bytes: u64, stack: &Stack| bytes.saturating_mul(if stack.memory == Memory::Threads { 256 } else { 1 });
+        let mut largest: Vec<_> = lines.into_values().collect();
+        largest.sort_unstable_by_key(|&(bytes, stack)| (Reverse(weight(bytes, stack)), stack.line));
+        let rows = largest.into_iter().take(MAX_SITES).enumerate().filter_map(|(rank, (bytes, stack))| {
+            // As the room for descriptions runs out, it is kept for ever larger lines.
+            let has_room = (rank as f64) < MAX_SITES as f64 * (1.0 - recorder.site_share()).max(0.0).powi(2);
+            let known = self.lines.get(&stack.line).copied();
+            let (site, mut parts_at) = known.or_else(|| has_room.then(|| (self.record(stack, recorder), 0)))?;
+            if has_room && recorder.site_share() < 0.8 && bytes >= LEAST_FOR_PARTS.max(parts_at + parts_at / 2) {
+                let parts = self.parts(stack.line, holdings, PARTS[usize::from(rank >= LARGEST_LINES)], recorder);
+                recorder.parts(site, kib(bytes), parts);
+                parts_at = bytes;
+            }
+            self.lines.insert(stack.line, (site, parts_at));
+            Some((site, kib(bytes)))
+        });
         let mut rows: Vec<_> = rows.collect();
         rows.sort_unstable();
         rows
+    }
+
+    fn parts(&mut self, line: u64, holdings: &Holdings, most: usize, recorder: &mut Recorder) -> Vec<(u32, u32)> {
+        let mut stacks = HashMap::<u64, (u64, &Stack)>::new();
+        for (stack, bytes) in holdings.iter().filter(|(stack, _)| stack.line == line) {
+            let (total, _) = stacks.entry(stack.id).or_insert((0, stack));
+            *total = total.saturating_add(*bytes);
+        }
+        let mut largest: Vec<_> = stacks.into_values().collect();
+        largest.sort_unstable_by_key(|&(bytes, stack)| (Reverse(bytes), stack.id));
+        largest.into_iter().take(most).map(|(bytes, stack)| (self.record(stack, recorder), kib(bytes))).collect()
+    }
+
+    fn record(&mut self, stack: &Stack, recorder: &mut Recorder) -> u32 {
+        *self.stacks.entry(stack.id).or_insert_with(|| {
+            let calls =
+                stack.calls.iter().map(|(module, offset)| (recorder.module((**module).clone()), *offset)).collect();
+            let places = stack.python.iter().map(|place| recorder.place(place, add_source)).collect();
+            recorder.site(Site { calls, python: Vec::new(), places, waiting: stack.waiting, memory: stack.memory })
+        })
     }
 }

@@ -3,10 +3,12 @@
 use crate::recording::Program;
 use procfs::process::{Process, StatFlags};
 use procfs::{Current, LoadAverage};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs;
 
 const MAX_COMMAND_CHARS: usize = 200;
+/// A list of children is read for each thread, so with more threads it is cheaper to list the machine's processes.
+const MANY_THREADS: u64 = 100;
 
 /// Sizes are in bytes.
 #[derive(Clone, Copy, Default)]
@@ -18,9 +20,15 @@ pub struct Member {
     pub is_forked: bool,
     /// Whether this is the first sample under its identity.
     pub is_new: bool,
+    /// With what is in swap, which is still the job's.
     pub anonymous: u64,
+    pub swapped: u64,
     pub files: u64,
     pub shared: u64,
+    /// How far a new high-water mark, set since the last sample, lies above what it has now.
+    pub missed_peak: u64,
+    high_water: u64,
+    /// All executable mappings but the program's.
     pub code: u64,
     pub threads: u64,
     pub descriptors: u64,
@@ -30,12 +38,25 @@ pub struct Member {
 }
 
 pub struct Tree {
-    root: i32,
+    pub root: i32,
     /// A process stays when its parent ends.
     pub members: BTreeMap<i32, Member>,
     pub work_ms: u64,
     /// The newest id on the machine, and how many searches have been made since it changed.
     newest: (u32, u32),
+    /// The machine's processes with their parents, where they are listed.
+    parents: HashMap<i32, i32>,
+    has_children_files: bool,
+}
+
+/// The number after `name` in a `status` file. The procfs crate insists on fields that gVisor does not have.
+pub fn status_field(status: &str, name: &str) -> Option<u64> {
+    status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok())
+}
+
+/// `None` if the task shows no memory.
+fn read_status(path: &str) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(path).ok()?).into_owned()).filter(|status| status.contains("\nVmRSS:"))
 }
 
 impl Member {
@@ -44,22 +65,29 @@ impl Member {
         let process = Process::new(id).ok()?;
         let stat = process.stat().ok()?;
         // A main thread that has ended shows no memory, though the others go on.
-        let mut statuses = std::iter::once(process.status().ok()).chain(
-            std::iter::once_with(|| process.tasks().ok()).flatten().flatten().flatten().map(|task| task.status().ok()),
-        );
-        let status = statuses.find_map(|status| status.filter(|status| status.vmrss.is_some()))?;
-        let bytes = |kib: Option<u64>| kib.unwrap_or(0) * 1024;
+        let status = read_status(&format!("/proc/{id}/status")).or_else(|| {
+            process
+                .tasks()
+                .ok()?
+                .flatten()
+                .find_map(|task| read_status(&format!("/proc/{id}/task/{}/status", task.tid)))
+        })?;
+        let field = |name| status_field(&status, name);
+        let bytes = |name| field(name).unwrap_or(0) * 1024;
         let is_forked = stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0;
         Some(Self {
             identity: (stat.starttime, stat.startstack, is_forked),
             parent: stat.ppid,
             is_forked,
             is_new: true,
-            anonymous: bytes(status.rssanon.or(status.vmrss)),
-            files: bytes(status.rssfile),
-            shared: bytes(status.rssshmem),
-            code: bytes(status.vmlib),
-            threads: status.threads,
+            anonymous: field("RssAnon").or(field("VmRSS"))? * 1024 + bytes("VmSwap"),
+            swapped: bytes("VmSwap"),
+            files: bytes("RssFile"),
+            shared: bytes("RssShmem"),
+            missed_peak: 0,
+            high_water: bytes("VmHWM"),
+            code: bytes("VmLib"),
+            threads: field("Threads").unwrap_or(1),
             descriptors: process.fd_count().unwrap_or(0) as u64,
             faulted: stat.minflt * procfs::page_size(),
             work_ms: (stat.utime + stat.stime) * 1000 / procfs::ticks_per_second(),
@@ -76,26 +104,56 @@ fn children(id: i32) -> Vec<i32> {
     tasks.filter_map(|task| task.children().ok()).flatten().map(|child| child as i32).collect()
 }
 
+fn parent(id: i32) -> Option<i32> {
+    Some(Process::new(id).ok()?.stat().ok()?.ppid)
+}
+
+/// `id`, its parent, and so on.
+pub fn ancestors(id: i32) -> impl Iterator<Item = i32> {
+    std::iter::successors(Some(id), |&id| parent(id).filter(|&parent| parent > 0))
+}
+
+/// The resident bytes of a process that are anonymous, at the least cost.
+pub fn anonymous_bytes(id: i32) -> Option<u64> {
+    let text = fs::read_to_string(format!("/proc/{id}/statm")).ok()?;
+    let mut pages = text.split(' ').skip(1).map(str::parse::<u64>);
+    Some(pages.next()?.ok()?.saturating_sub(pages.next()?.ok()?) * procfs::page_size())
+}
+
 impl Tree {
     pub fn new(root: i32) -> Self {
-        Self { root, members: BTreeMap::new(), work_ms: 0, newest: (0, 0) }
+        let has_children_files =
+            fs::exists(format!("/proc/self/task/{}/children", std::process::id())).unwrap_or(false);
+        Self { root, members: BTreeMap::new(), work_ms: 0, newest: (0, 0), parents: HashMap::new(), has_children_files }
     }
 
     /// Whether `id` is a member, or a descendant of one.
     pub fn reaches(&self, id: i32) -> bool {
-        let parent = |&id: &i32| Some(Process::new(id).ok()?.stat().ok()?.ppid);
-        std::iter::successors(Some(id), parent).any(|id| id == self.root || self.members.contains_key(&id))
+        ancestors(id).any(|id| id == self.root || self.members.contains_key(&id))
+    }
+
+    /// Only processes that are new are read.
+    fn list_processes(&mut self) {
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        self.parents =
+            ids.filter_map(|id| Some((id, self.parents.get(&id).copied().or_else(|| parent(id))?))).collect();
     }
 
     /// Reads every process again. `strays` are known to belong to the job. False once the root is ending.
     pub fn refresh(&mut self, strays: impl Iterator<Item = i32>) -> bool {
-        // A search reads a file for each thread. An id is taken before its process can be found, hence the second.
+        // An id is taken before its process can be found, hence the second.
         let newest = LoadAverage::current().map_or(0, |load| load.latest_pid);
         self.newest =
             (newest, if newest == self.newest.0 && newest != 0 { self.newest.1.saturating_add(1) } else { 0 });
         let must_search = self.newest.1 < 2 || self.newest.1.is_multiple_of(32);
 
         let known = std::mem::take(&mut self.members);
+        let is_listing =
+            !self.has_children_files || known.values().map(|member| member.threads).sum::<u64>() > MANY_THREADS;
+        if must_search && is_listing {
+            self.list_processes();
+        }
         let mut waiting: Vec<_> = known.keys().copied().chain(strays).chain([self.root]).collect();
         while let Some(id) = waiting.pop() {
             let Some(mut member) = (!self.members.contains_key(&id)).then(|| Member::read(id)).flatten() else {
@@ -107,9 +165,14 @@ impl Tree {
             }
             member.is_new = earlier.is_none_or(|earlier| earlier.identity != member.identity);
             member.is_forked &= id != self.root;
+            if !member.is_new && earlier.is_some_and(|earlier| earlier.high_water < member.high_water) {
+                member.missed_peak = member.high_water.saturating_sub(member.resident());
+            }
             self.work_ms += member.work_ms.saturating_sub(earlier.map_or(0, |earlier| earlier.work_ms));
             self.members.insert(id, member);
-            if must_search {
+            if must_search && is_listing {
+                waiting.extend(self.parents.iter().filter(|&(_, &parent)| parent == id).map(|(&child, _)| child));
+            } else if must_search {
                 waiting.extend(children(id));
             }
         }
@@ -127,10 +190,39 @@ pub fn arguments(id: i32) -> Vec<String> {
     String::from_utf8_lossy(&line).trim_end_matches('\0').split('\0').map(str::to_owned).collect()
 }
 
-pub fn program(id: i32, forked: bool) -> Program {
-    let mut arguments = arguments(id);
+/// A variable as the process was started with it.
+pub fn variable(id: i32, name: &str) -> Option<String> {
+    Process::new(id).and_then(|process| process.environ()).ok()?.remove(std::ffi::OsStr::new(name))?.into_string().ok()
+}
+
+/// `None` for a process that has no command line, as inside `exec` and `exit`.
+pub fn program(id: i32, forked: bool) -> Option<Program> {
+    // The rank comes first: if the command line is still there afterwards, so was the environment.
+    let rank = variable(id, "RANK").and_then(|rank| rank.parse().ok());
+    let mut arguments = Some(arguments(id)).filter(|arguments| arguments != &[""])?;
     arguments[0] = arguments[0].rsplit('/').next().unwrap_or_default().to_owned();
-    let variables = Process::new(id).and_then(|process| process.environ()).unwrap_or_default();
-    let rank = variables.get(std::ffi::OsStr::new("RANK")).and_then(|rank| rank.to_str()?.parse().ok());
-    Program { command: arguments.join(" ").chars().take(MAX_COMMAND_CHARS).collect(), forked, rank }
+    Some(Program { command: arguments.join(" ").chars().take(MAX_COMMAND_CHARS).collect(), forked, rank })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_status_needs_only_the_fields_that_are_used() {
+        let sandboxed = "Name:\tVmRSS: 9\nState:\tR (running)\nVmSize:\t900 kB\nVmRSS:\t  120 kB\nThreads:\t3\n";
+        let fields = ["VmRSS", "Threads", "RssAnon", "Vm"].map(|name| status_field(sandboxed, name));
+        assert_eq!(fields, [Some(120), Some(3), None, None]);
+    }
+
+    #[test]
+    fn children_are_found_by_either_method() {
+        let mut child = std::process::Command::new("sleep").arg("30").spawn().unwrap();
+        let found = [true, false].map(|has_children_files| {
+            let mut tree = Tree { has_children_files, ..Tree::new(std::process::id() as i32) };
+            tree.refresh(std::iter::empty()) && tree.members.contains_key(&(child.id() as i32))
+        });
+        let _ = (child.kill(), child.wait());
+        assert_eq!(found, [true; 2]);
+    }
 }

@@ -4,7 +4,7 @@ use super::gauges::{Gauge, Gauges};
 use serde::{Deserialize, Serialize};
 
 pub const FORMAT: &str = "millpond-recording";
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The first line.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ impl Header {
     }
 }
 
-/// Every other line. Programs, modules and sites are numbered from 0, in the order of their lines.
+/// Every other line. Programs, modules, places and sites are numbered from 0, in the order of their lines.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Record {
@@ -48,7 +48,31 @@ pub enum Record {
     Note(String),
     /// From version 2.
     Mark(Mark),
+    /// A frame of Python code. This and the next three are from version 3.
+    Place(Place),
+    /// The largest of the stacks that a site stands for, each with its KiB, and the KiB of them all.
+    Parts {
+        site: u32,
+        kib: u32,
+        parts: Vec<(u32, u32)>,
+    },
+    /// The last counts.
+    Peak(Peak),
+    /// The job came close to this limit.
+    NearLimit {
+        ms: u64,
+        limit: Limit,
+    },
     End(End),
+}
+
+/// The tree's highest resident size so far.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Peak {
+    pub ms: u64,
+    pub bytes: u64,
+    /// As in a frame, with the KiB that were live then.
+    pub sites: Vec<(u32, u32)>,
 }
 
 /// A label that the program has put on the timeline. Marks are not in order of time.
@@ -79,7 +103,7 @@ pub struct Frame {
     pub samples: u32,
     /// The tree's processor time so far.
     pub work_ms: u64,
-    /// The most library code that one process has loaded.
+    /// The most library code that one process has loaded, and what Python's imports have allocated.
     pub code_kib: u32,
     pub peak_kib: u32,
     pub mean: Gauges,
@@ -127,12 +151,43 @@ pub struct Module {
     pub modified: i64,
 }
 
-/// A stack that allocates. Innermost frames come first.
+/// A stack that allocates. Innermost frames come first. In frames and peaks it stands for all that share its line.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Site {
     /// A module's number, and the offset of a call in its file.
     pub calls: Vec<(u32, u64)>,
+    /// The Python frames, up to version 2.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub python: Vec<Place>,
+    /// The same from version 3, by their numbers.
+    #[serde(default)]
+    pub places: Vec<u32>,
+    /// How many of the outer ones belong to a thread that waits for the one that allocates.
+    #[serde(default)]
+    pub waiting: usize,
+    #[serde(default)]
+    pub memory: Memory,
+}
+
+/// What a site holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Memory {
+    /// Blocks of heaps and host pools.
+    #[default]
+    Heap,
+    Shared,
+    Device,
+    /// Memory that grew outside the heap while the site ran.
+    OutsideHeap,
+    /// One KiB stands for each running thread.
+    Threads,
+}
+
+impl Memory {
+    pub fn is_on_host(self) -> bool {
+        matches!(self, Self::Heap | Self::Shared | Self::OutsideHeap)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -143,6 +198,12 @@ pub struct Place {
     /// For native code: the path of its module, a plus sign, and the offset.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub address: Option<String>,
+    /// For the user's code: the text of the line.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
+    /// For the user's Python code: the lines around it that bear on what keeps its objects, such as decorators.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub context: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -184,4 +245,11 @@ pub struct Exit {
     pub signal: Option<i32>,
     pub user_seconds: f64,
     pub system_seconds: f64,
+}
+
+impl Exit {
+    /// Also where a shell has passed it on as its status.
+    pub fn is_by_sigkill(&self) -> bool {
+        self.signal == Some(9) || self.code == Some(128 + 9)
+    }
 }

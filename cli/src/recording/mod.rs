@@ -1,5 +1,6 @@
 //! What was seen of a run. A live run and a saved one are both built from records, so they give the same verdict.
 
+pub mod authors;
 mod file;
 mod format;
 mod gauges;
@@ -8,7 +9,7 @@ mod recorder;
 mod tests;
 mod timeline;
 
-pub use file::read;
+pub use file::{read, write};
 pub use format::*;
 pub use gauges::{Gauge, Gauges, kib};
 pub use recorder::Recorder;
@@ -16,19 +17,28 @@ pub use timeline::{MAX_PROCESSES, MAX_SITES};
 
 use std::collections::HashMap;
 
+#[derive(Clone)]
 pub struct Recording {
     pub header: Header,
     pub frames: Vec<Frame>,
     pub programs: Vec<Program>,
     pub modules: Vec<Module>,
+    pub places: Vec<Place>,
     pub sites: Vec<Site>,
+    /// By site: the KiB of all its stacks, and the largest of them.
+    pub parts: HashMap<u32, (u32, Vec<(u32, u32)>)>,
     pub names: HashMap<u32, Vec<Place>>,
     pub owners: HashMap<(u32, Gauge), Owner>,
     pub classes: Vec<Class>,
     pub notes: Vec<String>,
     pub marks: Vec<Mark>,
-    /// `None` if it was cut off.
+    pub peak: Option<Peak>,
+    /// When the job last came close to a limit.
+    pub near_limit: Option<(u64, Limit)>,
+    /// `None` if it was cut off, or is not over.
     pub end: Option<End>,
+    /// Known only to a reader that can see the run go on.
+    pub is_running: bool,
 }
 
 impl Recording {
@@ -38,13 +48,18 @@ impl Recording {
             frames: Vec::new(),
             programs: Vec::new(),
             modules: Vec::new(),
+            places: Vec::new(),
             sites: Vec::new(),
+            parts: HashMap::new(),
             names: HashMap::new(),
             owners: HashMap::new(),
             classes: Vec::new(),
             notes: Vec::new(),
             marks: Vec::new(),
+            peak: None,
+            near_limit: None,
             end: None,
+            is_running: false,
         }
     }
 
@@ -59,15 +74,52 @@ impl Recording {
             Record::Classes(classes) => self.classes = classes,
             Record::Note(note) => self.notes.push(note),
             Record::Mark(mark) => self.marks.push(mark),
+            Record::Place(place) => self.places.push(place),
+            Record::Parts { site, kib, parts } => _ = self.parts.insert(site, (kib, parts)),
+            Record::Peak(peak) => self.peak = Some(peak),
+            Record::NearLimit { ms, limit } => self.near_limit = Some((ms, limit)),
             Record::End(end) => self.end = Some(end),
         }
+    }
+
+    /// Records that would build it again.
+    fn into_records(self) -> Vec<Record> {
+        let mut records: Vec<_> = self.programs.into_iter().map(Record::Program).collect();
+        records.extend(self.modules.into_iter().map(Record::Module));
+        records.extend(self.places.into_iter().map(Record::Place));
+        records.extend(self.sites.into_iter().map(Record::Site));
+        records.extend(self.parts.into_iter().map(|(site, (kib, parts))| Record::Parts { site, kib, parts }));
+        records.extend(self.names.into_iter().map(|(site, frames)| Record::Names { site, frames }));
+        records.extend(self.frames.into_iter().map(Record::Frame));
+        records.extend(self.owners.into_iter().map(|((program, term), owner)| Record::Owner { program, term, owner }));
+        records.push(Record::Classes(self.classes));
+        records.extend(self.notes.into_iter().map(Record::Note));
+        records.extend(self.marks.into_iter().map(Record::Mark));
+        records.extend(self.peak.map(Record::Peak));
+        records.extend(self.near_limit.map(|(ms, limit)| Record::NearLimit { ms, limit }));
+        records.extend(self.end.map(Record::End));
+        records
+    }
+
+    /// The Python frames of a site, innermost first.
+    pub fn python(&self, site: u32) -> Vec<&Place> {
+        let Site { python, places, .. } = &self.sites[site as usize];
+        python.iter().chain(places.iter().map(|&place| &self.places[place as usize])).collect()
+    }
+
+    /// A call in a module, as [`Place::address`] gives it.
+    pub fn address(&self, (module, offset): (u32, u64)) -> String {
+        format!("{}+{offset:#x}", self.modules[module as usize].path)
     }
 
     /// The recorded end, or the same figures from the frames.
     pub fn ending(&self) -> End {
         self.end.clone().unwrap_or_else(|| End {
             seconds: self.frames.last().map_or(0.0, Frame::seconds),
-            peak_bytes: self.frames.iter().map(|frame| u64::from(frame.peak_kib) * 1024).max().unwrap_or(0),
+            peak_bytes: (self.frames.iter().map(|frame| u64::from(frame.peak_kib) * 1024))
+                .chain(self.peak.as_ref().map(|peak| peak.bytes))
+                .max()
+                .unwrap_or(0),
             final_bytes: self.frames.last().map(|frame| frame.mean.get(Gauge::Resident)),
             ..End::default()
         })

@@ -1,11 +1,9 @@
-//! Building a recording as the run goes, and writing it a whole line at a time.
+//! Building a recording as the run goes, and sending it out a whole line at a time.
 
-use super::{Frame, Header, Mark, Module, Program, Record, Recording, Site, timeline};
-use crate::terminal::say;
+use super::{Frame, Header, Mark, Module, Place, Program, Record, Recording, Site, timeline};
 use serde::Serialize;
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::Write;
+use std::sync::mpsc::Sender;
 
 /// The bytes of the file that each kind of description may take. The frames are bounded by being merged.
 const PROGRAM_BYTES: usize = 1 << 20;
@@ -18,11 +16,13 @@ const FRAMES_BETWEEN_MARKS: u64 = 16;
 
 pub struct Recorder {
     pub recording: Recording,
-    file: Option<File>,
+    /// Each line goes to all of these.
+    outputs: Vec<Sender<Vec<u8>>>,
     /// Samples that are not written yet, because the next may fall in the same frame.
     pending: Option<Frame>,
     programs: HashMap<Program, u32>,
     modules: HashMap<Module, u32>,
+    places: HashMap<Place, u32>,
     program_bytes: usize,
     site_bytes: usize,
     remark_bytes: usize,
@@ -32,13 +32,14 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(header: Header, file: Option<File>) -> Self {
+    pub fn new(header: Header, outputs: Vec<Sender<Vec<u8>>>) -> Self {
         let mut recorder = Self {
             recording: Recording::new(header.clone()),
-            file,
+            outputs,
             pending: None,
             programs: HashMap::new(),
             modules: HashMap::new(),
+            places: HashMap::new(),
             program_bytes: 0,
             site_bytes: 0,
             remark_bytes: 0,
@@ -53,10 +54,7 @@ impl Recorder {
     fn write(&mut self, value: &impl Serialize) -> usize {
         let mut line = serde_json::to_vec(value).expect("records have no maps");
         line.push(b'\n');
-        if let Some(Err(error)) = self.file.as_mut().map(|file| file.write_all(&line)) {
-            say(format_args!("warning: the recording ends here, and the program goes on: {error}"));
-            self.file = None;
-        }
+        self.outputs.retain(|output| output.send(line.clone()).is_ok());
         line.len()
     }
 
@@ -128,6 +126,20 @@ impl Recorder {
             self.site_bytes += self.push(Record::Module(module.clone()));
             *self.modules.entry(module).or_insert(self.recording.modules.len() as u32 - 1)
         })
+    }
+
+    /// `annotate` adds the source text to a place that is new.
+    pub fn place(&mut self, place: &Place, annotate: impl FnOnce(&mut Place)) -> u32 {
+        self.places.get(place).copied().unwrap_or_else(|| {
+            let mut annotated = place.clone();
+            annotate(&mut annotated);
+            self.site_bytes += self.push(Record::Place(annotated));
+            *self.places.entry(place.clone()).or_insert(self.recording.places.len() as u32 - 1)
+        })
+    }
+
+    pub fn parts(&mut self, site: u32, kib: u32, parts: Vec<(u32, u32)>) {
+        self.site_bytes += self.push(Record::Parts { site, kib, parts });
     }
 
     pub fn site(&mut self, site: Site) -> u32 {

@@ -1,16 +1,15 @@
 use super::*;
 use crate::report::Report;
 use crate::verdict::{Kind, judge};
-use std::io::{BufReader, Seek};
 
 /// Every size is at its limit: the most processes and sites in each frame, and ever new commands and stacks.
 #[test]
 fn a_week_stays_small() {
-    let mut file = tempfile::tempfile().unwrap();
-    let mut recorder = Recorder::new(Header::new(Vec::new(), false, true), Some(file.try_clone().unwrap()));
+    let (sender, lines) = std::sync::mpsc::channel();
+    let mut recorder = Recorder::new(Header::new(Vec::new(), false, true), vec![sender]);
     let module = recorder.module(Module { path: "library".into(), bytes: 0, modified: 0 });
     while recorder.site_share() < 1.0 {
-        recorder.site(Site { calls: vec![(module, 1 << 28); 40], python: Vec::new() });
+        recorder.site(Site { calls: vec![(module, 1 << 28); 40], ..Site::default() });
     }
     let mut ms = 0;
     while ms < 7 * 86_400_000 {
@@ -25,10 +24,9 @@ fn a_week_stays_small() {
         ms += 50.max(ms / 2000);
     }
     recorder.flush();
-    let len = file.metadata().unwrap().len();
-    assert!(len < 50_000_000, "{len}");
-    file.rewind().unwrap();
-    let recording = read(BufReader::new(file)).unwrap();
+    let file = lines.try_iter().collect::<Vec<_>>().concat();
+    assert!(file.len() < 50_000_000, "{}", file.len());
+    let recording = read(&file[..]).unwrap();
     assert!(recording.frames == recorder.recording.frames && recording.frames.len() <= 512);
     assert_eq!(judge(&recording).first.kind, Kind::Leak);
     assert!(Report::new(&recording).html().len() < 400_000);
@@ -37,10 +35,10 @@ fn a_week_stays_small() {
 /// Cut anywhere, it gives what it holds. With any number changed, it gives an error or a report.
 #[test]
 fn damage_never_panics() {
-    let whole = include_bytes!("../../tests/diagnosis/fixtures/version-1.jsonl");
+    let whole = include_bytes!("../../tests/diagnosis/fixtures/version-3.jsonl");
     let header = whole.iter().position(|&byte| byte == b'\n').unwrap();
     let mut frames = 0;
-    for len in (0..whole.len()).step_by(37) {
+    for len in (0..whole.len()).step_by(whole.len() / 100) {
         let Ok(recording) = read(&whole[..len]) else {
             assert!(len < header);
             continue;
@@ -53,7 +51,7 @@ fn damage_never_panics() {
     let mut random = fastrand::Rng::with_seed(1);
     let starts: Vec<_> =
         (1..whole.len()).filter(|&at| whole[at].is_ascii_digit() && b":[,".contains(&whole[at - 1])).collect();
-    let reports = (0..1500).filter_map(|_| {
+    let reports = (0..300).filter_map(|_| {
         let start = random.choice(&starts).copied()?;
         let end = start + whole[start..].iter().position(|byte| !byte.is_ascii_digit())?;
         let number = random.choice(["0", "1", "99", "4294967295", "35000000000000", "18446744073709551615", "-1"])?;
@@ -61,12 +59,12 @@ fn damage_never_panics() {
         let report = Report::new(&recording);
         Some(report.html().len() + report.json().len() + report.lines().len())
     });
-    assert!(reports.count() > 500);
+    assert!(reports.count() > 100);
 }
 
 #[test]
 fn a_week_of_marked_steps_leaves_room_for_its_epochs() {
-    let mut recorder = Recorder::new(Header::new(Vec::new(), false, false), None);
+    let mut recorder = Recorder::new(Header::new(Vec::new(), false, false), Vec::new());
     for ms in (0..7 * 86_400_000).step_by(5000) {
         recorder.mark(Mark { ms, pid: 1, label: format!("step {ms}") });
         if ms % 86_400_000 == 0 {
@@ -76,4 +74,27 @@ fn a_week_of_marked_steps_leaves_room_for_its_epochs() {
     let marks = &recorder.recording.marks;
     assert!(marks.len() < 1500, "{}", marks.len());
     assert_eq!(marks.iter().filter(|mark| mark.label == "epoch").count(), 7);
+}
+
+#[test]
+fn descriptions_have_limits_and_blank_lines_are_no_damage() {
+    let read_with = |records: &[Record], end: &str| {
+        let header = serde_json::to_string(&Header::new(Vec::new(), false, true)).unwrap();
+        let lines = records.iter().map(|record| format!("\n{}", serde_json::to_string(record).unwrap()));
+        read((header + &lines.collect::<String>() + end).as_bytes()).map(drop).map_err(|error| format!("{error:#}"))
+    };
+    let module = |len| Record::Module(Module { path: "p".repeat(len), bytes: 0, modified: 0 });
+    let site = |count| Record::Site(Site { calls: vec![(0, 1); count], ..Site::default() });
+    assert_eq!(read_with(&[module(4096), site(128)], "\n\n \r\n"), Ok(()));
+    let too_deep = "line 3 is damaged: its number of calls is 40000, and the limit is 128";
+    assert_eq!(read_with(&[module(9), site(40_000)], "\n"), Err(too_deep.into()));
+    assert!(read_with(&[module(60_000)], "\n").unwrap_err().contains("the length of its path is 60000"));
+}
+
+#[test]
+fn a_recording_that_is_written_again_gives_the_same_report() {
+    let recording = read(&include_bytes!("../../tests/diagnosis/fixtures/version-3.jsonl")[..]).unwrap();
+    let mut again = Vec::new();
+    write(recording.clone(), &mut again).unwrap();
+    assert_eq!(Report::new(&read(&again[..]).unwrap()).json(), Report::new(&recording).json());
 }

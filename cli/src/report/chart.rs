@@ -20,6 +20,14 @@ pub struct Series {
     pub values: Vec<f64>,
 }
 
+/// A moment that is pointed out, such as the peak.
+pub struct Event {
+    pub seconds: f64,
+    pub bytes: f64,
+    pub label: String,
+    pub class: &'static str,
+}
+
 /// A round size at or above `bytes`.
 fn ceiling(bytes: f64) -> f64 {
     let power = bytes.max(4096.0).log2().floor().exp2();
@@ -27,13 +35,21 @@ fn ceiling(bytes: f64) -> f64 {
 }
 
 /// `layers` are stacked from the bottom up, and `line` is drawn over them. A strip shows the first of its `marks`.
-pub(super) fn stacked(label: &str, times: &[f64], marks: &[Label], layers: &[Series], line: Option<&Series>) -> Markup {
+pub(super) fn stacked(
+    label: &str,
+    times: &[f64],
+    marks: &[Label],
+    events: &[Event],
+    layers: &[Series],
+    line: Option<&Series>,
+) -> Markup {
     let heights: Vec<Vec<f64>> = (0..=layers.len())
         .map(|count| {
             (0..times.len()).map(|index| layers[..count].iter().map(|layer| layer.values[index]).sum()).collect()
         })
         .collect();
-    let all = heights.iter().chain(line.map(|line| &line.values)).flatten();
+    let all =
+        heights.iter().chain(line.map(|line| &line.values)).flatten().chain(events.iter().map(|event| &event.bytes));
     let (top, end) = (ceiling(all.copied().fold(0.0, f64::max)), times.last().map_or(1.0, |end| end.max(0.001)));
     let points = |values: &[f64]| -> Vec<String> {
         let point = |(time, value): (&f64, &f64)| format!("{:.1},{:.0}", SIDE * time / end, SIDE * (1.0 - value / top));
@@ -61,6 +77,15 @@ pub(super) fn stacked(label: &str, times: &[f64], marks: &[Label], layers: &[Ser
     let keys = line.map(|line| (line, "dashed".to_owned())).into_iter().chain(swatches);
     html! {
         figure {
+            @if !events.is_empty() {
+                .events {
+                    @for event in events {
+                        @let share = 100.0 * (event.seconds / end).clamp(0.0, 1.0);
+                        @let side = if share < 50.0 { format!("margin-left: {share:.1}%") } else { format!("margin-right: {:.1}%; text-align: right", 100.0 - share) };
+                        div .(event.class) style=(side) { (event.label) }
+                    }
+                }
+            }
             .sizes { @for share in shares().rev() { span { (words::size(top * share)) } } }
             svg role="img" aria-label=(label) viewBox="0 0 1000 1000" preserveAspectRatio="none" {
                 @for share in shares() { line .grid x1="0" x2=(SIDE) y1=(SIDE * share) y2=(SIDE * share) {} }
@@ -70,6 +95,12 @@ pub(super) fn stacked(label: &str, times: &[f64], marks: &[Label], layers: &[Ser
                 @if let Some(line) = line { polyline points=(points(&line.values).join(" ")) {} }
                 @for x in flags.into_iter().flatten().map(|mark| format!("{:.1}", SIDE * place(mark))) {
                     line .mark x1=(x) x2=(x) y1="0" y2=(SIDE) {}
+                }
+                @for event in events {
+                    @let x = format!("{:.1}", SIDE * (event.seconds / end).clamp(0.0, 1.0));
+                    @let y = format!("{:.0}", SIDE * (1.0 - event.bytes / top));
+                    line .event.(event.class) x1=(x) x2=(x) y1="0" y2=(SIDE) {}
+                    line .dot.(event.class) x1=(x) x2=(x) y1=(y) y2=(y) {}
                 }
                 @for strip in (0..STRIPS).filter(|_| !times.is_empty()) {
                     @let width = SIDE / STRIPS as f64;

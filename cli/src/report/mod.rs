@@ -1,11 +1,13 @@
 //! One result, as text, as JSON and as a page.
 
 mod chart;
+mod flame;
 mod page;
+pub mod profile;
 mod text;
 
 use crate::recording::{Class, End, Gauge, Mark, Recording};
-use crate::verdict::sites::{self, GrowingSite};
+use crate::verdict::lines::Holder;
 use crate::verdict::{self, Kind, Verdict};
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -18,16 +20,24 @@ pub struct Report<'a> {
     version: u32,
     command: &'a [String],
     #[serde(flatten)]
-    end: End,
+    pub end: End,
     /// False if the recording was cut off.
     complete: bool,
-    verdict: Verdict,
-    sites: Vec<GrowingSite>,
+    pub verdict: Verdict,
+    sites: Vec<Holder>,
+    peak: Option<Peak>,
     classes: &'a [Class],
     timeline: Vec<Map<String, Value>>,
     marks: Vec<Label<'a>>,
     #[serde(skip)]
     recording: &'a Recording,
+}
+
+#[derive(Serialize)]
+struct Peak {
+    seconds: f64,
+    bytes: u64,
+    sites: Vec<Holder>,
 }
 
 #[derive(Serialize)]
@@ -47,27 +57,46 @@ impl<'a> Report<'a> {
             let values = sizes.chain(counts).map(|(gauge, name)| (name, frame.mean.get(gauge).into()));
             values.chain([("seconds".to_owned(), frame.seconds().into())]).collect()
         });
-        let (mut verdict, sites) = (verdict::judge(recording), sites::growing(recording));
-        if recording.header.stacks && verdict.first.kind == Kind::Leak && sites.is_empty() {
-            let note =
-                "No call site grew: --stacks sees malloc and new, but not pools or a Rust program's own Millpond.";
-            verdict.notes.push(note.to_owned());
+        let (mut verdict, end) = (verdict::judge(recording), recording.ending());
+        if recording.header.stacks && verdict.first.kind == Kind::Leak && verdict.first.holders.is_empty() {
+            verdict.notes.push("No call site grew by enough to be told from the others.".to_owned());
         }
+        // The sites of the first cause lead.
+        let mut sites = std::mem::take(&mut verdict.growing);
+        sites.sort_by_key(|site| verdict.first.holders.first().is_some_and(|first| first.memory != site.memory));
+        let peak = recording.peak.as_ref().map(|peak| Peak {
+            seconds: peak.ms as f64 / 1000.0,
+            bytes: end.peak_bytes,
+            sites: std::mem::take(&mut verdict.at_peak),
+        });
         let label = |mark: &'a Mark| Label { seconds: mark.seconds(), pid: mark.pid, label: &mark.label };
         let mut marks: Vec<_> = recording.marks.iter().map(label).collect();
         marks.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
         Self {
             version: JSON_VERSION,
             command: &recording.header.command,
-            end: recording.ending(),
+            end,
             complete: recording.end.is_some(),
             verdict,
             sites,
+            peak,
             classes: &recording.classes,
             timeline: timeline.collect(),
             marks,
             recording,
         }
+    }
+
+    /// The lines that held the peak.
+    fn at_peak(&self) -> &[Holder] {
+        self.peak.as_ref().map_or(&[], |peak| &peak.sites)
+    }
+
+    /// The stacks that it shows.
+    pub fn stacks(&self) -> impl Iterator<Item = u32> {
+        let findings = [&self.verdict.first].into_iter().chain(&self.verdict.second);
+        let holders = findings.flat_map(|finding| &finding.holders).chain(&self.sites).chain(self.at_peak());
+        holders.flat_map(|holder| &holder.stacks).map(|stack| stack.0)
     }
 
     pub fn json(&self) -> String {

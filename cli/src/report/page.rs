@@ -1,11 +1,11 @@
 //! The report as one page, with no script and nothing to fetch. `maud` escapes all text.
 
 use super::Report;
-use super::chart::{self, Series};
-use super::text::{name_and_location, site_lines};
+use super::chart::{self, Event, Series};
+use super::{flame, text};
 use crate::recording::{Class, Frame, Gauge, Place};
-use crate::verdict::sites::GrowingSite;
-use crate::verdict::{Finding, Process, words};
+use crate::verdict::lines::Holder;
+use crate::verdict::{Fate, Finding, Process, words};
 use bytesize::ByteSize;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use std::cmp::Reverse;
@@ -30,15 +30,8 @@ impl Report<'_> {
                     style { (PreEscaped(include_str!("page.css"))) }
                 }
                 body {
-                    header {
-                        code { (command) }
-                        p {
-                            (words::duration(self.end.seconds)) " · peak " (ByteSize(self.end.peak_bytes))
-                            @if let Some(bytes) = self.end.final_bytes { " · final " (ByteSize(bytes)) }
-                            @if let Some(ending) = self.ending() { " · " (ending) }
-                        }
-                    }
                     section #verdict {
+                        @if let Some(end) = &verdict.out_of_memory { p .alarm { (end.summary) } }
                         h1 { (heading(&verdict.first)) }
                         (finding(&verdict.first))
                         @if let Some(outlook) = self.outlook() { p { (outlook) } }
@@ -47,6 +40,14 @@ impl Report<'_> {
                             (finding(second))
                         }
                         @for note in &verdict.notes { p .aside { (note) } }
+                    }
+                    header {
+                        code { (command) }
+                        p {
+                            (words::duration(self.end.seconds)) " · peak " (ByteSize(self.end.peak_bytes))
+                            @if let Some(bytes) = self.end.final_bytes { " · final " (ByteSize(bytes)) }
+                            @if let Some(ending) = self.ending() { " · " (ending) }
+                        }
                     }
                     (self.charts_and_sites())
                     section #classes { h2 { "Fragmentation by size class" } (classes(self.classes)) }
@@ -59,6 +60,24 @@ impl Report<'_> {
     fn series(&self, name: &str, about: &str, colour: usize, value: impl Fn(&Frame) -> u64) -> Series {
         let values = self.recording.frames.iter().map(|frame| value(frame) as f64).collect();
         Series { name: name.to_owned(), about: about.to_owned(), colour, values }
+    }
+
+    fn events(&self) -> Vec<Event> {
+        let peak = self.peak.as_ref().map(|peak| Event {
+            seconds: peak.seconds,
+            bytes: peak.bytes as f64,
+            label: format!("peak, {}", ByteSize(peak.bytes)),
+            class: "peak",
+        });
+        let end = self.verdict.out_of_memory.as_ref().filter(|end| end.how != Fate::NearLimit);
+        let kill = end.map(|end| Event {
+            seconds: self.end.seconds,
+            bytes: end.limit.map_or(self.end.final_bytes.unwrap_or(0), |limit| limit.bytes.min(self.end.peak_bytes))
+                as f64,
+            label: "killed".to_owned(),
+            class: "kill",
+        });
+        peak.into_iter().chain(kill).collect()
     }
 
     fn charts_and_sites(&self) -> Markup {
@@ -75,17 +94,26 @@ impl Report<'_> {
         html! {
             section #terms {
                 h2 { "Memory by term" }
-                (chart::stacked("Memory over time, by term", &times, &self.marks, &terms, Some(&resident)))
+                (chart::stacked("Memory over time, by term", &times, &self.marks, &self.events(), &terms, Some(&resident)))
             }
-            section #sites { h2 { "Growing call sites" } (self.call_sites()) }
+            section #sites {
+                h2 { "What grew" }
+                (self.holders(&self.sites, "the growth", "No call site's live bytes grew."))
+                (flame::graph("Flame graph of the growth", &self.growth_samples()).unwrap_or_default())
+            }
+            section #peak {
+                h2 { "What held the peak" }
+                (self.holders(self.at_peak(), "the peak", "No call site was seen at the peak."))
+                (flame::graph("Flame graph of the peak", &self.peak_samples()).unwrap_or_default())
+            }
             section #processes {
                 h2 { "Memory by process" }
-                (chart::stacked("Memory over time, by process", &times, &self.marks, &self.processes(), None))
+                (chart::stacked("Memory over time, by process", &times, &self.marks, &[], &self.processes(), None))
             }
             @if has_values(&device[0]) {
                 section #device {
                     h2 { "GPU memory" }
-                    (chart::stacked("GPU memory over time", &times, &self.marks, &device, None))
+                    (chart::stacked("GPU memory over time", &times, &self.marks, &[], &device, None))
                 }
             }
         }
@@ -113,14 +141,14 @@ impl Report<'_> {
         named.chain(has_more.then(|| self.series("all others", "", REST, rest))).collect()
     }
 
-    fn call_sites(&self) -> Markup {
+    fn holders(&self, holders: &[Holder], whole: &str, if_none: &str) -> Markup {
         html! {
             @if !self.recording.header.stacks {
-                p .aside { "Run the job with " code { "millpond run --stacks" } " to see them." }
-            } @else if self.sites.is_empty() {
-                p .aside { "No call site's live bytes grew." }
+                p .aside { "Call sites were not sampled in this run. A plain " code { "millpond run" } " does that." }
+            } @else if holders.is_empty() {
+                p .aside { (if_none) }
             }
-            @for site in &self.sites { (call_site(site)) }
+            @for holder in holders { (call_site(holder, whole)) }
         }
     }
 }
@@ -129,23 +157,34 @@ fn heading(finding: &Finding) -> String {
     finding.kind.to_string().replace('_', " ")
 }
 
+fn source(holder: &Holder) -> Markup {
+    html! { @if let Some(source) = holder.line.as_ref().and_then(|line| line.source.as_ref()) { code .source { (source) } } }
+}
+
 fn finding(finding: &Finding) -> Markup {
-    html! { p .summary { (finding.summary) } @if let Some(advice) = finding.advice { p { (advice) } } }
+    html! {
+        @if let Some(holder) = finding.holders.first() {
+            .line {
+                p { code { (text::title(holder)) } " " span .aside { (text::amount(holder, text::whole(finding))) } }
+                (source(holder))
+            }
+        }
+        p .summary { (finding.summary) }
+        @if let Some(advice) = finding.advice { p { (advice) } }
+    }
 }
 
 fn place(place: &Place) -> Markup {
-    let (name, location) = name_and_location(place);
-    html! { code { (name) } " " span .aside { (location) } }
+    html! { code { (place.function.as_deref().unwrap_or("?")) } " " span .aside { (words::location(place)) } }
 }
 
-fn call_site(site: &GrowingSite) -> Markup {
+fn call_site(holder: &Holder, whole: &str) -> Markup {
     html! {
         details {
-            summary {
-                b { "+" (ByteSize(site.bytes)) } " (" (words::speed(site.bytes_per_second)) ")"
-                @for line in site_lines(site) { code { (line) } }
-            }
-            @for frames in [&site.python, &site.frames].into_iter().filter(|frames| !frames.is_empty()) {
+            summary { code { (text::title(holder)) } " " span .aside { (text::amount(holder, whole)) } (source(holder)) }
+            @for line in text::surroundings(holder) { p .aside { (line) } }
+            @if let Some(remedy) = holder.remedy { p { (remedy.advice) } }
+            @for frames in [&holder.python, &holder.frames].into_iter().filter(|frames| !frames.is_empty()) {
                 ol { @for frame in frames { li { (place(frame)) } } }
             }
         }

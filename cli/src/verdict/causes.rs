@@ -1,9 +1,11 @@
 //! Which terms grow, and in which process.
 
 use super::cycles::Cycles;
-use super::span::series;
+use super::lines::Lines;
+use super::span::{self, series};
 use super::trend::{self, Point};
-use crate::recording::{Frame, Gauge, Row};
+use crate::recording::{Frame, Gauge, Program, Row};
+use std::collections::BTreeMap;
 
 const MIB: f64 = (1 << 20) as f64;
 const TERMS: [Gauge; 7] = [
@@ -17,10 +19,32 @@ const TERMS: [Gauge; 7] = [
 ];
 /// The least rise of a count that is mentioned.
 const LEAST_COUNT: f64 = 10.0;
+/// The least rise in threads that is a cause. A pool that starts its threads on demand stays below it.
+const LEAST_THREADS: f64 = 24.0;
+/// Memory that grows by less than this for each new thread is put down to the threads.
+const BYTES_PER_THREAD: f64 = MIB;
+/// Growth that has gone on for longer is no spike.
+const SUDDEN_SECONDS: f64 = 30.0;
+/// A worker that lives for less says nothing.
+const LEAST_WORKER_SECONDS: f64 = 1.0;
 
-pub struct Cause {
+/// What shows that a term grows.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Evidence {
+    /// Its total, or that of the processes that lasted.
+    Total,
+    /// One line's part of it, under swings that hide it in the total.
+    Line,
+    /// This many processes that have ended, each of which grew until then.
+    Workers(usize),
+}
+
+pub struct Cause<'a> {
     pub term: Gauge,
-    /// In bytes a second. `None` for copies that are large and no longer growing.
+    pub evidence: Evidence,
+    /// Where it was seen to grow.
+    pub frames: &'a [Frame],
+    /// In bytes or threads a second. `None` for copies that are large and no longer growing.
     pub rate: Option<f64>,
     /// The term's floor at the end, or its highest if it has no rate.
     pub bytes: u64,
@@ -59,14 +83,28 @@ pub fn count_rate(frames: &[Frame], cycles: &Cycles, gauge: Gauge) -> Option<f64
 }
 
 /// `gain` scores the processes of `frame`.
-fn cause(term: Gauge, rate: Option<f64>, frame: &Frame, gain: impl Fn(&Row) -> f64) -> Cause {
+fn cause<'a>(
+    term: Gauge,
+    rate: Option<f64>,
+    frames: &'a [Frame],
+    frame: &Frame,
+    gain: impl Fn(&Row) -> f64,
+) -> Cause<'a> {
     let gains: Vec<_> = frame.processes.iter().map(|row| (row, gain(row))).filter(|&(_, gain)| gain > 0.0).collect();
     let most = gains.iter().max_by(|a, b| a.1.total_cmp(&b.1));
     let others = most.map_or(0, |most| gains.iter().filter(|(_, gain)| *gain >= most.1 / 10.0).count() - 1);
-    Cause { term, rate, bytes: frame.low.get(term), process: most.map(|(row, _)| (row.0, row.1)), others }
+    let process = most.map(|(row, _)| (row.0, row.1));
+    Cause { term, evidence: Evidence::Total, frames, rate, bytes: frame.low.get(term), process, others }
 }
 
-fn growing(frames: &[Frame], cycles: &Cycles, term: Gauge) -> Option<Cause> {
+/// A cause in the processes whose `gauge` gained most.
+fn gaining(term: Gauge, gauge: Gauge, rate: f64, frames: &[Frame]) -> Option<Cause<'_>> {
+    let gain =
+        |&Row(id, ..): &Row| trend::gain(&series(frames, |frame| frame.row(id).map_or(0, |row| row.2.get(gauge))));
+    Some(cause(term, Some(rate), frames, frames.last()?, gain))
+}
+
+fn growing<'a>(frames: &'a [Frame], cycles: &Cycles, term: Gauge) -> Option<Cause<'a>> {
     // A program keeps touching new pages of its own code for a long time.
     let least_rise = least_rise(frames) * if term == Gauge::FileCache { 4.0 } else { 1.0 };
     let by_bytes = rate(frames, cycles, term, least_rise).map(|rate| (term, rate));
@@ -75,24 +113,22 @@ fn growing(frames: &[Frame], cycles: &Cycles, term: Gauge) -> Option<Cause> {
         let bytes = total(frames, term);
         Some((Gauge::SharedDescriptors, trend::gain(&bytes).max(0.0) / trend::seconds(&bytes)))
     };
-    let (evidence, rate) = by_bytes.or_else(by_count)?;
-    let gain =
-        |&Row(id, ..): &Row| trend::gain(&series(frames, |frame| frame.row(id).map_or(0, |row| row.2.get(evidence))));
+    let (gauge, rate) = by_bytes.or_else(by_count)?;
     let bytes = trend::last_floor(&total(frames, term), rate)? as u64;
-    Some(Cause { bytes, ..cause(term, Some(rate), frames.last()?, gain) })
+    Some(Cause { bytes, ..gaining(term, gauge, rate, frames)? })
 }
 
 /// Workers stop copying when they have copied all, or are replaced each epoch. The memory is spent all the same.
-fn large_copies(frames: &[Frame]) -> Option<Cause> {
+fn large_copies(frames: &[Frame]) -> Option<Cause<'_>> {
     let copied = |frame: &Frame| frame.low.get(Gauge::CopyOnWrite);
     let frame = frames.iter().max_by_key(|frame| copied(frame))?;
     let most_held = frames.iter().map(|frame| frame.low.held() - frame.low.get(Gauge::Device)).max()?;
     let is_large = copied(frame) as f64 >= (32.0 * MIB).max(most_held as f64 / 4.0);
-    is_large.then(|| cause(Gauge::CopyOnWrite, None, frame, |row| row.2.get(Gauge::CopyOnWrite) as f64))
+    is_large.then(|| cause(Gauge::CopyOnWrite, None, frames, frame, |row| row.2.get(Gauge::CopyOnWrite) as f64))
 }
 
 /// The largest comes first. Mapped files, which do no harm, count for a tenth.
-pub fn find(frames: &[Frame], cycles: &Cycles) -> Vec<Cause> {
+pub fn find<'a>(frames: &'a [Frame], cycles: &Cycles) -> Vec<Cause<'a>> {
     let mut causes: Vec<_> = TERMS.into_iter().filter_map(|term| growing(frames, cycles, term)).collect();
     let rate_of = |term| causes.iter().find(|cause| cause.term == term).map(|cause| cause.rate.unwrap_or(0.0));
     // A growing heap strands some space on the side, and a shrinking one strands what it no longer uses.
@@ -113,5 +149,105 @@ pub fn find(frames: &[Frame], cycles: &Cycles) -> Vec<Cause> {
     // The terms are differences of estimates, so a little of one's growth can spill into another.
     let spill = causes.first().map_or(0.0, |first| weight(first) / 25.0);
     causes.retain(|cause| weight(cause) >= spill || cause.term == Gauge::Device);
+
+    if let Some(threads) = growing_threads(frames, cycles) {
+        let is_private = |cause: &&Cause| matches!(cause.term, Gauge::Live | Gauge::OutsideHeap | Gauge::Stranded);
+        let rate: f64 = causes.iter().filter(is_private).filter_map(|cause| cause.rate).sum();
+        if Some(rate / BYTES_PER_THREAD) <= threads.rate {
+            causes.retain(|cause| !is_private(&cause));
+        }
+        causes.insert(causes.iter().take_while(|cause| cause.term != Gauge::FileCache).count(), threads);
+    }
     causes
+}
+
+fn growing_threads<'a>(frames: &'a [Frame], cycles: &Cycles) -> Option<Cause<'a>> {
+    gaining(Gauge::Threads, Gauge::Threads, rate(frames, cycles, Gauge::Threads, LEAST_THREADS)?, frames)
+}
+
+/// Lines whose live bytes keep growing, by more than others keep shrinking: a job may turn one thing into another.
+pub fn in_lines<'a>(frames: &'a [Frame], lines: &Lines) -> Option<Cause<'a>> {
+    let least_rise = 2.0 * least_rise(frames);
+    let (mut rate, mut bytes, mut falling) = (0.0, 0.0, 0.0);
+    for mut points in lines.heap_series(frames) {
+        points.truncate(trend::before_last_fall(&points).len());
+        if let Some(own) = trend::steady_growth(&points, least_rise) {
+            (rate, bytes) = (rate + own, bytes + trend::last_floor(&points, own)?);
+        } else if trend::gain(&points) < 0.0 {
+            let mirrored: Vec<_> = points.iter().map(|&(time, value)| (time, -value)).collect();
+            let fall = trend::gain(&mirrored).max(0.0) / trend::seconds(&points);
+            falling += if trend::never_falls(&mirrored) { fall } else { 0.0 };
+        }
+    }
+    (rate > 2.0 * falling).then_some(())?;
+    Some(Cause { evidence: Evidence::Line, bytes: bytes as u64, ..gaining(Gauge::Live, Gauge::Live, rate, frames)? })
+}
+
+/// The part of a process's life up to its highest, its rate and the term that grew most, if it grew until its end.
+/// The kernel's figure decides, since a young heap posts its counters seldom.
+fn lifelong_growth(life: &[Frame], process: i32) -> Option<(&[Frame], f64, Gauge)> {
+    let private = |frame: &Frame| {
+        let gauges = frame.row(process)?.2;
+        let others: u64 =
+            [Gauge::FileCache, Gauge::SharedMemory, Gauge::CopyOnWrite].map(|term| gauges.get(term)).iter().sum();
+        Some((frame.seconds(), gauges.get(Gauge::Resident).saturating_sub(others) as f64))
+    };
+    let points: Vec<_> = life.iter().filter_map(private).collect();
+    let top = trend::highest(&points)?;
+    let rising = &points[..=points.iter().position(|point| point.1 == top)?];
+    let seconds = trend::seconds(rising);
+    (seconds >= LEAST_WORKER_SECONDS.max(0.8 * trend::seconds(&points))).then_some(())?;
+    // A short life is judged as if it had been just long enough.
+    let stretch = (trend::LEAST_SECONDS / seconds).max(1.0);
+    let stretched: Vec<_> = rising.iter().map(|(time, value)| (time * stretch, *value)).collect();
+    let life = &life[..life.partition_point(|frame| frame.seconds() <= rising[rising.len() - 1].0)];
+    let rate = trend::growth(&stretched, 3.0 * least_rise(life))? * stretch;
+    let gains = [Gauge::Live, Gauge::OutsideHeap].map(|term| (term, trend::gain(&own(life, process, term))));
+    let (term, gain) = gains.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
+    (gain > 0.25 * rate * seconds).then_some((life, rate, term))
+}
+
+/// Workers that are replaced before their growth shows in the total. The steps of a build or of a shell script are
+/// no workers: a process counts if it is forked, repeats another's command, or lasts for half the run.
+pub fn in_workers<'a>(frames: &'a [Frame], programs: &[Program]) -> Option<Cause<'a>> {
+    let mut lives = BTreeMap::<i32, (usize, usize, u32)>::new();
+    for (index, row) in
+        frames.iter().enumerate().flat_map(|(index, frame)| frame.processes.iter().map(move |row| (index, row)))
+    {
+        let life = lives.entry(row.0).or_insert((index, index, row.1));
+        (life.1, life.2) = (index, row.1);
+    }
+    lives.retain(|_, &mut (first, last, _)| span::seconds(&frames[first..=last]) >= LEAST_WORKER_SECONDS);
+    let mut runs = BTreeMap::<u32, usize>::new();
+    lives.values().for_each(|life| *runs.entry(life.2).or_default() += 1);
+    let grown = lives.iter().filter_map(|(&id, &(first, last, number))| {
+        let (life, program) = (&frames[first..=last], &programs[number as usize]);
+        let is_worker = program.forked || runs[&number] > 1 || program.command.contains("multiprocessing");
+        (is_worker || span::seconds(life) >= 0.5 * span::seconds(frames)).then_some(())?;
+        Some((id, number, lifelong_growth(life, id)?))
+    });
+    let grown: Vec<_> = grown.collect();
+    let &(id, number, (life, rate, term)) = grown.iter().max_by_key(|(_, _, (life, ..))| life.len())?;
+    let ended = lives.values().filter(|life| life.1 + 1 < frames.len() && life.2 == number).count();
+    let is_sure = (grown.len() >= 2 || span::seconds(life) >= trend::LEAST_SECONDS) && 3 * grown.len() >= ended;
+    (is_sure && ended > 0).then_some(())?;
+    let (evidence, bytes) = (Evidence::Workers(grown.len()), life.last()?.row(id)?.2.get(term));
+    Some(Cause { term, evidence, frames: life, rate: Some(rate), bytes, process: Some((id, number)), others: 0 })
+}
+
+/// For a job that ran out of memory before any trend was sure: the term that climbed most, if it did so gradually.
+pub fn in_haste(frames: &[Frame]) -> Option<Cause<'_>> {
+    let rise = |term: &Gauge| {
+        frames.last().zip(frames.first()).map(|(last, first)| last.low.get(*term).saturating_sub(first.low.get(*term)))
+    };
+    let term = TERMS.into_iter().filter(|term| !matches!(term, Gauge::FileCache | Gauge::Device)).max_by_key(rise)?;
+    let least_rise = (4.0 * least_rise(frames)).max(0.1 * frames.last()?.low.held() as f64);
+    gaining(term, term, trend::climb(&total(frames, term), least_rise)?, frames)
+}
+
+/// Whether a term was level for most of the run, and then rose within seconds.
+pub fn is_sudden(frames: &[Frame], term: Gauge) -> bool {
+    let points = total(frames, term);
+    let longest = (trend::GRADUAL_SHARE * trend::seconds(&points)).min(SUDDEN_SECONDS);
+    trend::last_rise(&points).is_some_and(|rise| trend::seconds(rise) < longest)
 }

@@ -1,8 +1,11 @@
 //! The rules, on series whose truth is known.
 
 use super::trend::{Point, Shape, gain, growth, shape, sure_gain};
-use super::{Kind, judge};
-use crate::recording::{Frame, Gauge, Gauges, Header, Limit, Limiter, Mark, Program, Record, Recorder, Recording, Row};
+use super::{Fate, Kind, judge};
+use crate::recording::{
+    End, Exit, Frame, Gauge, Gauges, Header, Limit, Limiter, Mark, Peak, Place, Program, Record, Recorder, Recording,
+    Row, Site,
+};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use std::f64::consts::TAU;
@@ -111,7 +114,7 @@ fn noise_seldom_seems_to_grow() {
 
 /// A busy process, sampled ten times a second. `terms` are in MiB, and `adjust` may change each frame.
 fn run(seconds: u64, terms: impl Fn(f64) -> Vec<(Gauge, f64)>, adjust: impl Fn(&mut Frame)) -> Recording {
-    let mut recorder = Recorder::new(Header::new(Vec::new(), false, false), None);
+    let mut recorder = Recorder::new(Header::new(Vec::new(), false, false), Vec::new());
     let program = recorder.program(Program { command: "job".into(), forked: false, rank: Some(3) });
     for ms in (0..seconds * 1000).step_by(100) {
         let mut low = Gauges::default();
@@ -157,6 +160,7 @@ fn imports_are_no_leak() {
 fn winding_down_does_not_hide_a_leak() {
     assert_eq!(kind(10, |time| 50.0 * time.min(6.5), |frame| frame.work_ms = frame.ms.min(6500)), Kind::Leak);
     assert_eq!(kind(10, |time| 50.0 * time.min(6.5), |_| ()), Kind::Converged);
+    assert_eq!(kind(10, |time| if time < 7.0 { 50.0 * time } else { 1.0 }, |_| ()), Kind::Leak);
     assert_eq!(kind(10, |time| if time < 9.2 { 50.0 * time } else { 1.0 }, |_| ()), Kind::Leak);
 }
 
@@ -216,4 +220,123 @@ fn marks_neither_invent_a_leak_nor_hide_a_late_one() {
         assert!(matches!(in_epochs(seconds, sawtooth).1.first.kind, Kind::Steady | Kind::Converged), "{seconds}");
     }
     assert_eq!(in_epochs(50, |time| 100.0 + 30.0 * (time - 35.0).max(0.0)).1.first.kind, Kind::Leak);
+}
+
+/// A job whose lines 1, 2 and so on of `job.py` hold these MiB. They have the `context`.
+fn with_lines(seconds: u64, context: &str, lines: impl Fn(f64) -> Vec<f64>) -> Recording {
+    let total = |time| 30.0 + lines(time).iter().sum::<f64>();
+    let adjust = |frame: &mut Frame| {
+        frame.sites = (0..).zip(lines(frame.seconds())).map(|(site, mib)| (site, (mib * 1024.0) as u32)).collect();
+        (frame.mean, frame.peak_kib) = (frame.low, (total(frame.seconds()) * 1024.0) as u32);
+    };
+    let mut recording = run(seconds, |time| vec![(Gauge::Live, total(time)), (Gauge::Resident, total(time))], adjust);
+    for line in 1..=lines(0.0).len() as u32 {
+        let place =
+            Place { file: Some("job.py".into()), line: Some(line), context: Some(context.into()), ..Place::default() };
+        recording.sites.push(Site { python: vec![place], ..Site::default() });
+    }
+    let top = recording.frames.iter().max_by_key(|frame| frame.peak_kib).unwrap();
+    recording.peak = Some(Peak { ms: top.ms, bytes: u64::from(top.peak_kib) * 1024, sites: top.sites.clone() });
+    recording.end = Some(recording.ending());
+    recording
+}
+
+fn killed(mut recording: Recording) -> Recording {
+    let exit = Some(Exit { code: None, signal: Some(9), user_seconds: 0.0, system_seconds: 0.0 });
+    recording.end = Some(End { exit, oom_kills: 1, ..recording.ending() });
+    recording
+}
+
+fn kind_and_line(recording: &Recording) -> (Kind, Option<u32>) {
+    let first = judge(recording).first;
+    (first.kind, first.line.and_then(|place| place.line))
+}
+
+fn during(time: f64, from: f64, to: f64, mib: f64) -> f64 {
+    if (from..to).contains(&time) { mib } else { 0.0 }
+}
+
+#[test]
+fn a_spike_names_what_came_and_not_what_was_always_there() {
+    for (from, to) in [(0.5, 1.0), (9.0, 9.1), (8.0, 12.0), (19.0, 20.0)] {
+        let recording = with_lines(20, "", |time| vec![900.0, during(time, from, to, 800.0)]);
+        assert_eq!(kind_and_line(&recording), (Kind::Spike, Some(2)), "{from}");
+    }
+}
+
+#[test]
+fn even_swings_and_small_bumps_are_no_spike() {
+    for (period, duty) in [(0.8, 0.6), (4.0, 0.1), (6.0, 0.2), (9.0, 0.5)] {
+        let recording = with_lines(20, "", |time| vec![during(time % period, 0.0, duty * period, 900.0)]);
+        assert_eq!(judge(&recording).first.kind, Kind::Steady, "{period}");
+    }
+    assert_eq!(
+        kind_and_line(&with_lines(20, "", |time| vec![900.0, during(time, 9.0, 10.0, 200.0)])),
+        (Kind::Steady, None)
+    );
+}
+
+#[test]
+fn a_job_that_was_killed_is_never_too_short() {
+    let leak = with_lines(2, "", |time| vec![20.0, 120.0 * time]);
+    assert_eq!(judge(&leak).first.kind, Kind::TooShort);
+    assert_eq!(kind_and_line(&killed(leak)), (Kind::Leak, Some(2)));
+    let at_once = killed(with_lines(1, "", |time| vec![20.0, during(time, 0.3, 1.0, 250.0)]));
+    assert_eq!(kind_and_line(&at_once), (Kind::Spike, Some(2)));
+    assert_eq!(judge(&at_once).out_of_memory.unwrap().how, Fate::OomKill);
+    let last_straw = killed(with_lines(9, "", |time| vec![220.0, during(time, 8.7, 9.0, 50.0)]));
+    assert_eq!(kind_and_line(&last_straw), (Kind::Spike, Some(2)));
+}
+
+#[test]
+fn a_fatal_spike_comes_before_a_leak_and_another_after_it() {
+    let kinds = |recording| judge(&recording).kinds;
+    let with_spike =
+        |from: f64| with_lines(20, "", move |time| vec![3.0 * time, during(time, from, from + 0.5, 700.0)]);
+    assert_eq!(kinds(killed(with_spike(19.5))), [Kind::Spike, Kind::Leak]);
+    assert_eq!(kinds(with_spike(9.0)), [Kind::Leak, Kind::Spike]);
+}
+
+#[test]
+fn a_growing_line_is_evidence_unless_another_shrinks_as_much() {
+    let swing = |time: f64| [100.0, 190.0, 30.0, 160.0, 0.0, 60.0][time as usize / 3] + 700.0 * (time / 3.0).fract();
+    let hidden = with_lines(18, "", |time| vec![swing(time), 7.0 * time]);
+    assert_eq!(kind_and_line(&hidden), (Kind::Leak, Some(2)));
+    assert_eq!(judge(&with_lines(18, "", |time| vec![900.0 - 40.0 * time, 40.0 * time])).first.kind, Kind::Steady);
+}
+
+#[test]
+fn one_step_gains_no_more_than_its_size() {
+    let verdict = judge(&with_lines(20, "", |time| vec![during(time, 9.0, 20.0, 1200.0)]));
+    assert_eq!((verdict.first.kind, verdict.first.holders[0].bytes), (Kind::Converged, 1200 << 20));
+}
+
+#[test]
+fn a_cache_with_a_bound_gets_its_remedy_and_no_forecast() {
+    let verdict = |context| judge(&with_lines(10, context, |time| vec![20.0 * time]));
+    let (bounded, unbounded) = (verdict("@lru_cache(maxsize=512)\n"), verdict("@functools.cache\n"));
+    assert!(bounded.first.advice.unwrap().contains("Lower the maxsize") && bounded.seconds_to_limit.is_none());
+    assert!(unbounded.first.advice.unwrap().contains("Give it a maxsize") && unbounded.seconds_to_limit.is_some());
+}
+
+#[test]
+fn workers_that_are_replaced_leak_if_they_grow_until_their_end() {
+    let kind = |life_ms: u64, live: fn(f64) -> f64| {
+        let life = life_ms as f64 / 1000.0;
+        let replace = |frame: &mut Frame| frame.processes[0].0 = 100 + (frame.ms / life_ms) as i32;
+        judge(&run(12, |time| [Gauge::Live, Gauge::Resident].map(|term| (term, live(time % life))).into(), replace))
+            .first
+            .kind
+    };
+    assert_eq!([1500, 4000].map(|life| kind(life, |age| 60.0 * age)), [Kind::Leak; 2]);
+    assert_eq!(kind(4000, |age| 200.0 * age.min(1.0)), Kind::Steady);
+}
+
+#[test]
+fn a_stall_at_the_limit_hides_no_leak_and_a_last_rush_is_none() {
+    let mut stalled = with_lines(20, "", |time| vec![30.0 * time.min(9.0)]);
+    stalled.frames.iter_mut().skip(90).for_each(|frame| frame.limits[0].free_bytes = 1 << 20);
+    assert_eq!(kind_and_line(&killed(stalled)), (Kind::Leak, Some(1)));
+    let rush = with_lines(24, "", |time| vec![40.0 * (time - 17.0).max(0.0)]);
+    assert_eq!([judge(&rush).first.kind, judge(&killed(rush)).first.kind], [Kind::Leak, Kind::Spike]);
 }

@@ -10,6 +10,9 @@ pub type Point = (f64, f64);
 /// Nothing is concluded from fewer seconds.
 pub const LEAST_SECONDS: f64 = 2.5;
 
+/// A climb that takes less of a run is sudden.
+pub const GRADUAL_SHARE: f64 = 0.35;
+
 /// Numbers of windows, each with how far the floor may stray from the line, as a share of its rise.
 const SCALES: [(usize, f64); 5] = [(12, 0.2), (8, 0.18), (6, 0.14), (4, 0.07), (3, 0.03)];
 /// Growth may begin late. These are the shares of the series that are passed over, each with the seconds that must be
@@ -135,10 +138,48 @@ pub fn last_floor(points: &[Point], rate: f64) -> Option<f64> {
     Some(value + rate * (points.last()?.0 - time))
 }
 
-/// How much higher the floor is in the last quarter than in the first, scaled to the whole time.
+/// How much higher the floor is in the last quarter than in the first. That is scaled to the whole time, but not past
+/// what the series has reached.
 pub fn gain(points: &[Point]) -> f64 {
     let [first, last] = [0.0, 0.75].map(|from| lowest(part(points, from, from + 0.25)).unwrap_or(0.0));
-    (last - first) / 0.75
+    ((last - first) / 0.75).min(highest(part(points, 0.75, 1.0)).unwrap_or(0.0) - first)
+}
+
+/// The series up to its highest point near the end. Sites show a program's last frees sooner than its counters do.
+pub fn before_last_fall(points: &[Point]) -> &[Point] {
+    let end = points.len() - part(points, 0.85, 1.0).len()..points.len();
+    end.max_by(|&a, &b| points[a].1.total_cmp(&points[b].1)).map_or(points, |last| &points[..=last])
+}
+
+/// Whether the floor, after the first eighth, rises and at no time gives up much of that rise.
+pub fn never_falls(points: &[Point]) -> bool {
+    let floor = |index: u8| lowest(part(points, f64::from(index) / 8.0, f64::from(index + 1) / 8.0));
+    let floors: Vec<_> = (1..8).filter_map(floor).collect();
+    let rise = floors.last().zip(floors.first()).map_or(0.0, |(last, first)| last - first);
+    rise > 0.0 && floors.windows(2).all(|pair| pair[0] - pair[1] <= 0.05 * rise)
+}
+
+/// [`growth`], for an estimate from samples, which can wander upwards by chance.
+pub fn steady_growth(points: &[Point], least_rise: f64) -> Option<f64> {
+    (never_falls(points) && gain(points) >= least_rise / 2.0).then(|| growth(points, least_rise)).flatten()
+}
+
+/// The last stretch in which a series went from near its lowest to near its highest.
+pub fn last_rise(points: &[Point]) -> Option<&[Point]> {
+    let (low, high) = (lowest(points)?, highest(points)?);
+    let [bottom, top] = [0.1, 0.9].map(|share| low + share * (high - low));
+    let start = points.iter().rposition(|point| point.1 <= bottom)?;
+    Some(&points[start..=start + points[start..].iter().position(|point| point.1 >= top)?])
+}
+
+/// The rate of a series that took several steps, and a good part of its time, to climb to its end. It is for a job
+/// that has run out of memory too soon for [`growth`].
+pub fn climb(points: &[Point], least_rise: f64) -> Option<f64> {
+    let (low, high, climb) = (lowest(points)?, highest(points)?, last_rise(points)?);
+    let rises = || climb.windows(2).map(|pair| pair[1].1 - pair[0].1);
+    let is_gradual = rises().filter(|&rise| rise > 0.0).count() >= 3 && rises().all(|rise| rise < 0.5 * (high - low));
+    let is_long = seconds(climb) >= GRADUAL_SHARE * seconds(points) && seconds(climb) > 0.0;
+    (high - low >= least_rise && is_gradual && is_long).then(|| rises().sum::<f64>() / seconds(climb))
 }
 
 /// [`gain`] for a series that is looked at too seldom to see its troughs. If it falls by more than it seems to have

@@ -1,8 +1,8 @@
 //! Saying what a cause means, and what to do about it.
 
 use super::Kind;
-use super::causes::Cause;
-use crate::recording::{Gauge, Header, Limit, Limiter, Owner};
+use super::causes::{Cause, Evidence};
+use crate::recording::{Gauge, Header, Limit, Limiter, Owner, Place};
 use bytesize::ByteSize;
 
 pub fn size(bytes: f64) -> ByteSize {
@@ -22,14 +22,35 @@ pub fn duration(seconds: f64) -> String {
     format!("{:.*} {unit}", usize::from(seconds / length < 10.0), seconds / length)
 }
 
-pub fn outlook(limit: Limit, seconds: f64) -> String {
+pub fn limit(limit: Limit) -> String {
     let what = match limit.of {
         Limiter::Cgroup => "the cgroup's limit",
         Limiter::Machine => "the machine's memory",
         Limiter::Device => "the GPU's memory",
     };
-    format!("At this rate {what} ({}) is used up in {}.", ByteSize(limit.bytes), duration(seconds))
+    format!("{what} ({})", ByteSize(limit.bytes))
 }
+
+pub fn outlook(limit: Limit, seconds: f64) -> String {
+    format!("At this rate {} is used up in {}.", self::limit(limit), duration(seconds))
+}
+
+/// The file and the line, or else the address.
+pub fn location(place: &Place) -> String {
+    match (&place.file, place.line) {
+        (Some(file), Some(line)) => format!("{file}:{line}"),
+        (file, _) => place.address.as_ref().or(file.as_ref()).cloned().unwrap_or_default(),
+    }
+}
+
+/// `name` is plural, and `place` as for [`summary`].
+pub fn count_summary(name: &str, rate: f64, place: &str, count: u64) -> String {
+    let (rate, unit) = if rate < 1.0 / 6.0 { (rate * 3600.0, "an hour") } else { (rate * 60.0, "a minute") };
+    format!("The number of {name} grows by {rate:.1} {unit}{place}, to {count} so far.")
+}
+
+pub const SPIKE_ADVICE: &str = "The limit has to hold this peak, not the usual size. Do that step in smaller pieces, or \
+                                free what it no longer needs before it starts.";
 
 pub fn kind(term: Gauge, header: &Header) -> Kind {
     match term {
@@ -38,6 +59,7 @@ pub fn kind(term: Gauge, header: &Header) -> Kind {
         Gauge::SharedMemory => Kind::SharedMemory,
         Gauge::FileCache => Kind::FileCache,
         Gauge::Device => Kind::Device,
+        Gauge::Threads => Kind::Threads,
         // From outside, all anonymous memory looks alike.
         Gauge::OutsideHeap if !header.attached => Kind::OutsideHeap,
         _ => Kind::Leak,
@@ -59,6 +81,8 @@ pub fn owner(owner: &Owner) -> &str {
 /// `place` reads " in process 12 (python train.py)", or is empty.
 pub fn summary(cause: &Cause, header: &Header, place: &str, owner: Option<&Owner>) -> String {
     let (subject, naming) = match cause.term {
+        Gauge::Threads => return count_summary("threads", cause.rate.unwrap_or(0.0), place, cause.bytes),
+        Gauge::Live if cause.evidence == Evidence::Line => ("Under the job's swings, some lines' live bytes grow", ""),
         Gauge::Live => ("Live heap bytes grow", ""),
         Gauge::Stranded => ("Free space stranded between small blocks grows", ""),
         Gauge::CopyOnWrite => ("Forked workers' copies of their parent's pages grow", ""),
@@ -69,9 +93,18 @@ pub fn summary(cause: &Cause, header: &Header, place: &str, owner: Option<&Owner
         _ => ("Memory that never passed through malloc grows", "Likely owner"),
     };
     let bytes = ByteSize(cause.bytes);
+    let count = if let Evidence::Workers(count) = cause.evidence { count } else { 0 };
     let what = match cause.rate {
         None => format!("Forked workers have copied {bytes} of their parent's pages{place}."),
         Some(0.0) => format!("Descriptors of shared segments pile up{place}."),
+        Some(rate) if count > 0 => {
+            let all = if count > 1 {
+                format!(" So it was in {count} processes, each for as long as it lived.")
+            } else {
+                String::new()
+            };
+            format!("{subject} by {}{place}, to {bytes} at its end.{all}", speed(rate))
+        }
         Some(rate) => format!("{subject} by {}{place}, to {bytes} so far.", speed(rate)),
     };
     match owner
@@ -83,15 +116,24 @@ pub fn summary(cause: &Cause, header: &Header, place: &str, owner: Option<&Owner
     }
 }
 
-pub fn advice(term: Gauge, header: &Header, owner: Option<&Owner>) -> &'static str {
+/// `line` is the one that explains most of the term, if any does.
+pub fn advice(term: Gauge, header: &Header, owner: Option<&Owner>, line: Option<&Place>) -> &'static str {
     match (term, owner) {
+        (Gauge::Live, _) if line.is_some_and(|line| line.address.is_none()) => {
+            "Find what keeps the objects that this line makes, such as a list, a cache or a closure. If only a \
+             reference cycle does, gc.collect() frees them."
+        }
         (Gauge::Live, _) if header.stacks => {
             "The program holds this memory, so no allocator can help. See what keeps the blocks from the growing \
              call sites."
         }
         (Gauge::Live, _) => {
-            "The program holds this memory, so no allocator can help. `millpond run --stacks` names the code that \
-             allocates it."
+            "The program holds this memory, so no allocator can help. Without --no-stacks, `millpond run` names the \
+             code that allocates it."
+        }
+        (Gauge::Threads, _) => {
+            "Each thread keeps its stack, and all that it refers to. Tell threads to end and join them, or reuse one \
+             pool."
         }
         (Gauge::Stranded, _) => {
             "A few long-lived blocks pin the pages of many freed ones. Copy what is kept into one array, or \
@@ -114,19 +156,21 @@ pub fn advice(term: Gauge, header: &Header, owner: Option<&Owner>) -> &'static s
              PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
         }
         _ if header.attached => {
-            "From outside, a leak looks like an allocator's hoard. Start the job with `millpond run --stacks` to \
+            "From outside, a leak looks like an allocator's hoard. Start the job with `millpond run` to \
              tell them apart."
         }
-        (_, Some(Owner::Python)) => "Run it with PYTHONMALLOC=malloc and --stacks to name the line that makes them.",
+        (_, Some(Owner::Python)) if line.is_none() => {
+            "With PYTHONMALLOC unset, `millpond run` puts Python's objects on the heap and names the line that makes them."
+        }
         (_, Some(Owner::Arrow | Owner::ArrowOrPolars)) => {
-            "With ARROW_DEFAULT_MEMORY_POOL=system Arrow uses malloc, and --stacks can name the code. Otherwise \
-             look for tables that are kept."
+            "Look for tables that are kept, and for slices that pin a larger one."
         }
         (_, Some(Owner::Polars)) => "Look for frames that are kept, and for slices that pin a larger frame.",
         (_, Some(Owner::OwnMalloc)) => {
             "Link the program dynamically, and keep LD_PRELOAD in its environment, so that millpond can see into \
              its heap."
         }
+        _ if line.is_some() => "Find what keeps the results of this line, which ran while the memory grew.",
         _ => {
             "millpond cannot see into this memory. Have its owner use malloc, or trace the calls with `strace -f \
              -k -e mmap`."

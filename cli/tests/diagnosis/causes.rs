@@ -1,13 +1,12 @@
 //! A real program for each verdict.
 
 use crate::support::Bench;
-use std::path::Path;
 
 const RATE: &str = "/verdict/bytes_per_second";
 
 pub fn flat_and_swinging_programs_are_steady() {
     let said = Bench::new().run("./causes 6 flat swing");
-    assert!(said.is("steady").json["verdict"]["seconds_to_limit"].is_null());
+    assert!(said.is("steady").has("at the peak   filled at").json["verdict"]["seconds_to_limit"].is_null());
 }
 
 pub fn workers_that_come_and_go_are_steady() {
@@ -23,16 +22,33 @@ pub fn growth_that_stops_has_converged() {
 }
 
 pub fn a_leak_has_a_rate_a_process_and_a_deadline() {
-    let said = Bench::new().run("./causes 4 in_worker leak");
-    let verdict = &said.is("leak").is_near(RATE, 9.8).has("--stacks").has("At this rate").json["verdict"];
+    let said = Bench::new().run("--no-stacks ./causes 4 in_worker leak");
+    let verdict = &said.is("leak").is_near(RATE, 9.8).has("--no-stacks").has("At this rate").json["verdict"];
     assert!(verdict["process"]["forked"] == true && verdict["second"].is_null(), "{verdict}");
     let bytes = verdict["seconds_to_limit"].as_f64().unwrap() * verdict["bytes_per_second"].as_f64().unwrap();
     assert!((bytes / verdict["limit"]["free_bytes"].as_f64().unwrap() - 1.0).abs() < 1e-6);
 }
 
 pub fn a_slow_leak_is_found_and_named_under_a_swing() {
-    let said = Bench::new().run("--stacks ./causes 15 trickle swing");
+    let said = Bench::new().run("./causes 15 trickle swing");
     said.is("leak").is_near(RATE, 2.0).blames("frames", "trickle", "causes.c", "the trickle");
+}
+
+pub fn generated_code_is_not_a_library_being_loaded() {
+    Bench::new().run("./causes 4 leak generate_code").is("leak").leads_with("causes.c", "the leak");
+}
+
+pub fn a_spike_is_named_whether_or_not_the_job_survives() {
+    let passed = Bench::new().run("./causes 8 flat spike");
+    passed.is("spike").leads_with("causes.c", "the spike").is_near("/peak/sites/0/bytes", 120.0);
+    let killed = Bench::new().run("./causes 4 flat last_spike die");
+    killed.is("spike").leads_with("causes.c", "the spike");
+    assert!(killed.text.starts_with("millpond: killed") && killed.json["verdict"]["out_of_memory"]["how"] == "sigkill");
+}
+
+pub fn threads_are_named_by_the_line_that_starts_them() {
+    let said = Bench::new().run("./causes 4 start_threads join_threads");
+    said.is("threads").leads_with("causes.c", "the threads").has("100% of the growth");
 }
 
 pub fn filling_an_old_block_is_neither_a_leak_nor_outside_the_heap() {
@@ -92,7 +108,7 @@ pub fn gpu_memory_comes_from_nvml() {
 pub fn a_library_loaded_later_is_named_and_demangled() {
     let bench = Bench::new();
     bench.build("c++", "plugin.cpp", "-shared -fPIC -O2 -g -fomit-frame-pointer -o plugin.so");
-    let said = bench.run("--stacks ./causes 4 call_plugin");
+    let said = bench.run("./causes 4 call_plugin");
     said.is("leak").blames("frames", "loader::Cache<float>::remember(int)", "plugin.cpp", "the leak");
     // It allocates 10 MB a second, and the estimate rests on some 50 random samples.
     let rate = said.has("call_plugin at").json["sites"][0]["bytes_per_second"].as_f64().unwrap();
@@ -102,32 +118,19 @@ pub fn a_library_loaded_later_is_named_and_demangled() {
 pub fn rust_names_are_demangled() {
     let bench = Bench::new();
     bench.build("rustc", "leak.rs", "-g -O -o leak");
-    bench.run("--stacks ./leak").is("leak").blames("frames", "leak::hoard", "leak.rs", "the leak");
-}
-
-pub fn python_lines_are_named(python: &Path) {
-    let (bench, script) = (Bench::new(), crate::support::fixture("leak.py"));
-    let said = bench.finish(bench.millpond("run --stacks --json out.json").args([python, &script]).arg("buffers"));
-    said.is("leak").blames("python", "keep_büffers", "leak.py", "the leak");
-    said.blames("python", "<module>", "leak.py", "its caller");
-}
-
-pub fn python_objects_are_outside_the_heap(python: &Path) {
-    let (bench, script) = (Bench::new(), crate::support::fixture("leak.py"));
-    let mut command = bench.millpond("run --json out.json");
-    let said = bench.finish(command.args([python, &script]).arg("objects").env("RANK", "5"));
-    said.is("outside_heap").has("Likely owner: Python objects").has("in rank 5, process");
+    bench.run("./leak").is("leak").blames("frames", "leak::hoard", "leak.rs", "the leak");
 }
 
 /// This test program, which has millpond as its global allocator, is the job.
 pub fn a_rust_program_shows_its_own_heap_and_pools() {
     let bench = Bench::new();
-    let said = bench.finish(
-        bench.millpond("run --stacks --json out.json").arg(std::env::current_exe().unwrap()).arg("--be-the-job"),
-    );
-    assert!(
-        said.is("leak").is_near(RATE, 25.0).has("No call site grew").json["verdict"]["second"].is_null(),
-        "{}",
-        said.text
-    );
+    let said =
+        bench.finish(bench.millpond("run --json out.json").arg(std::env::current_exe().unwrap()).arg("--be-the-job"));
+    assert!(said.is("leak").is_near(RATE, 25.0).json["verdict"]["second"].is_null(), "{}", said.text);
+    assert_eq!(said.json["marks"][0]["label"], "start");
+    for function in ["keep_vector", "keep_buffer"] {
+        let is_it = |site: &&serde_json::Value| site["frames"].to_string().contains(function);
+        let site = said.json["sites"].as_array().unwrap().iter().find(is_it);
+        assert!(site.is_some_and(|site| site["share"].as_f64().unwrap() > 0.25), "{function}:\n{}", said.text);
+    }
 }

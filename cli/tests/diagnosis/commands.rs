@@ -2,12 +2,14 @@
 
 use crate::support::{Background, Bench, eventually, fixture};
 use std::fs;
+use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 
 pub fn a_killed_program_has_a_verdict_that_its_recording_repeats() {
     let bench = Bench::new();
-    let live = bench.run("--stacks --record run.rec --html live.html ./causes 4 leak die");
+    let live = bench.run("--record run.rec --html live.html ./causes 4 leak die");
     assert_eq!(live.is("leak").has("SIGKILL").output.status.signal(), Some(libc::SIGKILL));
     fs::remove_file(bench.path("causes")).unwrap();
     let again = bench.say("report run.rec --json out.json --html again.html");
@@ -18,7 +20,7 @@ pub fn a_killed_program_has_a_verdict_that_its_recording_repeats() {
 
 pub fn a_recording_survives_the_command() {
     let bench = Bench::new();
-    let command = Background(bench.millpond("run --stacks --record run.rec ./causes 60 leak").spawn().unwrap());
+    let command = Background(bench.millpond("run --record run.rec ./causes 60 leak").spawn().unwrap());
     eventually(|| (fs::read_to_string(bench.path("run.rec")).ok()?.matches("\"frame\"").count() > 40).then_some(()));
     drop(command);
     let said = bench.say("report run.rec --json out.json");
@@ -41,6 +43,78 @@ pub fn the_second_format_still_opens() {
     let said = bench.finish(bench.millpond("report --json out.json").arg(fixture("version-2.jsonl")));
     said.is("leak").has("from one mark \"epoch N\" to the next");
     assert!(said.json["marks"].as_array().unwrap().len() == 5 && said.json["marks"][4]["label"] == "epoch 4");
+}
+
+pub fn the_third_format_still_opens() {
+    let bench = Bench::new();
+    let said = bench.finish(bench.millpond("report --json out.json").arg(fixture("version-3.jsonl")));
+    said.is("leak").has("your line     <module> at /job/train.py:").has("> kept.append(");
+    assert!(
+        said.text.starts_with("killed        The kernel killed the job for memory, at the cgroup's limit (300.0 MiB)")
+    );
+}
+
+pub fn the_latest_run_is_kept_in_a_bounded_private_store() {
+    let bench = Bench::new();
+    let (cache, temporary) = (bench.path("cache"), bench.path("temporary"));
+    let say = |words: &str| bench.finish(bench.millpond(words).env("XDG_CACHE_HOME", &cache).env("TMPDIR", &temporary));
+    say("report").fails("no run has been recorded");
+    (0..23).for_each(|run| _ = say(&format!("run true {run}")));
+    say("run --no-record true unrecorded");
+    say("run --quiet true bare");
+    assert_eq!(say("report --json out.json").json["command"][1], "22");
+    let runs = cache.join("millpond/runs");
+    let modes: Vec<_> =
+        fs::read_dir(&runs).unwrap().map(|run| run.unwrap().metadata().unwrap().permissions().mode() & 0o777).collect();
+    assert_eq!((modes, fs::metadata(&runs).unwrap().permissions().mode() & 0o777), (vec![0o600; 20], 0o700));
+
+    fs::remove_dir_all(&runs).and_then(|()| fs::write(&runs, "")).and_then(|()| fs::write(&temporary, "")).unwrap();
+    assert!(say("run true").has("verdict").output.status.success());
+}
+
+pub fn a_running_job_gives_its_verdict_so_far() {
+    let bench = Bench::new();
+    let mut run = Background(bench.millpond("run --no-record ./causes 60 leak").spawn().unwrap());
+    let ask = |id: &dyn std::fmt::Display| bench.say(&format!("report --pid {id} --json out.json"));
+    let said = eventually(|| Some(ask(&run.0.id())).filter(|said| said.json["verdict"]["kind"] == "leak"));
+    said.leads_with("causes.c", "the leak").has("still running");
+    assert_eq!(ask(&said.json["verdict"]["process"]["pid"]).json["command"][0], "./causes");
+    assert!(run.0.try_wait().unwrap().is_none());
+    ask(&2_000_000_000).fails("no process");
+}
+
+pub fn the_gate_turns_a_verdict_into_a_status() {
+    let bench = Bench::new();
+    let status = |words: &str| bench.say(words).output.status.code();
+    let failed = bench.say("run --quiet --record run.rec --fail-on spike,leak ./causes 4 leak");
+    assert_eq!(
+        (failed.output.status.code(), &*failed.text),
+        (Some(3), "millpond: failed: --fail-on has leak, which was found\n")
+    );
+    let gates = ["--fail-on threads --max-peak 1GiB", "--max-peak 10MiB", "--fail-on leaks", "--max-peak much"];
+    assert_eq!(gates.map(|gate| status(&format!("report run.rec {gate}"))), [0, 3, 2, 2].map(Some));
+    assert_eq!(status("run --fail-on too_short false"), Some(1));
+}
+
+pub fn a_blocked_output_does_not_outlast_a_signal() {
+    let bench = Bench::new();
+    for (option, job) in [("--record", "exec sleep 60"), ("--json", "true")] {
+        // The command line is in both outputs, and is more than a pipe holds.
+        let mut command = bench.millpond(&format!("run --quiet {option} /dev/stdout sh -c"));
+        let mut run = Background(command.args([job, &"x".repeat(100_000)]).stdout(Stdio::piped()).spawn().unwrap());
+        run.0.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        rustix::process::kill_process(rustix::process::Pid::from_child(&run.0), rustix::process::Signal::TERM).unwrap();
+        assert_eq!(eventually(|| run.0.try_wait().unwrap()).signal(), Some(libc::SIGTERM));
+    }
+}
+
+pub fn pprof_gets_the_peak_and_the_growth() {
+    let (bench, mut profile) = (Bench::new(), Vec::new());
+    bench.finish(bench.millpond("report --pprof heap.pb.gz").arg(fixture("version-3.jsonl")));
+    flate2::read::GzDecoder::new(fs::File::open(bench.path("heap.pb.gz")).unwrap()).read_to_end(&mut profile).unwrap();
+    // The table of strings is field 6, and has to start with the empty one.
+    let has = |part: &[u8]| profile.windows(part.len()).any(|window| window == part);
+    assert!(has(b"\x32\x00\x32\x05bytes\x32\x04peak\x32\x06growth") && has(b"\x32\x0d/job/train.py"));
 }
 
 pub fn other_files_get_an_error_that_says_why() {

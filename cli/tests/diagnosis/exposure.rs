@@ -21,7 +21,7 @@ fn hostile_run(bench: &Bench) -> crate::support::Said {
         .arg(bench.path("causes"))
         .status();
     assert!(status.unwrap().success());
-    let mut command = bench.millpond("run --stacks --json out.json --html page.html ./causes 4 fragment");
+    let mut command = bench.millpond("run --json out.json --html page.html ./causes 4 fragment");
     // Sites are ranked by estimates, so this one has to be far ahead of the one that fragments.
     command.args(["leak"; 6]);
     bench.finish(command.arg(OsStr::from_bytes(HOSTILE)))
@@ -61,6 +61,8 @@ pub fn the_page_works_in_a_browser(browser: &Path) {
                 "{seen}"
             );
             assert!(seen["heading"] == "leak" && seen["shapes"].as_u64().unwrap() >= 4, "{seen}");
+            assert!(seen["first"] == seen["site"] && seen["peak"].as_str().unwrap().starts_with("peak, "), "{seen}");
+            assert!(seen["flames"] == 2 && seen["frames"].as_u64().unwrap() >= 4, "{seen}");
             assert!(seen["command"].as_str().unwrap().ends_with(HOSTILE_TEXT), "{seen}");
             assert!(
                 seen["site"].as_str().unwrap().contains("<script>x</script>\"'") && seen["class"] == "256 B",
@@ -118,7 +120,7 @@ pub fn stats_serialise_and_export() {
 }
 
 pub fn a_program_that_scribbles_cannot_crash_the_command() {
-    let said = Bench::new().run("--stacks --html page.html ./causes 4 leak scribble");
+    let said = Bench::new().run("--html page.html ./causes 4 leak scribble");
     assert!(said.has("scribbled").has("verdict").output.status.success(), "{}", said.text);
 }
 

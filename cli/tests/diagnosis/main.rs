@@ -3,23 +3,36 @@
 mod causes;
 mod commands;
 mod exposure;
+mod python;
 mod support;
 
 use libtest_mimic::{Arguments, Trial};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 #[global_allocator]
 static ALLOCATOR: millpond::Millpond = millpond::Millpond;
 
+#[inline(never)]
+fn keep_vector(kept: &mut Vec<Vec<u8>>) {
+    kept.extend(std::iter::repeat_n(vec![1; 1024], 256));
+}
+
+#[inline(never)]
+fn keep_buffer(pool: &millpond::Pool, kept: &mut Vec<millpond::Buffer>) {
+    kept.push(pool.take(256 << 10).unwrap());
+    kept.last_mut().unwrap().fill(1);
+}
+
 /// Leaks 12.5 MiB a second from its own heap, and as much from a pool.
 fn be_the_job() {
-    let (pool, mut kept) = (millpond::Pool::builder().host().unwrap(), Vec::new());
-    for _ in 0..250 {
-        kept.push((vec![1u8; 256 << 10], pool.take_zeroed(256 << 10).unwrap()));
-        kept.last_mut().unwrap().1.fill(1);
-        std::hint::black_box(&kept);
-        std::thread::sleep(Duration::from_millis(20));
+    let (pool, mut vectors, mut buffers) = (millpond::Pool::builder().host().unwrap(), Vec::new(), Vec::new());
+    millpond::mark("start");
+    let start = Instant::now();
+    for step in 1..=250 {
+        keep_vector(std::hint::black_box(&mut vectors));
+        keep_buffer(&pool, std::hint::black_box(&mut buffers));
+        std::thread::sleep((step * Duration::from_millis(20)).saturating_sub(start.elapsed()));
     }
 }
 
@@ -60,6 +73,9 @@ fn main() {
             growth_that_stops_has_converged,
             a_leak_has_a_rate_a_process_and_a_deadline,
             a_slow_leak_is_found_and_named_under_a_swing,
+            generated_code_is_not_a_library_being_loaded,
+            a_spike_is_named_whether_or_not_the_job_survives,
+            threads_are_named_by_the_line_that_starts_them,
             filling_an_old_block_is_neither_a_leak_nor_outside_the_heap,
             survivors_fragment_their_class,
             writing_workers_copy_their_parent,
@@ -77,6 +93,12 @@ fn main() {
             a_recording_survives_the_command,
             the_first_format_still_opens,
             the_second_format_still_opens,
+            the_third_format_still_opens,
+            the_latest_run_is_kept_in_a_bounded_private_store,
+            a_running_job_gives_its_verdict_so_far,
+            the_gate_turns_a_verdict_into_a_status,
+            a_blocked_output_does_not_outlast_a_signal,
+            pprof_gets_the_peak_and_the_growth,
             other_files_get_an_error_that_says_why,
             a_mistake_loses_no_file_and_no_run,
             watch_judges_a_job_on_another_allocator_and_leaves_it_running,
@@ -90,19 +112,31 @@ fn main() {
         ],
     };
     for name in (10..=15).map(|minor| format!("python3.{minor}")) {
-        let title = format!("causes::python_lines_are_named::{name}");
-        trials.push(with_program(&title, python(&name), causes::python_lines_are_named));
+        let title = format!("python::a_line_is_found_above_a_deep_library::{name}");
+        trials.push(with_program(&title, python(&name), python::a_line_is_found_above_a_deep_library));
     }
+    let any_python = python("python3");
+    macro_rules! on_python {
+        ($($test:ident),* $(,)?) => {
+            [$(with_program(concat!("python::", stringify!($test)), any_python.clone(), python::$test)),*]
+        };
+    }
+    trials.extend(on_python![
+        small_objects_are_on_the_heap,
+        the_users_choice_of_allocator_stands,
+        a_librarys_thread_is_charged_to_the_line_that_waits,
+        memory_outside_the_heap_gets_the_line_that_ran,
+        a_worker_that_is_replaced_still_leaks,
+    ]);
     let browser =
         ["chromium", "chromium-browser", "google-chrome"].into_iter().find_map(|name| which::which(name).ok());
     trials.extend([
-        with_program("causes::python_objects", python("python3"), causes::python_objects_are_outside_the_heap),
         with_program("exposure::the_page_works_in_a_browser", browser, exposure::the_page_works_in_a_browser),
         trial("exposure::other_users_are_kept_out", exposure::other_users_are_kept_out)
             .with_ignored_flag(!rustix::process::geteuid().is_root()),
     ]);
     // The programs mostly sleep.
     let mut arguments = Arguments::from_args();
-    arguments.test_threads.get_or_insert(4);
+    arguments.test_threads.get_or_insert(5);
     libtest_mimic::run(&arguments, trials).exit();
 }

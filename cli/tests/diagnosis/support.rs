@@ -51,6 +51,7 @@ impl Bench {
     pub fn millpond(&self, words: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_millpond"));
         command.current_dir(&self.0).args(words.split(' ')).env("XDG_CACHE_HOME", SCRATCH).env_remove("LD_PRELOAD");
+        command.env_remove("PYTHONMALLOC");
         command.stdin(Stdio::null());
         command
     }
@@ -98,6 +99,16 @@ impl Said {
         let found = self.json.pointer(pointer).and_then(Value::as_f64).map(|bytes| bytes / 1048576.0);
         assert!(found.is_some_and(|found| (found / mib - 1.0).abs() < 0.33), "{pointer} is {found:?}:\n{}", self.text);
         self
+    }
+
+    /// The verdict names the fixture's line that has `marker`, and the text shows it before any other of that file.
+    #[track_caller]
+    pub fn leads_with(&self, file: &str, marker: &str) -> &Self {
+        let (line, number) = (&self.json["verdict"]["line"], line_of(file, marker));
+        assert!(line["line"] == number && line["source"].as_str().unwrap().contains(marker), "{line}\n{}", self.text);
+        let first = self.text.split_once(&format!("{file}:")).unwrap().1;
+        assert_eq!(first.split(|one: char| !one.is_ascii_digit()).next(), Some(&*number.to_string()), "{}", self.text);
+        self.has("your line").has(marker)
     }
 
     /// The first site has this frame among its `frames` or its `python` ones, and the text shows it.

@@ -1,129 +1,242 @@
 //! The sampled blocks that are live, and their sum for each stack, which is copied to a board.
 //!
-//! Nothing under the lock here calls `malloc` or takes another lock, so `free` may wait for it wherever it is called.
+//! Nothing under the lock here makes a system call, calls `malloc` or takes another lock, so `free` may wait for it
+//! wherever it is called. A table that has to grow is mapped before the lock is taken, and the old one unmapped after.
 
-use super::{native, python};
-use core::alloc::{GlobalAlloc, Layout};
-use core::hash::{BuildHasher, BuildHasherDefault};
+use super::pace;
+use core::hash::{BuildHasherDefault, Hash};
 use core::ptr::null_mut;
-use core::sync::atomic::AtomicPtr;
-use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use heap::__private::{self as raw, Board, stacks};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU16, AtomicU64};
+use heap::__private::board::{self, MAX_SITES, Row, Slot};
+use heap::__private::cpython::{Author, Description, Frame, Python};
+use heap::__private::{self as raw, Board, Resource, keeping_errno};
 use std::collections::HashMap;
 use std::hash::DefaultHasher;
 use std::sync::{Mutex, MutexGuard};
 
-/// The few tables here get mappings of their own.
-struct Mappings;
+/// A process opens no board until its samples have weighed this much, so a tree of short commands pays little.
+const LEAST_WEIGHT: u64 = 1 << 20;
+/// Each thread counts for this much of that.
+const LEAST_OF_ONE: u64 = LEAST_WEIGHT / 4;
+const FILTER_LEN: usize = 1 << 14;
+/// The end of the room for text is kept for the user's own frames.
+const TEXT_END_FOR_LIBRARIES: usize = board::WORDS - (board::WORDS - board::TEXT) / 4;
+const MAX_KNOWN_FRAMES: usize = 1 << 17;
 
-#[global_allocator]
-static MAPPINGS: Mappings = Mappings;
+type Map<K, V> = HashMap<K, V, BuildHasherDefault<DefaultHasher>>;
 
-// SAFETY: each block is a new mapping, and nothing in this library is aligned to more than a page.
-unsafe impl GlobalAlloc for Mappings {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        // SAFETY: without `MAP_FIXED` nothing is replaced. The call is raw because libraries hook libc's.
-        let start = unsafe { libc::syscall(libc::SYS_mmap, 0usize, layout.size(), access, flags, -1, 0usize) };
-        if start == -1 { null_mut() } else { start as *mut u8 }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the caller gives up one of our mappings.
-        unsafe { libc::syscall(libc::SYS_munmap, block, layout.size()) };
-    }
+pub(super) struct Sites {
+    board: Board,
+    /// For each hash of an address, how many live samples have it. Most frees see 0 here, and take no lock.
+    filter: Vec<AtomicU16>,
+    tables: Mutex<Tables>,
 }
 
-type Hashing = BuildHasherDefault<DefaultHasher>;
+#[derive(Clone, Copy)]
+struct Sample {
+    weight: u64,
+    site: u32,
+    is_in_total: bool,
+}
 
 #[derive(Default)]
-struct Sites {
-    /// `Some(None)` once the watcher has refused it.
-    board: Option<Option<Board>>,
-    /// A block's site and weight, by its address.
-    blocks: HashMap<usize, (u32, u64), Hashing>,
-    by_stack: HashMap<u64, u32, Hashing>,
-    live: Vec<u64>,
-    described_words: usize,
+struct Tables {
+    samples: Map<usize, Sample>,
+    by_stack: Map<u64, u32>,
+    /// `None` for a frame that has no text.
+    frames: Map<Frame, Option<(u32, Author)>>,
+    /// Its room is reserved. What is on the board is never read back.
+    rows: Vec<Row>,
+    /// Where the search for a row to reuse goes on.
+    next_row: usize,
+    /// How many rows have live bytes, and how many had at the peak.
+    live_rows: usize,
+    rows_at_peak: usize,
+    total: u64,
+    peak: u64,
+    text_words: usize,
 }
 
 /// Null, or a value that is never freed.
-static SITES: AtomicPtr<Mutex<Sites>> = AtomicPtr::new(null_mut());
-/// The board's pages, for a forked child that cannot take the lock.
-static MAPPED: AtomicPtr<libc::c_void> = AtomicPtr::new(null_mut());
+static SITES: AtomicPtr<Sites> = AtomicPtr::new(null_mut());
+/// Set by the one thread that opens the board. It stays set if the watcher refuses.
+static IS_OPENING: AtomicBool = AtomicBool::new(false);
+static EARLY_WEIGHT: AtomicU64 = AtomicU64::new(0);
 
-fn lock() -> Option<MutexGuard<'static, Sites>> {
+fn current() -> Option<&'static Sites> {
     // SAFETY: it is null or never freed.
-    unsafe { SITES.load(Acquire).as_ref() }?.lock().ok()
+    unsafe { SITES.load(Acquire).as_ref() }
 }
 
-fn create() -> Option<MutexGuard<'static, Sites>> {
+fn reserved<T>(len: usize) -> Option<Vec<T>> {
     let mut room = Vec::new();
-    room.try_reserve_exact(1).ok()?;
-    room.push(Mutex::default());
-    if SITES.compare_exchange(null_mut(), room.as_mut_ptr(), AcqRel, Acquire).is_ok() {
-        core::mem::forget(room);
-    }
-    lock()
+    room.try_reserve_exact(len).ok().map(|()| room)
+}
+
+/// The process's tables, for a sample of this weight. `None` while another thread is making them.
+pub(super) fn open(weight: u64) -> Option<&'static Sites> {
+    current().or_else(|| {
+        let weight = weight.max(LEAST_OF_ONE);
+        (EARLY_WEIGHT.fetch_add(weight, Relaxed) + weight > LEAST_WEIGHT).then_some(())?;
+        (!IS_OPENING.swap(true, Relaxed)).then_some(())?;
+        let may_pass = |error: &i32| matches!(*error, libc::EAGAIN | libc::EMFILE | libc::ENOMEM);
+        let board = raw::open(board::GREETING, board::WORDS);
+        let board = board.inspect_err(|error| IS_OPENING.store(!may_pass(error), Relaxed)).ok()?;
+        let (mut room, mut filter) = (reserved(1)?, reserved(FILTER_LEN)?);
+        filter.resize_with(FILTER_LEN, AtomicU16::default);
+        let tables = Mutex::new(Tables { rows: reserved(MAX_SITES)?, ..Tables::default() });
+        room.push(Sites { board, filter, tables });
+        SITES.store(room.leak().as_mut_ptr(), Release);
+        current()
+    })
 }
 
 /// In a forked child. The parent's tables may be half written, and are left as they are.
-pub(super) fn start_afresh() {
-    SITES.store(null_mut(), Release);
-    let board = MAPPED.swap(null_mut(), Relaxed);
-    if !board.is_null() {
+pub(super) fn reset_in_child() {
+    if let Some(words) = current().map(|sites| sites.board.words()) {
+        SITES.store(null_mut(), Release);
         // SAFETY: only the tables that were just left refer to the board.
-        unsafe { libc::munmap(board, stacks::WORDS * size_of::<u64>()) };
+        unsafe { libc::munmap(words.as_ptr().cast_mut().cast(), size_of_val(words)) };
     }
+    IS_OPENING.store(false, Relaxed);
+    EARLY_WEIGHT.store(0, Relaxed);
+    pace::scale_to(0);
 }
 
-pub(super) fn add(block: usize, weight: u64, native: &native::Stack, python: &python::Stack) -> Option<()> {
-    let stack = Hashing::new().hash_one((native.addresses(), python));
-    let known = lock().or_else(create)?.by_stack.get(&stack).copied();
-    let site = known.or_else(|| {
-        let text = python.describe();
-        lock()?.define(stack, native.addresses(), &text)
-    })?;
-    let mut sites = lock()?;
-    sites.blocks.try_reserve(1).ok()?;
-    sites.blocks.insert(block, (site, weight));
-    sites.change(site, |live| live + weight)
-}
-
-pub(super) fn remove(block: usize) -> Option<()> {
-    let mut sites = lock()?;
-    let (site, weight) = sites.blocks.remove(&block)?;
-    sites.change(site, |live| live - weight)
+/// Does nothing for a block that is not sampled.
+#[inline]
+pub(super) fn remove(block: usize) {
+    #[cold]
+    fn look_up(sites: &Sites, block: usize) -> Option<()> {
+        let mut tables = sites.tables.lock().ok()?;
+        let sample = tables.samples.remove(&block)?;
+        sites.count(&mut tables, block, sample, -1);
+        Some(())
+    }
+    if let Some(sites) = current().filter(|sites| sites.filter_of(block).load(Relaxed) > 0) {
+        keeping_errno(|| look_up(sites, block));
+    }
 }
 
 impl Sites {
-    fn change(&mut self, site: u32, change: impl FnOnce(u64) -> u64) -> Option<()> {
-        let live = &mut self.live[site as usize];
-        *live = change(*live);
-        self.board.as_ref()?.as_ref()?.words()[stacks::SITES + 2 * site as usize].store(*live, Relaxed);
+    fn filter_of(&self, block: usize) -> &AtomicU16 {
+        &self.filter[block.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - FILTER_LEN.ilog2())]
+    }
+
+    fn store(&self, start: usize, values: impl IntoIterator<Item = u64>) {
+        self.board.words()[start..].iter().zip(values).for_each(|(word, value)| word.store(value, Release));
+    }
+
+    /// Takes the lock, once `map` has room for one more entry.
+    fn lock_with_room<K: Hash + Eq, V>(
+        &self,
+        map: fn(&mut Tables) -> &mut Map<K, V>,
+    ) -> Option<MutexGuard<'_, Tables>> {
+        loop {
+            let mut tables = self.tables.lock().ok()?;
+            let len = map(&mut tables).len();
+            if len < map(&mut tables).capacity() {
+                return Some(tables);
+            }
+            drop(tables);
+            let mut other = Map::default();
+            other.try_reserve((len + len / 2).max(100)).ok()?;
+            let mut tables = self.tables.lock().ok()?;
+            if map(&mut tables).len() < other.capacity() {
+                core::mem::swap(map(&mut tables), &mut other);
+                map(&mut tables).extend(other.drain());
+            }
+            drop(tables);
+        }
+    }
+
+    /// Lets the command read the Python stacks itself.
+    pub(super) fn publish_interpreter(&self, python: Python) {
+        self.store(board::PYTHON, python.to_words());
+    }
+
+    /// The number of a Python frame's text on the board.
+    pub(super) fn name_frame(&self, python: &Python, frame: Frame) -> Option<(u32, Author)> {
+        if let Some(&known) = self.tables.lock().ok()?.frames.get(&frame) {
+            return known;
+        }
+        let description = python.describe(frame);
+        let mut tables = self.lock_with_room(|tables| &mut tables.frames)?;
+        let name = description.and_then(|description| self.append_text(&mut tables, &description));
+        if name.is_some() || tables.frames.len() < MAX_KNOWN_FRAMES {
+            tables.frames.insert(frame, name);
+        }
+        name
+    }
+
+    fn append_text(&self, tables: &mut Tables, description: &Description) -> Option<(u32, Author)> {
+        let (text, author) = (description.text().as_bytes(), description.author());
+        let (start, len) = (board::TEXT + tables.text_words, 1 + text.len().div_ceil(8));
+        (start + len <= if author == Author::User { board::WORDS } else { TEXT_END_FOR_LIBRARIES }).then_some(())?;
+        let words = text.chunks(8).map(|bytes| bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)));
+        self.store(start, [u64::from(description.line) << 32 | text.len() as u64].into_iter().chain(words));
+        tables.text_words += len;
+        Some((start as u32, author))
+    }
+
+    /// Replaces any sample with the same address.
+    pub(super) fn add(&self, block: usize, weight: u64, slot: &Slot) -> Option<()> {
+        let stack = board::checksum(slot.words());
+        let mut tables = loop {
+            drop(self.lock_with_room(|tables| &mut tables.by_stack)?);
+            let tables = self.lock_with_room(|tables| &mut tables.samples)?;
+            if tables.by_stack.len() < tables.by_stack.capacity() {
+                break tables;
+            }
+        };
+        let Some(site) = tables.by_stack.get(&stack).copied().or_else(|| self.define(&mut tables, stack, slot)) else {
+            self.store(board::LOST, [1]);
+            return None;
+        };
+        let is_in_total = matches!(slot.resource(), Resource::Private | Resource::Shared);
+        let sample = Sample { weight, site, is_in_total };
+        if let Some(stale) = tables.samples.insert(block, sample) {
+            self.count(&mut tables, block, stale, -1);
+        }
+        self.count(&mut tables, block, sample, 1);
+        pace::scale_to(tables.total);
         Some(())
     }
 
-    /// `None` when the board is full.
-    fn define(&mut self, stack: u64, addresses: &[u64], text: &python::Text) -> Option<u32> {
-        let open = || raw::open(raw::STACKS, stacks::WORDS).ok();
-        let words = self.board.get_or_insert_with(open).as_ref()?.words();
-        MAPPED.store(words.as_ptr().cast_mut().cast(), Relaxed);
-        let (site, start) = (self.live.len(), stacks::DESCRIPTIONS + self.described_words);
-        let text_words = &text.bytes.as_chunks().0[..text.len.div_ceil(8)];
-        let room = words.get(start..start + 2 + addresses.len() + text_words.len())?;
-        (site < stacks::MAX_SITES && self.live.try_reserve(1).is_ok() && self.by_stack.try_reserve(1).is_ok())
-            .then_some(())?;
+    /// Adds a sample to the sums, or with a `sign` of -1 takes it off.
+    fn count(&self, tables: &mut Tables, block: usize, Sample { weight, site, is_in_total }: Sample, sign: i16) {
+        let (filter, change) = (self.filter_of(block), i64::from(sign) * weight as i64);
+        filter.store(filter.load(Relaxed).wrapping_add_signed(sign), Relaxed);
+        let row = &mut tables.rows[site as usize];
+        tables.live_rows -= usize::from(row.live > 0);
+        row.set_live(row.live.wrapping_add_signed(change), tables.peak);
+        tables.live_rows += usize::from(row.live > 0);
+        self.store(board::HEADER_WORDS + board::ROW_WORDS * site as usize, row.to_words());
+        tables.total = tables.total.wrapping_add_signed(if is_in_total { change } else { 0 });
+        if tables.total > tables.peak {
+            (tables.peak, tables.rows_at_peak) = (tables.total, tables.live_rows);
+        }
+        self.store(board::TOTAL, [tables.total, tables.peak]);
+    }
 
-        let values = [addresses.len() as u64, text.len as u64].into_iter().chain(addresses.iter().copied());
-        let values = values.chain(text_words.iter().copied().map(u64::from_ne_bytes));
-        room.iter().zip(values).for_each(|(word, value)| word.store(value, Relaxed));
-        words[stacks::SITES + 2 * site + 1].store(start as u64, Relaxed);
-        self.described_words += room.len();
-        words[1].store(self.described_words as u64, Relaxed);
-        words[0].store(site as u64 + 1, Release);
-        self.live.push(0);
-        self.by_stack.insert(stack, site as u32);
+    /// Gives a new stack a row, which is an unused one while there are enough of those to find one soon.
+    fn define(&self, tables: &mut Tables, stack: u64, slot: &Slot) -> Option<u32> {
+        let (len, needed) = (tables.rows.len(), tables.live_rows + tables.rows_at_peak);
+        let site = if len < (needed + needed / 8 + 64).min(MAX_SITES) {
+            tables.rows.push(Row::new(stack));
+            self.store(board::SITE_COUNT, [len as u64 + 1]);
+            len
+        } else {
+            let is_unused = |&site: &usize| tables.rows[site].live == 0 && tables.rows[site].at_peak(tables.peak) == 0;
+            let site = (tables.next_row..len).chain(0..tables.next_row).find(is_unused)?;
+            let old = core::mem::replace(&mut tables.rows[site], Row::new(stack));
+            tables.by_stack.remove(&old.stack);
+            tables.next_row = site + 1;
+            site
+        };
+        self.store(board::SLOTS + board::SLOT_WORDS * site, slot.words().iter().copied());
+        tables.by_stack.insert(stack, site as u32);
         Some(site as u32)
     }
 }

@@ -1,7 +1,9 @@
 //! The heap as Rust's global allocator.
 
 use super::thread::{self, Slot};
-use crate::space::classes;
+use crate::sampling::{Pick, Resource, Sampler, sampler};
+use crate::space::GRANULE;
+use crate::space::classes::{self, MAX_MEDIUM};
 use core::alloc::{GlobalAlloc, Layout};
 use core::cell::Cell;
 
@@ -12,19 +14,24 @@ use core::cell::Cell;
 /// static ALLOCATOR: millpond::Millpond = millpond::Millpond;
 /// ```
 ///
-/// It serves Rust's allocations only, and leaves the process's `malloc` alone.
+/// It serves Rust's allocations only, and leaves the process's `malloc` alone. Under `millpond run` they are sampled.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Millpond;
 
 /// Ordinary thread-local storage, which takes none of the static space that `dlopen` can run out of.
 pub(super) struct StdSlot;
 
+/// The same, for the fast paths. Where allocations are sampled it stays 0, so they all take the slow paths, and the
+/// fast ones need no test for it.
+struct UnsampledSlot;
+
 thread_local! {
     static WORD: Cell<usize> = const { Cell::new(0) };
+    static SAMPLED_WORD: Cell<usize> = const { Cell::new(0) };
 }
 
-// SAFETY: the word starts as 0, is private to this type, and has no destructor, so it lasts as long as its thread.
-unsafe impl Slot for StdSlot {
+// SAFETY: the word starts as 0, is private to these types, and has no destructor, so it lasts as long as its thread.
+unsafe impl Slot for UnsampledSlot {
     #[inline(always)]
     fn get() -> usize {
         WORD.get()
@@ -35,31 +42,117 @@ unsafe impl Slot for StdSlot {
     }
 }
 
+// SAFETY: as above. Which of the words it is has been settled before any thread has a cache.
+unsafe impl Slot for StdSlot {
+    #[inline(always)]
+    fn get() -> usize {
+        if sampler().is_some() { SAMPLED_WORD.get() } else { WORD.get() }
+    }
+
+    fn address() -> *mut usize {
+        if sampler().is_some() { SAMPLED_WORD.with(Cell::as_ptr) } else { UnsampledSlot::address() }
+    }
+}
+
+/// As `extern "C"` it cannot unwind, so its callers need no frame.
+#[inline(never)]
+extern "C" fn alloc_slow(size: usize, align: usize, zeroed: bool) -> *mut u8 {
+    match sampler().map(|sampler| (sampler, sampler.pick(size))) {
+        None => super::alloc_slow::<StdSlot>(size, align, zeroed),
+        Some((sampler, Some(pick))) => alloc_picked(sampler, pick, size, align, zeroed),
+        Some(_) if zeroed => super::alloc_zeroed::<StdSlot>(size, align),
+        Some(_) => super::alloc::<StdSlot>(size, align),
+    }
+}
+
+/// A sampled block is cut to size, by an alignment that no class has, so that `dealloc` can tell it from the others.
+fn alloc_picked(sampler: &Sampler, pick: Pick, size: usize, align: usize, zeroed: bool) -> *mut u8 {
+    let align = if size > MAX_MEDIUM { align } else { align.max(2 * GRANULE) };
+    let block = super::alloc_slow::<StdSlot>(size, align, zeroed);
+    (sampler.record)(block.addr(), pick, Resource::Private);
+    block
+}
+
+fn forget_sample(sampler: &Sampler, block: *mut u8) {
+    if super::is_cut_to_size(block) {
+        (sampler.forget)(block.addr());
+    }
+}
+
+/// # Safety
+/// `block` is a block of this heap that the caller gives up.
+#[inline(never)]
+unsafe extern "C" fn free_slow(block: *mut u8) {
+    let is_sampling = sampler().inspect(|sampler| forget_sample(sampler, block)).is_some();
+    // SAFETY: the caller's promise.
+    unsafe {
+        if !(is_sampling && super::free_cached::<StdSlot>(block)) {
+            super::free_slow::<StdSlot>(block);
+        }
+    }
+}
+
+/// Counts as a free and an allocation.
+///
+/// # Safety
+/// `block` is a block of this heap that the caller owns, with this layout.
+#[inline(never)]
+unsafe fn realloc_sampled(sampler: &Sampler, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+    forget_sample(sampler, block);
+    let pick = sampler.pick(size);
+    if let Some(pick) = pick.filter(|_| size <= MAX_MEDIUM) {
+        let new = alloc_picked(sampler, pick, size, layout.align(), false);
+        if !new.is_null() {
+            // SAFETY: rule 1 (one owner). Both blocks are ours, and both hold the bytes that are copied.
+            unsafe { new.copy_from_nonoverlapping(block, size.min(layout.size())) };
+            // SAFETY: the caller's promise.
+            unsafe { free_slow(block) };
+        }
+        return new;
+    }
+    // SAFETY: the caller's promise.
+    let new = unsafe { super::realloc::<StdSlot>(block, size, layout.align()) };
+    pick.inspect(|&pick| (sampler.record)(new.addr(), pick, Resource::Private));
+    new
+}
+
 // SAFETY: by rule 1 (one owner) a block is its caller's alone until it is freed, and nothing here unwinds.
 unsafe impl GlobalAlloc for Millpond {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        super::alloc::<StdSlot>(layout.size(), layout.align())
+        let (size, align) = (layout.size(), layout.align());
+        super::alloc_cached::<UnsampledSlot>(size, align).unwrap_or_else(|| alloc_slow(size, align, false))
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        super::alloc_zeroed::<StdSlot>(layout.size(), layout.align())
+        let (size, align) = (layout.size(), layout.align());
+        let Some(block) = super::alloc_cached::<UnsampledSlot>(size, align) else {
+            return alloc_slow(size, align, true);
+        };
+        // SAFETY: rule 1 (one owner). The block is ours until we return it.
+        unsafe { block.write_bytes(0, size) };
+        block
     }
 
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // The layout gives the class without the page map, since `realloc` never keeps a block across small classes.
-        let cached = thread::cache::<StdSlot>().zip(classes::index_for(layout.size(), layout.align()));
+        let cached = thread::cache::<UnsampledSlot>().zip(classes::index_for(layout.size(), layout.align()));
         if !cached.is_some_and(|(cache, class)| cache.push(class, block.expose_provenance())) {
             // SAFETY: the caller of `dealloc` gives up a block of ours.
-            unsafe { super::free_slow::<StdSlot>(block) };
+            unsafe { free_slow(block) };
         }
     }
 
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
-        // SAFETY: the caller of `realloc` owns a block of ours with this alignment.
-        unsafe { super::realloc::<StdSlot>(block, new_size, layout.align()) }
+        // SAFETY: the caller of `realloc` owns a block of ours with this layout.
+        unsafe {
+            match sampler() {
+                Some(sampler) => realloc_sampled(sampler, block, layout, new_size),
+                None => super::realloc::<UnsampledSlot>(block, new_size, layout.align()),
+            }
+        }
     }
 }

@@ -1,23 +1,24 @@
 //! Keeps samples and `fork` apart: the unwinder may hold a lock of the loader's, which a child could never take.
 
-use super::{Pace, sites};
+use super::{Pace, interpreter, scratch, sites};
 use core::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 static SAMPLES: AtomicUsize = AtomicUsize::new(0);
 static FORKS: AtomicUsize = AtomicUsize::new(0);
 
-pub(super) struct Inside(());
+/// While one exists, `fork` waits.
+pub(super) struct SampleGuard(());
 
 /// `None` during a `fork`. It never waits.
-pub(super) fn enter() -> Option<Inside> {
+pub(super) fn begin_sample() -> Option<SampleGuard> {
     if FORKS.load(SeqCst) > 0 {
         return None;
     }
     SAMPLES.fetch_add(1, SeqCst);
-    Some(Inside(())).filter(|_| FORKS.load(SeqCst) == 0)
+    Some(SampleGuard(())).filter(|_| FORKS.load(SeqCst) == 0)
 }
 
-impl Drop for Inside {
+impl Drop for SampleGuard {
     fn drop(&mut self) {
         SAMPLES.fetch_sub(1, SeqCst);
     }
@@ -45,7 +46,9 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    sites::start_afresh();
+    sites::reset_in_child();
+    scratch::reset_in_child();
+    interpreter::note_main_thread();
     Pace::own().reseed();
     SAMPLES.store(0, SeqCst);
     FORKS.store(0, SeqCst);

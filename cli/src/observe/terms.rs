@@ -11,26 +11,34 @@ const SMOOTHING: usize = 7;
 const HEAP_TERMS: [Gauge; 5] = [Gauge::Live, Gauge::Cached, Gauge::Stranded, Gauge::Idle, Gauge::Metadata];
 
 #[derive(Default)]
-pub struct Ledger {
-    pub program: u32,
+pub struct ProcessTerms {
+    /// `None` until its command line has been read.
+    pub program: Option<u32>,
     /// For each board and term: how much of what a forked child inherited is left. Its parent accounts for that.
     inherited: Vec<(u64, [usize; 5])>,
     outside: VecDeque<u64>,
+    /// Which count of the heaps' unwritten pages was the last, and what was outside the heaps then.
+    counted: (usize, u64),
 }
 
 fn heap_terms(usage: millpond::Usage) -> [usize; 5] {
     [usage.live, usage.cached, usage.stranded, usage.idle, usage.metadata]
 }
 
-impl Ledger {
+impl ProcessTerms {
     /// How many samples it has had, up to a few.
     pub fn age(&self) -> usize {
         self.outside.len()
     }
 
+    /// The anonymous bytes outside the heap at the last sample, with no smoothing.
+    pub fn last_outside(&self) -> u64 {
+        self.outside.back().copied().unwrap_or(0)
+    }
+
     /// The gauges now, and at their recent lowest. `readings` come with the numbers of their boards.
     pub fn gauges(&mut self, member: &Member, charge: Charge, readings: &[(u64, &Reading)]) -> [Gauges; 2] {
-        let (mut now, mut dip) = (Gauges::default(), 0);
+        let (mut now, mut dip, mut count) = (Gauges::default(), 0, 0usize);
         let earlier = std::mem::take(&mut self.inherited);
         for &(board, reading) in readings {
             if !matches!(reading.origin, Origin::Heap | Origin::HostPool) {
@@ -46,9 +54,19 @@ impl Ledger {
             self.inherited.push((board, inherited));
             now.add(Gauge::Unwritten, reading.unwritten as u64);
             dip += reading.dip as u64;
+            count = count.wrapping_add(reading.unwritten);
         }
+        // The heap counts a page in swap as one that is not there.
+        now.set(Gauge::Unwritten, now.get(Gauge::Unwritten).saturating_sub(member.swapped));
         let committed: u64 = HEAP_TERMS.iter().map(|&term| now.get(term)).sum();
         let rest = charge.anonymous.saturating_sub(committed.saturating_sub(now.get(Gauge::Unwritten)));
+        // Counts can be seconds apart. Until the next, growth is taken for the filling of those pages.
+        if count != self.counted.0 {
+            self.counted = (count, rest);
+        }
+        let filled = rest.saturating_sub(self.counted.1).min(now.get(Gauge::Unwritten));
+        now.set(Gauge::Unwritten, now.get(Gauge::Unwritten) - filled);
+        let rest = rest - filled;
         let copied = charge.copied.min(rest);
         if self.outside.len() == SMOOTHING {
             self.outside.pop_front();

@@ -1,0 +1,142 @@
+//! Reading the sampled stacks of one process from its board. Nothing there is trusted.
+
+use super::boards::Board;
+use super::code::CodeMap;
+use crate::recording::{Memory, Module, Place, authors};
+use millpond::__private::Resource;
+use millpond::__private::board::{self, Row, Slot};
+use millpond::__private::cpython::{MAX_TEXT, Python};
+use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::sync::Arc;
+
+const MOST_BYTES: u64 = 1 << 48;
+/// Native stacks are followed as one if they agree in this many calls, from the innermost in the user's own modules.
+/// Which of those is the user's line is known only once they have names.
+const TELLING_CALLS: usize = 16;
+
+/// The same in every process.
+pub struct Stack {
+    /// Hashes of all of it, and of what it shares with the other stacks of its line.
+    pub id: u64,
+    pub line: u64,
+    pub memory: Memory,
+    pub calls: Vec<(Arc<Module>, u64)>,
+    pub python: Vec<Arc<Place>>,
+    pub waiting: usize,
+    /// Whether the line is importing a library.
+    pub is_import: bool,
+}
+
+/// Stacks with their bytes.
+pub type Holdings = Vec<(Arc<Stack>, u64)>;
+
+pub struct Reader {
+    pub board: Board,
+    /// By row: its checksum, and its stack.
+    stacks: Vec<Option<(u64, Arc<Stack>)>>,
+    places: HashMap<u32, Arc<Place>>,
+    peak: u64,
+    /// The live bytes on the host.
+    pub total: u64,
+    pub python: Option<Python>,
+    pub has_lost_samples: bool,
+}
+
+fn hash(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
+}
+
+/// `text` is a function's name, a zero byte and a file's name.
+pub fn python_place(line: u32, text: &str) -> Option<Arc<Place>> {
+    let (function, file) = text.split_once('\0')?;
+    let (function, file, line) = (Some(function.into()), Some(file.into()), Some(line).filter(|&line| line > 0));
+    Some(Arc::new(Place { function, file, line, ..Place::default() }))
+}
+
+impl Stack {
+    pub fn new(memory: Memory, calls: Vec<(Arc<Module>, u64)>, python: Vec<Arc<Place>>, waiting: usize) -> Self {
+        let frames: Vec<_> = python.iter().map(|place| &**place).collect();
+        let index = authors::python_line(&frames);
+        let is_importer =
+            |place: &&Place| place.file.as_deref().is_some_and(|file| file.starts_with("<frozen importlib"));
+        let is_import = frames[..index.unwrap_or(0)].iter().any(is_importer);
+        let line = index.map_or_else(
+            || {
+                let first = calls.iter().position(|call| !authors::is_installed(&call.0.path)).unwrap_or(0);
+                hash((memory, &calls[first..calls.len().min(first + TELLING_CALLS)]))
+            },
+            |index| hash((memory, &frames[index].file, frames[index].line)),
+        );
+        Self { id: hash((memory, &calls, &python)), line, memory, calls, python, waiting, is_import }
+    }
+}
+
+impl Reader {
+    pub fn new(board: Board) -> Self {
+        Self {
+            board,
+            stacks: Vec::new(),
+            places: HashMap::new(),
+            peak: 0,
+            total: 0,
+            python: None,
+            has_lost_samples: false,
+        }
+    }
+
+    /// Adds what is live to `now`. To `fullest` it adds the same, or what was live at a peak since the last call.
+    pub fn read(&mut self, code: Option<&CodeMap>, now: &mut Holdings, fullest: &mut Holdings) -> Option<()> {
+        let header = self.board.words(0, board::HEADER_WORDS)?;
+        let count = (header[board::SITE_COUNT] as usize).min(board::MAX_SITES);
+        let rows = self.board.words(board::HEADER_WORDS, board::ROW_WORDS * count)?;
+        let has_new_peak = std::mem::replace(&mut self.peak, header[board::PEAK]) != self.peak;
+        self.total = header[board::TOTAL].min(MOST_BYTES);
+        self.python = Python::from_words(self.board.process, *header[board::PYTHON..].first_chunk()?);
+        self.has_lost_samples = header[board::LOST] != 0;
+        self.stacks.resize(count, None);
+        for (index, row) in rows.as_chunks().0.iter().copied().map(Row::from_words).enumerate() {
+            let highest = if has_new_peak { row.at_peak(self.peak) } else { row.live };
+            let is_wanted = (1..MOST_BYTES).contains(&row.live.max(highest));
+            let Some(stack) = is_wanted.then(|| self.stack(index, row.stack, code)).flatten() else { continue };
+            now.extend((row.live > 0).then(|| (stack.clone(), row.live)));
+            fullest.extend((highest > 0).then_some((stack, highest)));
+        }
+        Some(())
+    }
+
+    fn stack(&mut self, index: usize, checksum: u64, code: Option<&CodeMap>) -> Option<Arc<Stack>> {
+        if let Some((_, stack)) = self.stacks[index].as_ref().filter(|known| known.0 == checksum) {
+            return Some(stack.clone());
+        }
+        let words = self.board.words(board::SLOTS + board::SLOT_WORDS * index, board::SLOT_WORDS)?;
+        let slot = Slot::from_words(words.try_into().ok()?, checksum)?;
+        // A return address is just after its call.
+        let calls: Vec<_> =
+            slot.addresses().iter().filter_map(|address| code?.locate(address.wrapping_sub(1))).collect();
+        let is_final = calls.len() == slot.addresses().len() || code.is_some_and(|code| !code.is_stale);
+        let python = slot.python().map(|number| self.place(number)).collect::<Option<Vec<_>>>()?;
+        let memory = match slot.resource() {
+            Resource::Private => Memory::Heap,
+            Resource::Shared => Memory::Shared,
+            Resource::Device => Memory::Device,
+            Resource::Thread => Memory::Threads,
+        };
+        let waiting = python.len().saturating_sub(slot.own_frames());
+        let stack = Arc::new(Stack::new(memory, calls, python, waiting));
+        self.stacks[index] = is_final.then(|| (checksum, stack.clone()));
+        Some(stack)
+    }
+
+    fn place(&mut self, number: u32) -> Option<Arc<Place>> {
+        if let Some(place) = self.places.get(&number) {
+            return Some(place.clone());
+        }
+        let first = self.board.words(number as usize, 1)?[0];
+        let len = (first as u32 as usize).min(MAX_TEXT);
+        let words = self.board.words(number as usize + 1, len.div_ceil(8))?;
+        let text: Vec<_> = words.into_iter().flat_map(u64::to_le_bytes).take(len).collect();
+        let place = python_place((first >> 32) as u32, &String::from_utf8_lossy(&text))?;
+        Some(self.places.entry(number).or_insert(place).clone())
+    }
+}

@@ -1,0 +1,73 @@
+//! A peak that stands far above the job's usual size.
+
+use super::span;
+use super::trend::{self, Point};
+use crate::recording::{Frame, Gauge};
+
+const MIB: f64 = (1 << 20) as f64;
+/// A peak counts from this many times the usual size, and from this many bytes above it. The second pair is for a job
+/// that has run out of memory at its peak, where a smaller rise was enough to matter.
+const LEAST_RISE: [(f64, f64); 2] = [(1.6, 64.0 * MIB), (1.1, 8.0 * MIB)];
+/// The most of its time that a job may spend high up, on one visit and on several.
+const MOST_SHARE: [f64; 2] = [0.35, 0.2];
+/// The same, with a rest at the end of the run counted in.
+const MOST_SHARE_WITH_REST: f64 = 0.15;
+/// Visits come evenly if no gap is this many times the usual one.
+const EVEN_GAPS: f64 = 2.5;
+const LEAST_SECONDS: f64 = 1.0;
+
+pub struct Spike {
+    pub usual_bytes: u64,
+}
+
+/// The job's peak, and what else is known about it.
+pub struct Height {
+    pub bytes: f64,
+    /// Whether the job ran out of memory there.
+    pub is_fatal: bool,
+    /// The bytes a second by which its usual size grows, and until when.
+    pub growth: (f64, f64),
+}
+
+fn highest(frame: &Frame) -> f64 {
+    f64::from(frame.peak_kib) * 1024.0
+}
+
+/// Whether visits that start at these times recur through a run, as epochs do.
+fn is_even(starts: &[f64], run: [f64; 2]) -> bool {
+    let gaps: Vec<_> = starts.windows(2).map(|pair| pair[1] - pair[0]).collect();
+    let (Some(usual), [first, .., last]) = (trend::median(gaps.clone()), starts) else { return false };
+    starts.len() > 8
+        || (starts.len() >= 3
+            && gaps.into_iter().chain([first - run[0], run[1] - last]).all(|gap| gap <= EVEN_GAPS * usual))
+}
+
+/// `frames` give the usual size, and `all` the visits to the peak.
+fn stands_out(all: &[Frame], frames: &[Frame], peak: &Height, most_share: [f64; 2]) -> Option<Spike> {
+    let (rate, until) = peak.growth;
+    let level = |frame: &Frame| highest(frame) + rate * (until - frame.seconds()).max(0.0);
+    let usual = trend::median(span::evenly(frames).map(level).collect())?;
+    let (times, bytes) = LEAST_RISE[usize::from(peak.is_fatal)];
+    (span::seconds(frames) >= LEAST_SECONDS && peak.bytes >= (times * usual).max(usual + bytes)).then_some(())?;
+
+    let high = usual + 0.5 * (peak.bytes - usual);
+    let sizes: Vec<Point> = all.iter().map(|frame| (frame.seconds(), highest(frame))).collect();
+    // A size that has climbed for much of the run is growth, however short the run.
+    trend::climb(&span::series(frames, |frame| frame.low.held()), 0.5 * (peak.bytes - usual)).is_none().then_some(())?;
+    let visits = sizes.chunk_by(|a, b| (a.1 > high) == (b.1 > high)).filter(|run| run[0].1 > high);
+    let starts: Vec<_> = visits.map(|run| run[0].0).collect();
+    // The heap keeps freed pages for a second, which would make every visit seem long.
+    let is_busy_high =
+        |frame: &&Frame| frame.mean.get(Gauge::Resident).saturating_sub(frame.mean.get(Gauge::Idle)) as f64 > high;
+    let share = span::evenly(frames).filter(is_busy_high).count() as f64 / span::evenly(frames).count() as f64;
+    let run = [frames.first()?.seconds(), frames.last()?.seconds()];
+    (share <= most_share[usize::from(starts.len() > 1)] && !is_even(&starts, run))
+        .then_some(Spike { usual_bytes: usual as u64 })
+}
+
+pub fn find(all: &[Frame], peak: &Height) -> Option<Spike> {
+    let loaded = span::after_loading(all);
+    let busy = span::before_idle_end(loaded);
+    let at_work = stands_out(all, loaded, peak, [1.0; 2]).and(stands_out(all, busy, peak, MOST_SHARE));
+    at_work.or_else(|| stands_out(all, loaded, peak, [MOST_SHARE_WITH_REST; 2]))
+}
