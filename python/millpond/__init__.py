@@ -10,6 +10,7 @@ from . import _native
 from ._heap import NotLoadedError, is_loaded, mark, stats, trim
 from ._library import library_path
 from ._pool import DeviceArray, Pool, device_stats
+from ._report import Report, report
 from ._stats import ClassStats, PoolStats, Stats, Usage
 
 __all__ = [
@@ -18,12 +19,14 @@ __all__ = [
     "NotLoadedError",
     "Pool",
     "PoolStats",
+    "Report",
     "Stats",
     "Usage",
     "device_stats",
     "is_loaded",
     "library_path",
     "mark",
+    "report",
     "stats",
     "trim",
 ]

@@ -1,7 +1,13 @@
-"""Where the wheel's `libmillpond.so` is."""
+"""Where the wheel's `libmillpond.so` and command are."""
 
 import os
 from pathlib import Path
+
+
+def command_path() -> str:
+    from importlib.metadata import files
+
+    return next(str(file.locate()) for file in files("millpond") or () if file.name == "millpond")
 
 
 def library_path() -> str:
@@ -11,7 +17,5 @@ def library_path() -> str:
         return path
     # The loader cannot take this path. The command keeps a copy where it can.
     import subprocess
-    from importlib.metadata import files
 
-    command = next(file.locate() for file in files("millpond") or () if file.name == "millpond")
-    return os.fsdecode(subprocess.check_output([os.fspath(command), "lib"]).removesuffix(b"\n"))
+    return os.fsdecode(subprocess.check_output([command_path(), "lib"]).removesuffix(b"\n"))

@@ -1,0 +1,68 @@
+"""The verdict so far, from the `millpond run` that watches this process."""
+
+import html
+import json
+import linecache
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ._heap import NotLoadedError
+from ._library import command_path
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Prints as the command's text, and shows as its page in a notebook."""
+
+    text: str
+    html: str
+    data: dict[str, Any]
+    """What `--json` writes."""
+
+    @property
+    def kind(self) -> str:
+        """The verdict's kind, such as "steady" or "leak"."""
+        return str(self.data["verdict"]["kind"])
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the page's styles and the notebook's apart.
+        style = "width: 100%; height: 44rem; border: 0"
+        return f'<iframe sandbox title="millpond report" style="{style}" srcdoc="{html.escape(self.html)}"></iframe>'
+
+
+def _cells() -> dict[str, tuple[str, str]]:
+    """The title and the text of each cell that IPython has run, by the name of its file."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if shell is None or not hasattr(shell.compile, "format_code_name"):
+        return {}
+    cells = {}
+    for file in list(linecache.cache):
+        # As in ("Cell", "In[3]").
+        if name := shell.compile.format_code_name(file):
+            cells[file] = (" ".join(name), "".join(linecache.getlines(file)))
+    return cells
+
+
+def report() -> Report:
+    """The verdict so far on this process's job. Raises `NotLoadedError` unless `millpond run` is watching it."""
+    import subprocess
+    import tempfile
+
+    if "MILLPOND_WATCHER" not in os.environ:
+        raise NotLoadedError("nothing is watching this process. Start Python with `millpond run -- python ...`.")
+    # The command is a child of the job, and should not show in its own report.
+    variables = {name: value for name, value in os.environ.items() if name not in ("LD_PRELOAD", "MILLPOND_WATCHER")}
+    with tempfile.TemporaryDirectory() as folder:
+        cells, data, page = (Path(folder, name) for name in ("cells", "json", "html"))
+        cells.write_text(json.dumps(_cells()))
+        options = [f"--pid={os.getpid()}", f"--cells={cells}", f"--json={data}", f"--html={page}"]
+        done = subprocess.run([command_path(), "report", *options], env=variables, capture_output=True)
+        if done.returncode != 0:
+            raise NotLoadedError(done.stderr.decode(errors="replace").strip().removeprefix("millpond: "))
+        return Report(done.stdout.decode().rstrip(), page.read_bytes().decode(), json.loads(data.read_bytes()))
