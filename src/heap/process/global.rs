@@ -54,21 +54,22 @@ unsafe impl Slot for StdSlot {
     }
 }
 
-/// As `extern "C"` it cannot unwind, so its callers need no frame.
+/// As `extern "C"` it cannot unwind, so its callers need no frame. These functions are generic so that only a program
+/// that uses the heap links it in.
 #[inline(never)]
-extern "C" fn alloc_slow(size: usize, align: usize, zeroed: bool) -> *mut u8 {
+extern "C" fn alloc_slow<S: Slot>(size: usize, align: usize, zeroed: bool) -> *mut u8 {
     match sampler().map(|sampler| (sampler, sampler.pick(size))) {
-        None => super::alloc_slow::<StdSlot>(size, align, zeroed),
-        Some((sampler, Some(pick))) => alloc_picked(sampler, pick, size, align, zeroed),
-        Some(_) if zeroed => super::alloc_zeroed::<StdSlot>(size, align),
-        Some(_) => super::alloc::<StdSlot>(size, align),
+        None => super::alloc_slow::<S>(size, align, zeroed),
+        Some((sampler, Some(pick))) => alloc_picked::<S>(sampler, pick, size, align, zeroed),
+        Some(_) if zeroed => super::alloc_zeroed::<S>(size, align),
+        Some(_) => super::alloc::<S>(size, align),
     }
 }
 
 /// A sampled block is cut to size, by an alignment that no class has, so that `dealloc` can tell it from the others.
-fn alloc_picked(sampler: &Sampler, pick: Pick, size: usize, align: usize, zeroed: bool) -> *mut u8 {
+fn alloc_picked<S: Slot>(sampler: &Sampler, pick: Pick, size: usize, align: usize, zeroed: bool) -> *mut u8 {
     let align = if size > MAX_MEDIUM { align } else { align.max(2 * GRANULE) };
-    let block = super::alloc_slow::<StdSlot>(size, align, zeroed);
+    let block = super::alloc_slow::<S>(size, align, zeroed);
     (sampler.record)(block.addr(), pick, Resource::Private);
     block
 }
@@ -82,12 +83,12 @@ fn forget_sample(sampler: &Sampler, block: *mut u8) {
 /// # Safety
 /// `block` is a block of this heap that the caller gives up.
 #[inline(never)]
-unsafe extern "C" fn free_slow(block: *mut u8) {
+unsafe extern "C" fn free_slow<S: Slot>(block: *mut u8) {
     let is_sampling = sampler().inspect(|sampler| forget_sample(sampler, block)).is_some();
     // SAFETY: the caller's promise.
     unsafe {
-        if !(is_sampling && super::free_cached::<StdSlot>(block)) {
-            super::free_slow::<StdSlot>(block);
+        if !(is_sampling && super::free_cached::<S>(block)) {
+            super::free_slow::<S>(block);
         }
     }
 }
@@ -97,21 +98,21 @@ unsafe extern "C" fn free_slow(block: *mut u8) {
 /// # Safety
 /// `block` is a block of this heap that the caller owns, with this layout.
 #[inline(never)]
-unsafe fn realloc_sampled(sampler: &Sampler, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+unsafe fn realloc_sampled<S: Slot>(sampler: &Sampler, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
     forget_sample(sampler, block);
     let pick = sampler.pick(size);
     if let Some(pick) = pick.filter(|_| size <= MAX_MEDIUM) {
-        let new = alloc_picked(sampler, pick, size, layout.align(), false);
+        let new = alloc_picked::<S>(sampler, pick, size, layout.align(), false);
         if !new.is_null() {
             // SAFETY: rule 1 (one owner). Both blocks are ours, and both hold the bytes that are copied.
             unsafe { new.copy_from_nonoverlapping(block, size.min(layout.size())) };
             // SAFETY: the caller's promise.
-            unsafe { free_slow(block) };
+            unsafe { free_slow::<S>(block) };
         }
         return new;
     }
     // SAFETY: the caller's promise.
-    let new = unsafe { super::realloc::<StdSlot>(block, size, layout.align()) };
+    let new = unsafe { super::realloc::<S>(block, size, layout.align()) };
     pick.inspect(|&pick| (sampler.record)(new.addr(), pick, Resource::Private));
     new
 }
@@ -121,14 +122,14 @@ unsafe impl GlobalAlloc for Millpond {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let (size, align) = (layout.size(), layout.align());
-        super::alloc_cached::<UnsampledSlot>(size, align).unwrap_or_else(|| alloc_slow(size, align, false))
+        super::alloc_cached::<UnsampledSlot>(size, align).unwrap_or_else(|| alloc_slow::<StdSlot>(size, align, false))
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         let (size, align) = (layout.size(), layout.align());
         let Some(block) = super::alloc_cached::<UnsampledSlot>(size, align) else {
-            return alloc_slow(size, align, true);
+            return alloc_slow::<StdSlot>(size, align, true);
         };
         // SAFETY: rule 1 (one owner). The block is ours until we return it.
         unsafe { block.write_bytes(0, size) };
@@ -141,7 +142,7 @@ unsafe impl GlobalAlloc for Millpond {
         let cached = thread::cache::<UnsampledSlot>().zip(classes::index_for(layout.size(), layout.align()));
         if !cached.is_some_and(|(cache, class)| cache.push(class, block.expose_provenance())) {
             // SAFETY: the caller of `dealloc` gives up a block of ours.
-            unsafe { free_slow(block) };
+            unsafe { free_slow::<StdSlot>(block) };
         }
     }
 
@@ -150,7 +151,7 @@ unsafe impl GlobalAlloc for Millpond {
         // SAFETY: the caller of `realloc` owns a block of ours with this layout.
         unsafe {
             match sampler() {
-                Some(sampler) => realloc_sampled(sampler, block, layout, new_size),
+                Some(sampler) => realloc_sampled::<StdSlot>(sampler, block, layout, new_size),
                 None => super::realloc::<UnsampledSlot>(block, new_size, layout.align()),
             }
         }
