@@ -2,7 +2,6 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    println!("cargo::metadata=root={}", std::env::var("CARGO_MANIFEST_DIR").expect("cargo sets it"));
     let target = |key: &str| std::env::var(format!("CARGO_CFG_TARGET_{key}")).expect("cargo sets it");
     if target("OS") == "linux" && matches!(&*target("ARCH"), "x86_64" | "aarch64") && target("POINTER_WIDTH") == "64" {
         println!("cargo::rustc-cfg=native");

@@ -145,9 +145,9 @@ impl Session {
             Call::Trim => return Ok(vec![engine.trim() as u64]),
             Call::Stats => return Ok(wire::encode_stats(engine.stats())),
             Call::Budget => return Ok(wire::encode_budget(engine.budget()).into()),
-            // SAFETY: the worker holds the block, and uses no more than `len` bytes of it from now on.
             Call::Shorten(key, len) => {
-                self.change_lease(key, holder, unsafe { engine.shorten(self.leased(key, holder)?, len) })?
+                // SAFETY: the worker holds the block, and uses no more than `len` bytes of it from now on.
+                self.change_lease(key, holder, unsafe { engine.shorten(self.leased(key, holder)?, len) })?;
             }
             Call::Cancel(ticket) => connection.tickets.take(&ticket).into_iter().for_each(|own| engine.cancel(own)),
             Call::Drop(key) => engine.take_back(key, holder),

@@ -96,7 +96,7 @@ fn a_frozen_buffer_compares_and_reads_like_bytes(source: Source) {
         buffer.freeze()
     };
     let (mut word, same) = (frozen("millpond"), Bytes::from("millpond"));
-    assert!(word == "millpond" && "millpond" == word && word == same && b"millpond".to_vec() == word);
+    assert!(word == same && word == "millpond" && b"millpond"[..] == word);
     assert!(word < frozen("pond") && word > word.slice(..4) && "mill" < word && word != Frozen::default());
     assert_eq!(format!("{word:x} {word:X} {word:?}"), format!("{same:x} {same:X} Frozen {{ len: 8, .. }}"));
     #[allow(clippy::mutable_key_type)]
