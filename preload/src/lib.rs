@@ -10,6 +10,7 @@ mod control;
 mod cxx;
 mod foreign;
 mod fork;
+mod intercept;
 mod malloc;
 mod python;
 #[cfg(feature = "stacks")]

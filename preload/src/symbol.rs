@@ -28,16 +28,20 @@ impl<F: Copy> Symbol<F> {
         Self { name, homes, address: AtomicPtr::new(core::ptr::null_mut()), signature: PhantomData }
     }
 
+    /// The function, if it has been looked up.
+    pub(crate) fn found(&self) -> Option<F> {
+        let address = self.address.load(Relaxed);
+        // SAFETY: the promise of `new`.
+        (!address.is_null()).then(|| unsafe { core::mem::transmute_copy(&address) })
+    }
+
     /// May allocate.
     pub(crate) fn get(&self) -> Option<F> {
-        let mut address = self.address.load(Relaxed);
-        if address.is_null() {
+        self.found().or_else(|| {
             let mut found = self.homes.iter().map(|&home| keeping_errno(|| self.look_up(home)).0);
-            address = found.find(|address| !address.is_null())?;
-            self.address.store(address, Relaxed);
-        }
-        // SAFETY: the promise of `new`.
-        Some(unsafe { core::mem::transmute_copy(&address) })
+            self.address.store(found.find(|address| !address.is_null())?, Relaxed);
+            self.found()
+        })
     }
 
     fn look_up(&self, home: Home) -> *mut c_void {

@@ -2,19 +2,19 @@
 
 use crate::sync::{Futex, Relaxed, const_fn};
 use core::time::Duration;
+use crossbeam_utils::CachePadded;
 
 const QUIET: u32 = 0;
 const BUSY: u32 = 1;
 const ASLEEP: u32 = 2;
 
 /// It orders nothing: the helper finds its work under the heap's locks, in the ticks that follow a report.
-#[repr(align(128))]
-pub(super) struct Activity(Futex);
+pub(super) struct Activity(CachePadded<Futex>);
 
 impl Activity {
     const_fn! {
         pub(super) fn new() -> Self {
-            Self(Futex::new())
+            Self(CachePadded::new(Futex::new()))
         }
     }
 

@@ -1,45 +1,70 @@
-//! The page map: what the heap knows about each granule, kept apart from the blocks.
+//! The page map: what the heap knows about each address, kept apart from the blocks.
 //!
-//! An entry is written under the `pages` lock. The owner of a block may read its entries without the lock, since
-//! they do not change while it is out.
+//! An entry is written by the owner of the span that it describes: under its arena's lock for a free extent, and by the
+//! thread that holds it for a block or a slab.
 
-use crate::os::Span;
-use crate::os::memory::{self, HUGE_PAGE};
-use crate::space::classes::ROWS;
+use crate::os::backing::CHUNK;
+use crate::os::{Mapping, Span, memory};
 use crate::space::{GRANULE, Id, Tags};
-use crate::sync::plain::{AtomicPtr, AtomicU8, AtomicU32};
+use crate::sync::plain::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64};
 use crate::sync::{Acquire, Relaxed, Release};
+use core::ops::Range;
 
-/// Addresses are mapped, and given huge pages, in aligned units of this size.
-pub(super) const CHUNK: usize = HUGE_PAGE;
-/// The kind of a large block's first granule. A slab's granules have its class's index, and all others 0.
-pub(super) const LARGE: u8 = ROWS as u8;
 /// The kernel maps nothing above this unless asked to.
 pub(super) const ADDRESS_LIMIT: usize = 1 << if cfg!(target_arch = "x86_64") { 47 } else { 48 };
-pub(super) const BYTES_PER_GRANULE: usize = size_of::<Leaf>() / GRANULES;
+pub(super) const BYTES_PER_GRANULE: usize = size_of::<Edge>() + 1;
+/// Set in the word at the start of a large block, beside its length in granules. No id has it.
+const IS_LARGE: u32 = 1 << 31;
+pub(super) const MAX_LARGE: usize = (IS_LARGE as usize - 1) * GRANULE;
+/// The owner of a chunk that the heap has unmapped, and that may be someone else's by now.
+pub(super) const FORMER: u8 = u8::MAX;
 
 const LEAF_SPAN: usize = 1 << 30;
 const GRANULES: usize = LEAF_SPAN / GRANULE;
+/// Where each level of edges starts. Level 0 is for any granule, and each next one for multiples of 16 times as much.
+const LEVELS: [usize; 4] = {
+    let (top, upper, lower) = (GRANULES >> 12, GRANULES >> 8, GRANULES >> 4);
+    [top + upper + lower, top + upper, top, 0]
+};
 
-/// Valid when zeroed, and never unmapped.
+/// What starts and what ends at the boundary between two granules.
+#[repr(C)]
+struct Edge {
+    /// A large block's length, a free extent's id, or the id of the slab that the next granule is in.
+    start: AtomicU32,
+    /// A large block's notes, or a free extent's id.
+    end: AtomicU32,
+}
+
+/// Valid when zeroed, and never unmapped. Only the pages that are written take memory. That is why a boundary has its
+/// edge on the coarsest level that it is aligned to: the entries of very large blocks then lie close together.
 #[repr(C)]
 struct Leaf {
-    kinds: [AtomicU8; GRANULES],
-    /// Idle granules: the tick at which they were freed. A large block's first: the count of forks when it was made.
-    stamps: [AtomicU8; GRANULES],
-    /// A slab's granules: its id. A large block's first: its length in granules. A free extent's edges: its tag.
-    words: [AtomicU32; GRANULES],
-    chunks: [AtomicU32; LEAF_SPAN / CHUNK],
+    /// For each granule of a slab, the index of its size class.
+    classes: [AtomicU8; GRANULES],
+    /// For each chunk, the zone that has mapped it, or 0.
+    owners: [AtomicU8; LEAF_SPAN / CHUNK],
+    /// For each chunk, the last tick at which pages in it were freed.
+    freed_at: [AtomicU8; LEAF_SPAN / CHUNK],
+    edges: [Edge; LEVELS[0] + GRANULES],
+    /// A bit for each granule whose protection or advice the program has changed.
+    changed: [AtomicU64; GRANULES / 64],
 }
 
 pub(super) struct PageMap {
+    has_changes: AtomicBool,
     leaves: [AtomicPtr<Leaf>; ADDRESS_LIMIT / LEAF_SPAN],
 }
 
-pub(super) static MAP: PageMap = PageMap { leaves: [const { AtomicPtr::new(core::ptr::null_mut()) }; _] };
+pub(super) static MAP: PageMap =
+    PageMap { has_changes: AtomicBool::new(false), leaves: [const { AtomicPtr::new(core::ptr::null_mut()) }; _] };
 
 fn granule(address: usize) -> usize {
     address % LEAF_SPAN / GRANULE
+}
+
+fn chunk(address: usize) -> usize {
+    address % LEAF_SPAN / CHUNK
 }
 
 impl PageMap {
@@ -49,94 +74,174 @@ impl PageMap {
         unsafe { self.leaves.get(address / LEAF_SPAN)?.load(Acquire).as_ref() }
     }
 
-    /// Makes the leaves for `span`. Entries of other addresses read as 0 and ignore writes.
-    #[must_use]
-    pub(super) fn cover(&self, span: Span) -> bool {
-        span.pieces(LEAF_SPAN).all(|piece| self.leaf(piece.start).is_some() || self.add_leaf(piece.start).is_some())
+    #[inline(always)]
+    fn edge(&self, address: usize) -> Option<&'static Edge> {
+        let level = (granule(address) | 1 << 12).trailing_zeros() as usize / 4;
+        self.leaf(address)?.edges.get(LEVELS[level] + (granule(address) >> (4 * level)))
     }
 
-    fn add_leaf(&self, address: usize) -> Option<()> {
-        let entry = self.leaves.get(address / LEAF_SPAN)?;
-        let leaf = memory::map_small_pages(size_of::<Leaf>())?;
-        if entry.compare_exchange(core::ptr::null_mut(), leaf.as_ptr(), Release, Acquire).is_err() {
-            // SAFETY: the mapping was never published.
-            unsafe { memory::unmap(leaf) };
+    /// Makes the leaves for `span` and its end. Entries of other addresses read as 0 and ignore writes.
+    pub(super) fn cover(&self, span: Span) -> Option<()> {
+        for piece in Span::at(span.start, span.len() + 1).pieces(LEAF_SPAN).filter(|at| self.leaf(at.start).is_none()) {
+            let (entry, leaf) = (self.leaves.get(piece.start / LEAF_SPAN)?, Mapping::new(size_of::<Leaf>())?);
+            if entry.compare_exchange(core::ptr::null_mut(), leaf.span().as_ptr(), Release, Acquire).is_ok() {
+                leaf.leak();
+            }
         }
         Some(())
     }
 
-    /// Calls `visit` with each leaf under `span` and the range of its granules.
-    fn each_leaf(&self, span: Span, mut visit: impl FnMut(&Leaf, core::ops::Range<usize>)) {
+    /// Calls `visit` with each leaf under `span`, and the range of the units there that the span touches.
+    #[inline]
+    fn each_leaf(&self, span: Span, unit: usize, mut visit: impl FnMut(&Leaf, Range<usize>)) {
         for piece in span.pieces(LEAF_SPAN) {
             if let Some(leaf) = self.leaf(piece.start) {
-                visit(leaf, granule(piece.start)..granule(piece.start) + piece.len() / GRANULE);
+                visit(leaf, piece.start % LEAF_SPAN / unit..(piece.end - 1) % LEAF_SPAN / unit + 1);
             }
         }
     }
 
+    /// The index of the size class whose slab holds `address`, or 0.
     #[inline(always)]
-    pub(super) fn kind(&self, address: usize) -> u8 {
-        self.leaf(address).map_or(0, |leaf| leaf.kinds[granule(address)].load(Relaxed))
+    pub(super) fn class(&self, address: usize) -> u8 {
+        self.leaf(address).map_or(0, |leaf| leaf.classes[granule(address)].load(Relaxed))
+    }
+
+    /// The id of the slab that holds `address`.
+    #[inline]
+    pub(super) fn slab(&self, address: usize) -> Id {
+        MapTags.get(address)
+    }
+
+    /// Class 0 takes a slab out of the map.
+    pub(super) fn set_slab(&self, span: Span, class: u8, id: Id) {
+        self.each_leaf(span, GRANULE, |leaf, range| leaf.classes[range].iter().for_each(|at| at.store(class, Relaxed)));
+        if class != 0 {
+            span.pieces(GRANULE).for_each(|granule| MapTags.set(granule.start, id));
+        }
+    }
+
+    /// The large block that starts at `address`.
+    #[inline]
+    pub(super) fn large(&self, address: usize) -> Option<Span> {
+        let granules = MapTags.get(address).checked_sub(IS_LARGE).filter(|_| address.is_multiple_of(GRANULE))?;
+        Some(Span::at(address, granules as usize * GRANULE))
+    }
+
+    /// `end` is where the block's span ends, with any padding.
+    #[inline]
+    pub(super) fn set_large(&self, block: Span, end: usize, notes: [u8; 2]) {
+        MapTags.set(block.start, IS_LARGE | (block.len() / GRANULE) as u32);
+        MapTags.set_end(end, u16::from_ne_bytes(notes).into());
     }
 
     #[inline]
-    pub(super) fn word(&self, address: usize) -> u32 {
-        self.leaf(address).map_or(0, |leaf| leaf.words[granule(address)].load(Relaxed))
+    pub(super) fn notes(&self, end: usize) -> [u8; 2] {
+        (MapTags.get_end(end) as u16).to_ne_bytes()
     }
 
-    pub(super) fn stamp(&self, address: usize) -> u8 {
-        self.leaf(address).map_or(0, |leaf| leaf.stamps[granule(address)].load(Relaxed))
+    #[inline]
+    pub(super) fn clear_large(&self, address: usize) {
+        MapTags.set(address, 0);
     }
 
-    pub(super) fn chunk(&self, address: usize) -> u32 {
-        self.leaf(address).map_or(0, |leaf| leaf.chunks[address % LEAF_SPAN / CHUNK].load(Relaxed))
+    #[inline]
+    pub(super) fn owner(&self, address: usize) -> u8 {
+        self.leaf(address).map_or(0, |leaf| leaf.owners[chunk(address)].load(Relaxed))
     }
 
-    pub(super) fn set(&self, span: Span, kind: u8, word: u32) {
-        self.each_leaf(span, |leaf, granules| {
-            leaf.kinds[granules.clone()].iter().for_each(|entry| entry.store(kind, Relaxed));
-            leaf.words[granules].iter().for_each(|entry| entry.store(word, Relaxed));
+    pub(super) fn set_owner(&self, chunks: Span, owner: u8) {
+        self.each_leaf(chunks, CHUNK, |leaf, range| leaf.owners[range].iter().for_each(|at| at.store(owner, Relaxed)));
+    }
+
+    /// The ticks since pages were last freed in the chunk at `address`, modulo 256.
+    pub(super) fn idle_age(&self, address: usize, now: u32) -> u8 {
+        self.leaf(address).map_or(0, |leaf| (now as u8).wrapping_sub(leaf.freed_at[chunk(address)].load(Relaxed)))
+    }
+
+    /// Notes that the pages of `span` were last used `age` ticks ago.
+    #[inline]
+    pub(super) fn note_freed(&self, span: Span, now: u32, age: u8) {
+        self.each_leaf(span, CHUNK, |leaf, range| {
+            let older = leaf.freed_at[range].iter().filter(|at| (now as u8).wrapping_sub(at.load(Relaxed)) > age);
+            older.for_each(|at| at.store((now as u8).wrapping_sub(age), Relaxed));
         });
     }
 
-    pub(super) fn set_stamps(&self, span: Span, stamp: u8) {
-        self.each_leaf(span, |leaf, granules| {
-            leaf.stamps[granules].iter().for_each(|entry| entry.store(stamp, Relaxed))
+    fn each_changed_word(&self, span: Span, mut visit: impl FnMut(&AtomicU64, u64)) {
+        self.each_leaf(span, GRANULE, |leaf, range| {
+            for word in range.start / 64..range.end.div_ceil(64) {
+                let (low, high) = (range.start.saturating_sub(word * 64), range.end - word * 64);
+                visit(&leaf.changed[word], u64::MAX << low & !u64::MAX.unbounded_shl(high.min(64) as u32));
+            }
         });
     }
 
-    pub(super) fn set_chunk(&self, address: usize, state: u32) {
-        if let Some(leaf) = self.leaf(address) {
-            leaf.chunks[address % LEAF_SPAN / CHUNK].store(state, Relaxed);
-        }
+    /// Whether any block has ever been marked as changed.
+    #[inline]
+    pub(super) fn has_changes(&self) -> bool {
+        self.has_changes.load(Relaxed)
     }
 
-    /// Gives back the pages of the map that describe only `span`, which holds no block and no extent.
-    pub(super) fn forget(&self, span: Span) {
-        fn release<T>(entries: &[T]) {
-            let pages = Span::at(entries.as_ptr().addr(), size_of_val(entries)).inner(memory::page_size());
-            // SAFETY: the entries are atomics, for which zero is valid, and nobody needs their values.
-            unsafe { memory::release(pages) };
+    pub(super) fn mark_changed(&self, span: Span) {
+        self.has_changes.store(true, Relaxed);
+        self.each_changed_word(span, |word, bits| _ = word.fetch_or(bits, Relaxed));
+    }
+
+    /// Whether any of `span` was marked as changed. It is not afterwards.
+    #[inline]
+    pub(super) fn take_changed(&self, span: Span) -> bool {
+        let mut is_changed = false;
+        if self.has_changes() {
+            self.each_changed_word(span, |word, bits| {
+                if word.load(Relaxed) & bits != 0 {
+                    word.fetch_and(!bits, Relaxed);
+                    is_changed = true;
+                }
+            });
         }
-        self.each_leaf(span, |leaf, granules| {
-            release(&leaf.kinds[granules.clone()]);
-            release(&leaf.stamps[granules.clone()]);
-            release(&leaf.words[granules]);
+        is_changed
+    }
+
+    /// Gives back the pages of the map that describe only the inside of `chunks`.
+    ///
+    /// # Safety
+    /// The caller owns the chunks, and they hold no block, slab or listed extent.
+    pub(super) unsafe fn forget(&self, chunks: Span) {
+        fn pages<T>(entries: &[T]) -> Span {
+            Span::at(entries.as_ptr().addr(), size_of_val(entries)).inner(memory::page_size())
+        }
+        self.each_leaf(chunks, GRANULE, |leaf, range| {
+            // The edges of chunks are on a coarser level.
+            for span in [pages(&leaf.classes[range.clone()]), pages(&leaf.edges[LEVELS[0]..][range])] {
+                // SAFETY: the entries are atomics, for which zero is valid, and nobody needs their values.
+                unsafe { memory::release(span) };
+            }
         });
     }
 }
 
-/// The map's words, as the tags of free extents.
+/// The map's edges, as the tags of free extents.
 pub(super) struct MapTags;
 
 impl Tags for MapTags {
+    #[inline]
     fn get(&self, address: usize) -> Id {
-        MAP.word(address)
+        MAP.edge(address).map_or(0, |edge| edge.start.load(Relaxed))
     }
 
+    #[inline]
     fn set(&mut self, address: usize, id: Id) {
-        if let Some(leaf) = MAP.leaf(address) {
-            leaf.words[granule(address)].store(id, Relaxed);
-        }
+        MAP.edge(address).inspect(|edge| edge.start.store(id, Relaxed));
+    }
+
+    #[inline]
+    fn get_end(&self, end: usize) -> Id {
+        MAP.edge(end).map_or(0, |edge| edge.end.load(Relaxed))
+    }
+
+    #[inline]
+    fn set_end(&mut self, end: usize, id: Id) {
+        MAP.edge(end).inspect(|edge| edge.end.store(id, Relaxed));
     }
 }

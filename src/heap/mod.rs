@@ -1,58 +1,88 @@
 //! The allocator.
 //!
-//! Rule 1 (one owner): every byte of the heap belongs to one of a block that is out, a thread's bin, a class's
-//! store, a slab's free blocks, a free extent or a range in flight. Only its owner reads, writes or releases it.
+//! Rule 1 (one owner): every byte of the heap belongs to one of a block that is out, a cache, a slab's free blocks, a free
+//! extent, or a span that a thread has taken out of the extents to work on. Only its owner reads, writes or releases it.
 //!
-//! Rule 2 (lock order): `watched`, `working_ahead`, `flight`, `caches`, one class, and then `pages`.
-//! `peak` is held with none of these but by `fork`.
+//! Rule 2 (one lock): a thread holds one of the heap's locks at a time, so they have no order. Only `fork` takes them all.
 //!
-//! Rule 3 (flight): whoever takes pages away to release them holds `flight` until they are back. So `fork` and the
-//! out-of-memory path, which take it too, never find a range missing.
+//! Rule 3 (no system call under a lock): what needs one is planned under the lock, done outside it, and entered afterwards.
+
+// The layers, bottom up. The later ones are methods of `Heap`, and each calls only those before it.
+mod policy;
 
 mod activity;
-mod fork;
-mod large;
+mod admission;
+mod clock;
 mod map;
+
+mod arena;
+
+mod caches;
 mod pages;
-#[cfg(not(all(test, loom)))]
-pub(crate) mod process;
-mod reclaim;
-mod resize;
+
+mod large;
 mod small;
+
+mod fork;
+mod reclaim;
 mod stats;
-#[cfg(any(test, fuzzing))]
-pub(crate) mod tests;
 mod watched;
 
+#[cfg(not(all(test, loom)))]
+pub(crate) mod process;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod tests;
+
 use crate::metrics::Usage;
+use crate::os::backing::Backing;
 use crate::os::{Span, fatal};
-use crate::space::classes::{self, CLASSES, Class, ROWS};
-use crate::space::{BadFree, GRANULE};
-use crate::sync::{Lock, Relaxed, array_of, const_fn, plain};
+use crate::space::BadFree;
+use crate::space::classes::{self, CLASS_ROWS, CLASSES, Class};
+use crate::sync::{AtomicU32, Lock, Relaxed, array_of, const_fn, plain};
 use activity::Activity;
-use map::{LARGE, MAP};
-use pages::Pages;
-use small::{Cache, Caches, SharedClass};
+use admission::Admission;
+use caches::{Caches, OwnCache};
+use clock::Clock;
+use crossbeam_utils::CachePadded;
+use large::SharedStacks;
+use map::MAP;
+use pages::Arenas;
+use small::SharedClass;
 use watched::Watched;
 
+/// Who gives back the pages that stay unused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Reclaimer {
+    /// No helper thread runs, but one may be started. Until then `free` keeps the idle pages few.
+    Nobody,
+    Helper,
+    /// No helper thread can be had, so the slow paths do its work.
+    Callers,
+}
+
 pub(crate) struct Heap {
-    /// Held by the helper while it brings in pages ahead of growth.
-    working_ahead: Lock<()>,
-    flight: Lock<()>,
-    caches: Lock<Caches>,
-    classes: [SharedClass; ROWS],
-    pages: Lock<Pages>,
-    peak: Lock<Usage>,
-    watched: Lock<Watched>,
-    next_post_ms: plain::AtomicU64,
     /// Counts reclaim's rounds. Ages are measured in it, so that `free` reads no clock.
     tick: plain::AtomicU32,
     /// Counts the forks, on either side of them.
     forks: plain::AtomicU8,
+    reclaimer: plain::AtomicU8,
     /// Set when the heap has grown enough to be worth a helper thread.
     wants_helper: plain::AtomicBool,
+    /// Set by the preloaded library, which reports the program's calls to `mprotect` and `madvise`.
+    sees_changes: plain::AtomicBool,
+    clock: Clock,
+    backing: Backing,
+    admission: CachePadded<Admission>,
     /// Wakes the helper between two ticks, to work ahead of growth.
-    bell: Activity,
+    work_waiting: Activity,
+    /// Counts the bins that have been closed.
+    closings: CachePadded<AtomicU32>,
+    caches: Caches,
+    peak: Lock<Usage>,
+    watched: Watched,
+    classes: [SharedClass; CLASS_ROWS],
+    arenas: Arenas,
+    large_stacks: Lock<SharedStacks>,
 }
 
 /// What an address is the start of.
@@ -63,13 +93,10 @@ enum Block {
 
 impl Block {
     /// Ends the process if the page map shows that `address` is no block. It cannot tell for a small one.
+    #[inline]
     fn at(address: usize) -> Self {
-        match MAP.kind(address) {
-            LARGE if address.is_multiple_of(GRANULE) => {
-                Self::Large(Span::at(address, MAP.word(address) as usize * GRANULE))
-            }
-            LARGE => bad_free(BadFree::NotABlock, address),
-            0 => fatal(format_args!("double free, or a pointer into the middle of a block: {address:#x}")),
+        match MAP.class(address) {
+            0 => Self::Large(MAP.large(address).unwrap_or_else(|| no_block(address))),
             class => Self::Small(&CLASSES[class as usize]),
         }
     }
@@ -80,6 +107,11 @@ impl Block {
             Self::Large(span) => span.len(),
         }
     }
+}
+
+#[cold]
+fn no_block(address: usize) -> ! {
+    fatal(format_args!("double free, or a pointer into the middle of a block: {address:#x}"))
 }
 
 #[cold]
@@ -94,33 +126,41 @@ impl Heap {
     const_fn! {
         fn new() -> Self {
             Self {
-                working_ahead: Lock::new(()), flight: Lock::new(()),
-                caches: Lock::new(Caches::new()),
-                classes: array_of![SharedClass::new(); ROWS],
-                pages: Lock::new(Pages::new()),
-                peak: Lock::new(Usage::ZERO),
-                watched: Lock::new(Watched::NEW),
-                next_post_ms: plain::AtomicU64::new(0),
                 tick: plain::AtomicU32::new(0),
                 forks: plain::AtomicU8::new(0),
-                wants_helper: plain::AtomicBool::new(false), bell: Activity::new(),
+                reclaimer: plain::AtomicU8::new(Reclaimer::Nobody as u8),
+                wants_helper: plain::AtomicBool::new(false),
+                sees_changes: plain::AtomicBool::new(false),
+                clock: Clock::new(),
+                backing: Backing::new(),
+                admission: CachePadded::new(Admission::new()),
+                work_waiting: Activity::new(),
+                closings: CachePadded::new(AtomicU32::new(0)),
+                caches: Caches::new(),
+                peak: Lock::new(Usage::ZERO),
+                watched: Watched::new(),
+                classes: array_of![SharedClass::new(); CLASS_ROWS],
+                arenas: Arenas::new(),
+                large_stacks: Lock::new(SharedStacks::new()),
             }
         }
     }
 
+    #[inline]
     fn now(&self) -> u32 {
         self.tick.load(Relaxed)
     }
 
+    #[inline]
+    fn reclaimer(&self) -> Reclaimer {
+        [Reclaimer::Nobody, Reclaimer::Helper, Reclaimer::Callers][self.reclaimer.load(Relaxed) as usize % 3]
+    }
+
     /// The slow path of every allocation. `cache` is the calling thread's, here and below.
-    fn alloc(&self, cache: Option<&Cache>, size: usize, align: usize, zeroed: bool) -> Option<usize> {
-        // A zeroed block is never medium, since only the path of large blocks can leave its pages untouched.
-        let medium = || self.earned_class(cache.filter(|_| !zeroed)?, size, align);
-        let Some(class) = classes::index_for(size, align).map(|index| &CLASSES[index as usize]).or_else(medium) else {
-            let shape = large::shape(size, align)?;
-            return self.with_room(cache, || self.alloc_large(shape, zeroed));
-        };
-        let block = self.with_room(cache, || self.alloc_small(cache, class))?;
+    #[inline]
+    fn alloc(&self, cache: Option<OwnCache>, size: usize, align: usize, zeroed: bool) -> Option<usize> {
+        let Some(class) = classes::index_for(size, align) else { return self.alloc_large(cache, size, align, zeroed) };
+        let block = self.with_room(cache, |_| self.alloc_small(cache, &CLASSES[class as usize]))?;
         if zeroed {
             // SAFETY: rule 1 (one owner). The block is ours until we return it.
             unsafe { Span::at(block, size).as_ptr::<u8>().write_bytes(0, size) };
@@ -132,12 +172,13 @@ impl Heap {
     ///
     /// # Safety
     /// `address` is a block of this heap that is out, and the caller gives it up.
-    unsafe fn free(&self, cache: Option<&Cache>, address: usize) {
-        match Block::at(address) {
-            Block::Small(class) => self.free_small(cache, class, address),
-            Block::Large(span) => {
-                cache.inspect(|cache| cache.note_large_free(span.len()));
-                self.free_large(span);
+    #[inline]
+    unsafe fn free(&self, cache: Option<OwnCache>, address: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match Block::at(address) {
+                Block::Small(class) => self.free_small(cache, class, address),
+                Block::Large(span) => self.free_large(cache, span),
             }
         }
     }

@@ -1,180 +1,184 @@
-//! Giving memory back: in trade for growth, with time, on request, and when the kernel has no more.
+//! Giving memory back: with time, on request, and when the kernel has no more.
+//!
+//! One pass goes over every cache, class and arena. It is made in short steps, so that a slow path which stands in for the
+//! helper thread can do a few and return.
 
-use super::map::CHUNK;
-use super::pages::{Flight, Followup, Pages, Sweep};
-use super::{Cache, Heap};
-use crate::os::{Span, memory};
-use crate::space::classes;
-use crate::sync::{Guard, Relaxed};
+use super::arena::{Sweep, ZoneId};
+use super::caches::Cache;
+use super::policy::{self, AGE, UNMAP_FROM};
+use super::small::{Fenced, SLABS_PER_STEP};
+use super::{Heap, OwnCache};
+use crate::os::backing::CHUNK;
+use crate::os::thread;
+use crate::space::classes::{self, CLASS_ROWS, CLASSES};
+use crate::space::{State, Tour};
+use crate::sync::Relaxed;
+use core::time::Duration;
 
-/// The ticks for which unused pages are kept.
-pub(super) const AGE: u8 = 5;
-/// Empty addresses are unmapped in runs of this size, since limits on address space and commit count them.
-const UNMAP_FROM: usize = 64 << 20;
+/// How long a request that the kernel has refused waits for other threads' releases, at most.
+const WAITS_FOR_RELEASES: usize = 200;
+const WAIT: Duration = Duration::from_millis(1);
 
-/// Proof that the `flight` lock is held.
-pub(super) type Gate<'a> = Guard<'a, ()>;
+/// Zones are counted through all arenas.
+#[derive(Clone, Copy)]
+enum Stage {
+    CloseBins { cache: Option<&'static Cache>, is_any_due: bool },
+    EmptyBins { cache: Option<&'static Cache>, fenced: Fenced },
+    Slabs { class: usize, slabs_left: usize },
+    IdlePages { zone: u8, sweep: Sweep },
+    SplitHugePages { arena: u8 },
+    Addresses { zone: u8, tour: Tour },
+    Done,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Pass {
+    stage: Stage,
+    /// The ticks for which memory has to have been unused. With 0, all that is free goes.
+    age: u8,
+    /// The run of released addresses from which it unmaps them, if it looks at addresses.
+    unmap_from: Option<usize>,
+    released: usize,
+    /// Whether a thread is using its cache of large blocks, which it does with no slow path.
+    pub(super) has_open_cache: bool,
+}
+
+impl Pass {
+    pub(super) const DONE: Self =
+        Self { stage: Stage::Done, age: 0, unmap_from: None, released: 0, has_open_cache: false };
+
+    pub(super) fn is_done(&self) -> bool {
+        matches!(self.stage, Stage::Done)
+    }
+}
 
 impl Heap {
-    /// Releases what `choose` detaches, and returns the bytes that went back.
-    pub(super) fn fly(
-        &self,
-        _: &Gate<'_>,
-        mut pages: Guard<'_, Pages>,
-        choose: impl FnOnce(&mut Pages, &mut Flight),
-    ) -> usize {
-        let mut flight = Flight::default();
-        choose(&mut pages, &mut flight);
-        drop(pages);
-        if flight.bytes() == 0 {
-            return 0;
-        }
-        flight.release();
-        self.pages.lock().land(&flight)
-    }
-
-    pub(super) fn unlock_and_follow_up(&self, mut pages: Guard<'_, Pages>, earlier: Followup) {
-        let followup = pages.followup(earlier);
-        drop(pages);
-        self.follow_up(followup);
-    }
-
-    #[inline]
-    pub(super) fn follow_up(&self, Followup { must_settle, prefault, must_ring }: Followup) {
-        if must_settle {
-            self.settle();
-        }
-        // After the trade: each release has to interrupt every other core that is running one of our threads.
-        if must_ring {
-            self.bell.wake();
-        }
-        if let Some(prefault) = prefault {
-            let nanoseconds = prefault.run();
-            self.pages.lock().record_price(prefault, nanoseconds);
+    fn new_pass(&self, age: u8, unmap_from: Option<usize>) -> Pass {
+        Pass {
+            stage: Stage::CloseBins { cache: self.caches.newest(), is_any_due: false },
+            age,
+            unmap_from,
+            released: 0,
+            has_open_cache: false,
         }
     }
 
-    /// For the helper: brings in the chunks that were planned ahead of growth.
-    pub(super) fn work_ahead(&self) {
-        let _working = self.working_ahead.lock();
-        let span = self.pages.lock().ahead;
-        if !span.is_empty() {
-            memory::populate(span);
-            self.pages.lock().ahead = Span::EMPTY;
-        }
+    /// Lets `ticks` pass, and starts the pass that gives back what has now been unused for long enough.
+    pub(super) fn pass_time(&self, ticks: u32) -> Pass {
+        let now = self.tick.fetch_add(ticks, Relaxed).wrapping_add(ticks);
+        let refilled = &self.admission.refilled;
+        refilled.store(policy::fade(refilled.load(Relaxed), self.in_use(), ticks), Relaxed);
+        self.new_pass(AGE, (now % u32::from(AGE) < ticks).then_some(UNMAP_FROM))
     }
 
-    pub(super) fn set_has_helper(&self, has_helper: bool) {
-        let mut pages = self.pages.lock();
-        (pages.has_helper, pages.ahead) = (has_helper, Span::EMPTY);
-    }
-
-    /// Follows growth, before the new pages are written: trades idle ones for them, then accepts the new size.
-    #[cold]
-    fn settle(&self) {
-        let unpaid = self.trade_excess();
-        let (sample, helper) = self.pages.lock().settle(unpaid);
-        if helper {
-            self.wants_helper.store(true, Relaxed);
-        }
-        if sample {
-            self.note_growth();
-        }
-    }
-
-    /// Releases idle pages for the bytes above the ceiling, and returns for how many there were none.
-    pub(super) fn trade_excess(&self) -> usize {
-        let mut unpaid = self.pages.lock().excess();
-        while unpaid > 0 {
-            match self.trade(unpaid) {
-                Some(0) => break,
-                paid => unpaid = paid.map_or(0, |paid| unpaid.saturating_sub(paid)),
+    /// Makes the next step of a pass. Each takes a bounded time.
+    #[inline(never)]
+    pub(super) fn step(&self, pass: &mut Pass) {
+        let (all, zones, before) = (pass.age == 0, 2 * self.arenas.count(), pass.released);
+        let (sweep, tour) = (Sweep::new(pass.age, 0), Tour::over(State::Released, CHUNK));
+        pass.stage = match pass.stage {
+            Stage::CloseBins { cache: Some(cache), is_any_due } => {
+                self.drain_large_cache(cache, all);
+                pass.has_open_cache |= cache.large.is_open();
+                let due = classes::all().iter().filter(|class| self.close_bin(&cache.bins, class, all)).count();
+                Stage::CloseBins { cache: cache.older(), is_any_due: is_any_due || due > 0 }
             }
+            Stage::CloseBins { cache: None, is_any_due } => {
+                self.drain_large_stacks(all);
+                match is_any_due.then(|| self.fence_closed_bins()).flatten() {
+                    Some(fenced) => Stage::EmptyBins { cache: self.caches.newest(), fenced },
+                    None => Stage::Slabs { class: 0, slabs_left: 0 },
+                }
+            }
+            Stage::EmptyBins { cache: Some(cache), fenced } => {
+                classes::all().iter().for_each(|class| self.empty_closed_bin(&cache.bins, class, fenced, all));
+                Stage::EmptyBins { cache: cache.older(), fenced }
+            }
+            Stage::EmptyBins { cache: None, .. } => Stage::Slabs { class: 0, slabs_left: 0 },
+            Stage::Slabs { class, slabs_left: 0 } if class + 1 == CLASS_ROWS => Stage::IdlePages { zone: 0, sweep },
+            Stage::Slabs { class, slabs_left: 0 } => {
+                self.drain_transfer_caches(&CLASSES[class + 1], all);
+                Stage::Slabs { class: class + 1, slabs_left: self.touched_slabs(&CLASSES[class + 1]) }
+            }
+            Stage::Slabs { class, slabs_left } => {
+                pass.released += self.release_holes(&CLASSES[class], slabs_left, pass.age, all);
+                Stage::Slabs { class, slabs_left: slabs_left.saturating_sub(SLABS_PER_STEP) }
+            }
+            Stage::IdlePages { zone, .. } if zone == zones => Stage::SplitHugePages { arena: 0 },
+            Stage::IdlePages { zone, sweep: Sweep { is_done: true, .. } } => Stage::IdlePages { zone: zone + 1, sweep },
+            Stage::IdlePages { zone, mut sweep } => {
+                pass.released += self.sweep_once(ZoneId::from_index(zone), &mut sweep);
+                Stage::IdlePages { zone, sweep }
+            }
+            Stage::SplitHugePages { arena } if arena == self.arenas.count() => Stage::Addresses { zone: 0, tour },
+            Stage::SplitHugePages { arena } => {
+                Stage::SplitHugePages { arena: arena + u8::from(!self.split_next(arena)) }
+            }
+            Stage::Addresses { zone, tour: mut current } => match pass.unmap_from.filter(|_| zone < zones) {
+                Some(len) if self.tidy_once(ZoneId::from_index(zone), &mut current, len) => {
+                    Stage::Addresses { zone, tour: current }
+                }
+                Some(_) => Stage::Addresses { zone: zone + 1, tour },
+                None => Stage::Done,
+            },
+            Stage::Done => Stage::Done,
+        };
+        if pass.released > before {
+            self.admission.lower_ceiling(pass.released - before);
         }
-        unpaid
     }
 
-    /// Releases some of the excess, from where it hurts least. `None` if another thread has left none.
-    fn trade(&self, budget: usize) -> Option<usize> {
-        let gate = self.flight.lock();
-        let pages = self.pages.lock();
-        let (wanted, slack) = (pages.excess().min(budget), pages.slack());
-        if wanted == 0 {
-            return None;
+    /// Makes the rest of a pass, and returns the bytes that it has released.
+    pub(super) fn finish_pass(&self, mut pass: Pass) -> usize {
+        while !pass.is_done() {
+            self.step(&mut pass);
         }
-        let mut released = self.fly(&gate, pages, |pages, flight| pages.choose_chunks(wanted, flight));
-        if released == 0 {
-            released = self.trade_holes(&gate, wanted, slack);
-        }
-        if released == 0 {
-            released = self.fly(&gate, self.pages.lock(), |pages, flight| pages.choose_gaps(wanted, flight));
-        }
-        Some(released)
-    }
-
-    /// Releases the idle pages of a sweep, and returns their bytes.
-    pub(super) fn sweep(&self, mut sweep: Sweep) -> usize {
-        let mut released = 0;
-        while !sweep.is_done {
-            let gate = self.flight.lock();
-            released += self.fly(&gate, self.pages.lock(), |pages, flight| pages.choose_old(&mut sweep, flight));
-        }
-        released
-    }
-
-    /// Releases the slabs' pages and the idle pages that have been unused for `age` ticks.
-    fn release_unused(&self, age: u8) -> usize {
-        let holes: usize = classes::all().iter().map(|class| self.release_holes(class, age)).sum();
-        let released = holes + self.sweep(Sweep::new(age, 0));
-        self.pages.lock().lower_ceiling(released);
-        // Also those that trades have broken since the last tick, which spares the allocating threads the work.
-        core::iter::from_fn(|| self.pages.lock().next_broken_chunk()).for_each(memory::split_huge_page);
-        released
-    }
-
-    /// Lets `ticks` pass, and gives back what has now been unused for long enough.
-    pub(super) fn pass_time(&self, ticks: u32) {
-        let mut pages = self.pages.lock();
-        let now = pages.pass_time(ticks);
-        self.tick.store(now, Relaxed);
-        drop(pages);
-        self.stats();
-        self.drain_quiet_bins(false);
-        classes::all().iter().for_each(|class| self.drain_store(class, false));
-        self.release_unused(AGE);
-        if now % u32::from(AGE) < ticks {
-            self.pages.lock().unmap_released(UNMAP_FROM);
-        }
+        pass.released
     }
 
     /// Gives back everything that is free, and returns the bytes.
-    pub(super) fn trim(&self, cache: Option<&Cache>) -> usize {
-        let working = self.working_ahead.lock();
-        self.pages.lock().ahead = Span::EMPTY;
-        drop(working);
-        if let Some(cache) = cache {
-            self.empty_cache(cache);
-        }
-        self.drain_quiet_bins(true);
-        classes::all().iter().for_each(|class| self.drain_store(class, true));
-        let released = self.release_unused(0);
-        self.pages.lock().unmap_released(UNMAP_FROM);
-        released
+    pub(super) fn trim(&self, cache: Option<OwnCache>) -> usize {
+        self.trim_and_unmap(cache, UNMAP_FROM)
     }
 
-    /// Runs `attempt`. If it fails, gives back all free memory and addresses, and runs it again.
+    fn trim_and_unmap(&self, cache: Option<OwnCache>, unmap_from: usize) -> usize {
+        cache.inspect(|&cache| self.empty_cache(cache));
+        self.wait_for_other_threads();
+        self.finish_pass(self.new_pass(0, Some(unmap_from)))
+    }
+
+    /// Waits a bounded time until no other thread is releasing pages, or bringing them in ahead.
+    fn wait_for_other_threads(&self) {
+        let is_busy = |index| {
+            self.with_arena(index, |arena| {
+                !arena.ahead.is_empty() || arena.zones().iter().any(|zone| zone.releasing > 0)
+            })
+        };
+        // The models and the tests of sequences have no thread that would finish meanwhile.
+        for _ in 0..if cfg!(any(test, fuzzing)) { 0 } else { WAITS_FOR_RELEASES } {
+            if self.is_frozen_here() || !(0..self.arenas.count()).any(is_busy) {
+                return;
+            }
+            thread::nap(WAIT);
+        }
+    }
+
+    /// Runs `attempt`. If it fails, gives back all free memory and addresses, and runs it again. Its argument says whether
+    /// this is the first try.
     #[inline]
-    pub(super) fn with_room<T>(&self, cache: Option<&Cache>, attempt: impl Fn() -> Option<T>) -> Option<T> {
-        attempt().or_else(|| {
-            self.make_room(cache);
-            attempt()
+    pub(super) fn with_room<T>(&self, cache: Option<OwnCache>, attempt: impl Fn(bool) -> Option<T>) -> Option<T> {
+        [true, false].into_iter().find_map(|is_first_try| {
+            if !is_first_try {
+                self.make_room(cache);
+            }
+            attempt(is_first_try)
         })
     }
 
     #[cold]
-    fn make_room(&self, cache: Option<&Cache>) {
-        self.trim(cache);
-        let _gate = self.flight.lock();
-        self.pages.lock().unmap_released(CHUNK);
+    #[inline(never)]
+    fn make_room(&self, cache: Option<OwnCache>) {
+        self.trim_and_unmap(cache, CHUNK);
+        self.wait_for_other_threads();
     }
 }

@@ -1,16 +1,19 @@
 //! Showing the heap's counters to `millpond run`.
 //!
-//! Only `fork` waits for the lock here. Everyone else tries it, and leaves the posting to its holder.
+//! Rule 1 (one poster): the state belongs to the thread that has set `is_busy`. Nobody waits for it: a thread that finds it
+//! set leaves the posting to the other.
 
 use super::Heap;
-use super::map::CHUNK;
-use super::pages::chunks;
-use crate::metrics::{PoolStats, Stats, Usage};
-use crate::os::{self, memory};
+use super::arena::ZoneId;
+use super::stats::Effort;
+use crate::os::backing::CHUNK;
+use crate::os::{self, Span, memory};
 use crate::settings;
 use crate::space::classes;
-use crate::sync::Relaxed;
-use crate::watch::{self, Board, Origin, Reading};
+use crate::sync::plain::{AtomicBool, AtomicU64};
+use crate::sync::{Acquire, Relaxed, Release};
+use crate::watch::{self, Board, Reading};
+use core::cell::UnsafeCell;
 
 /// A smaller heap opens no board, so a tree of short commands pays nothing for being watched.
 const POST_FROM: usize = 1 << 20;
@@ -19,96 +22,145 @@ pub(super) const PERIOD_MS: u64 = 200;
 const COUNT_COST_RATIO: u64 = 1000;
 
 pub(super) struct Watched {
+    is_busy: AtomicBool,
+    next_post_ms: AtomicU64,
+    state: UnsafeCell<State>,
+}
+
+// SAFETY: rule 1 (one poster).
+unsafe impl Sync for Watched {}
+
+struct State {
     board: Option<Board>,
     is_refused: bool,
     /// The least live bytes of the last period.
     floor: usize,
     floor_until_ms: u64,
     next_count_ms: u64,
-    unwritten: usize,
-    inherited: Usage,
+    /// Kept here, since it is too large for the stack of an allocating thread.
+    reading: Reading,
 }
 
 impl Watched {
-    pub(super) const NEW: Self = Self {
-        board: None,
-        is_refused: false,
-        floor: 0,
-        floor_until_ms: 0,
-        next_count_ms: 0,
-        unwritten: 0,
-        inherited: Usage::ZERO,
-    };
+    pub(super) const fn new() -> Self {
+        let state = State {
+            board: None,
+            is_refused: false,
+            floor: 0,
+            floor_until_ms: 0,
+            next_count_ms: 0,
+            reading: Reading::EMPTY,
+        };
+        Self { is_busy: AtomicBool::new(false), next_post_ms: AtomicU64::new(0), state: UnsafeCell::new(state) }
+    }
+}
 
-    fn post(&mut self, memory: Stats) {
+impl State {
+    #[inline(never)]
+    fn post(&mut self) {
+        let current = &self.reading.stats.memory.current;
         self.board.take_if(|board| !board.is_this_process());
-        if self.board.is_none() && !self.is_refused && memory.current.committed >= POST_FROM {
+        if self.board.is_none() && !self.is_refused && current.committed >= POST_FROM {
             let opened = watch::open(watch::COUNTERS, watch::WORDS);
             self.is_refused = !matches!(opened, Ok(_) | Err(libc::EAGAIN | libc::EMFILE | libc::ENOMEM));
             self.board = opened.ok();
         }
         let Some(board) = &self.board else { return };
-        let dip = if os::now_ms() < self.floor_until_ms { memory.current.live.saturating_sub(self.floor) } else { 0 };
-        let stats = PoolStats { memory, ..PoolStats::default() };
-        Reading { origin: Origin::Heap, stats, dip, unwritten: self.unwritten, inherited: self.inherited }.post(board);
+        self.reading.dip = if os::now_ms() < self.floor_until_ms { current.live.saturating_sub(self.floor) } else { 0 };
+        self.reading.post(board);
     }
 }
 
 impl Heap {
-    #[inline(never)]
-    fn if_watched(&self, work: impl FnOnce(&mut Watched)) {
-        if let Some(mut watched) = settings::watcher().and_then(|_| self.watched.try_lock()) {
-            work(&mut watched);
+    /// Returns whether it ran `work`.
+    fn if_watched(&self, work: impl FnOnce(&mut State)) -> bool {
+        let is_ours = settings::watcher().is_some() && !self.watched.is_busy.swap(true, Acquire);
+        if is_ours {
+            // SAFETY: rule 1 (one poster).
+            work(unsafe { &mut *self.watched.state.get() });
+            self.watched.is_busy.store(false, Release);
         }
+        is_ours
     }
 
     /// Samples the peaks of a heap that has grown.
+    #[inline(never)]
     pub(super) fn note_growth(&self) {
-        let stats = self.stats();
-        self.if_watched(|watched| watched.post(stats));
+        let is_posted = self.if_watched(|state| {
+            self.fill_stats(Effort::Bounded, &mut state.reading.stats.memory);
+            state.post();
+        });
+        if !is_posted {
+            self.usage(Effort::Bounded, &mut |_, _| ());
+        }
     }
 
-    /// Posts the counters if a period has passed. Only the helper has the time to count resident pages too.
-    pub(super) fn post_if_due(&self, now: u64, may_count: bool) {
-        if now < self.next_post_ms.load(Relaxed) {
+    /// Posts the counters if a period has passed. Only the helper has the time to be exact, and to count resident pages.
+    #[inline(never)]
+    pub(super) fn post_if_due(&self, now: u64, effort: Effort) {
+        if now < self.watched.next_post_ms.load(Relaxed) {
             return;
         }
         // A little short, so that a tick of the same length is never just too early.
-        self.next_post_ms.store(now + PERIOD_MS - PERIOD_MS / 10, Relaxed);
-        self.if_watched(|watched| {
+        self.watched.next_post_ms.store(now + PERIOD_MS - PERIOD_MS / 10, Relaxed);
+        self.if_watched(|state| {
             // The first dip, and one after a long pause, reach too far back.
-            let is_recent = now < core::mem::replace(&mut watched.floor_until_ms, now + PERIOD_MS) + 4 * PERIOD_MS;
-            if may_count && now >= watched.next_count_ms {
+            let is_recent = now < core::mem::replace(&mut state.floor_until_ms, now + PERIOD_MS) + 4 * PERIOD_MS;
+            if effort == Effort::Exact && now >= state.next_count_ms {
                 let began = os::thread_time_ns();
-                watched.unwritten = self.count_unwritten();
-                watched.next_count_ms = now + (os::thread_time_ns() - began) * COUNT_COST_RATIO / 1_000_000;
+                state.reading.unwritten = self.count_unwritten();
+                state.reading.stats.misses += 1;
+                state.next_count_ms = now + (os::thread_time_ns() - began) * COUNT_COST_RATIO / 1_000_000;
             }
-            let small: usize =
-                classes::all().iter().map(|class| self.classes[class.index].central.lock().take_dip(class)).sum();
-            let dip = small + self.pages.lock().take_dip();
-            let stats = self.stats();
-            watched.floor = stats.current.live.saturating_sub(if is_recent { dip } else { 0 });
-            watched.post(stats);
+            let small = classes::all().iter().map(|class| self.classes[class.index].central.lock().take_dip(class));
+            let large = (0..self.arenas.count()).map(|index| self.with_arena(index, |arena| arena.take_dip()));
+            let dip: usize = small.chain(large).sum();
+            let stats = &mut state.reading.stats.memory;
+            self.fill_stats(effort, stats);
+            state.floor = stats.current.live.saturating_sub(if is_recent { dip } else { 0 });
+            state.post();
         });
     }
 
     /// Whether the counters can go out of date with no call to the heap, as the program fills its blocks.
     pub(super) fn has_unwritten(&self) -> bool {
-        self.watched.try_lock().is_some_and(|watched| watched.unwritten > CHUNK && watched.board.is_some())
+        let mut has_unwritten = false;
+        self.if_watched(|state| has_unwritten = state.reading.unwritten > CHUNK && state.board.is_some());
+        has_unwritten
     }
 
     /// Without this, filling a block that was allocated long ago would look like growth outside the heap.
+    #[inline(never)]
     fn count_unwritten(&self) -> usize {
-        let pages = self.pages.lock();
-        let (before, (range, mapped)) = (pages.committed(), pages.addresses());
-        drop(pages);
-        let ours = range.inner(CHUNK).pieces(CHUNK).filter(|chunk| chunks::is_ours(chunk.start));
-        let vacant: usize = ours.map(|chunk| CHUNK - memory::resident_bytes(chunk).unwrap_or(CHUNK)).sum();
-        before.min(self.pages.lock().committed()).saturating_sub(mapped.saturating_sub(vacant))
+        let accounted = || {
+            let [current, _] = self.usage(Effort::Bounded, &mut |_, _| ());
+            current.committed - current.metadata
+        };
+        let (before, mut resident) = (accounted(), 0);
+        for id in (0..2 * self.arenas.count()).map(ZoneId::from_index) {
+            let (range, mapped) =
+                self.with_arena(id.arena, |arena| (arena.zone(id.kind).addresses.range(), arena.zone(id.kind).mapped));
+            let ours = Some(range).filter(|range| range.start != 0).unwrap_or(Span::EMPTY).pieces(CHUNK);
+            let ours = ours.filter(|chunk| ZoneId::at(chunk.start) == Some(id));
+            resident +=
+                mapped.saturating_sub(ours.map(|chunk| CHUNK - memory::resident_bytes(chunk).unwrap_or(CHUNK)).sum());
+        }
+        before.min(accounted()).saturating_sub(resident)
     }
 
     /// Leaves the parent's board, and notes what the child starts with.
-    pub(super) fn watch_child(&self) {
-        self.if_watched(|watched| *watched = Watched { inherited: self.stats().current, ..Watched::NEW });
+    ///
+    /// # Safety
+    /// The caller is the only thread.
+    pub(super) unsafe fn watch_child(&self) {
+        if self.watched.is_busy.swap(false, Relaxed) {
+            // SAFETY: the caller's promise. A thread of the parent was using the board, so it is not dropped.
+            unsafe { (&raw mut (*self.watched.state.get()).board).write(None) };
+        }
+        self.if_watched(|state| {
+            (state.board, state.is_refused, state.floor_until_ms, state.next_count_ms) = (None, false, 0, 0);
+            state.reading.unwritten = 0;
+            [state.reading.inherited, _] = self.usage(Effort::Exact, &mut |_, _| ());
+        });
     }
 }

@@ -54,7 +54,8 @@ impl Drop for Descriptor {
     fn drop(&mut self) {
         if self.generation.is_current() {
             let mut listed = OPEN.lock();
-            if let Some(index) = listed.iter().position(|&number| number == self.number) {
+            let found = listed.iter().position(|&number| number == self.number);
+            if let Some(index) = found {
                 // SAFETY: a listed descriptor is open, and ours.
                 unsafe { close(listed.swap_remove(index)) };
             }
@@ -73,12 +74,18 @@ pub(crate) fn before_fork() {
     OPEN.freeze();
 }
 
-pub(crate) fn in_parent() {
-    OPEN.thaw();
+/// # Safety
+/// This thread has called [`before_fork`].
+pub(crate) unsafe fn in_parent() {
+    // SAFETY: the caller's promise.
+    unsafe { OPEN.thaw() };
 }
 
-pub(crate) fn in_child() {
-    OPEN.thaw();
+/// # Safety
+/// This thread is the copy of one that has called [`before_fork`].
+pub(crate) unsafe fn in_child() {
+    // SAFETY: the caller's promise.
+    unsafe { OPEN.thaw() };
     FORKS.fetch_add(1, Relaxed);
     crate::sync::mutex::stop_parking();
     let mut listed = OPEN.lock();

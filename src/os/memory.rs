@@ -4,7 +4,7 @@
 //! nothing that anyone still needs.
 
 use super::trials::{self, MOVE_FLAGS};
-use super::{Errno, Span, checked};
+use super::{Errno, Span, checked, read_start};
 use crate::sync::{Relaxed, plain};
 use core::ffi::c_int;
 
@@ -149,7 +149,7 @@ fn after_replacing(span: Span, result: Result<(), Errno>) -> Replaced {
     }
 }
 
-/// Maps new zeroed pages over the span, which drops its locks, advice, page tables and seams.
+/// Maps new zeroed pages over the span, which drops its locks, advice and page tables, and joins it to its neighbours.
 ///
 /// # Safety
 /// Rule 1 (own pages).
@@ -158,38 +158,57 @@ pub(crate) unsafe fn renew(span: Span) -> Replaced {
     after_replacing(span, unsafe { mmap(span, libc::MAP_FIXED) }.map(drop))
 }
 
-/// Moves whole huge pages' worth of pages to the address `to`, and leaves zeroed ones mapped behind them.
-///
-/// Returns the part of `from` that moved. A failure speaks of the destination of the next huge page's worth: each is
-/// a call of its own, because before Linux 6.17 one call cannot take pages from two mappings.
+/// Moves pages to the address `to`, and leaves zeroed ones mapped behind them. Before Linux 6.17 they have to lie in
+/// one mapping. A failure speaks of the destination.
 ///
 /// # Safety
 /// Rule 1 (own pages) for the destination. The same for `from`, whose contents are needed at `to` only.
-pub(crate) unsafe fn move_chunks(from: Span, to: usize) -> (Span, Replaced) {
-    if !trials::moves_leave_a_mapping(page_size()) {
-        return (Span::at(from.start, 0), Replaced::Refused);
+pub(super) unsafe fn move_pages(from: Span, to: usize) -> Replaced {
+    if !trials::moves_work(page_size()) {
+        return Replaced::Refused;
     }
-    for chunk in from.pieces(HUGE_PAGE) {
-        let target = Span::at(to + (chunk.start - from.start), chunk.len());
-        // SAFETY: the caller's promise.
-        let call =
-            || unsafe { libc::mremap(chunk.as_ptr(), chunk.len(), chunk.len(), MOVE_FLAGS, target.as_ptr::<u8>()) };
-        let outcome = after_replacing(target, checked(|| call() as isize).map(drop));
-        if outcome != Replaced::Done {
-            return (Span { end: chunk.start, ..from }, outcome);
-        }
+    let target = Span::at(to, from.len());
+    // SAFETY: the caller's promise.
+    let result = checked(|| unsafe {
+        libc::mremap(from.as_ptr(), from.len(), from.len(), MOVE_FLAGS, target.as_ptr::<u8>()) as isize
+    });
+    if let Some(landed) = result.ok().filter(|&landed| landed != to) {
+        trials::give_up_moves();
+        // SAFETY: the caller's promise, and the pages that moved are ours.
+        unsafe { bring_back(Span::at(landed, from.len()), target) };
     }
-    (from, Replaced::Done)
+    after_replacing(target, result.map(drop))
 }
 
-/// Makes a whole mapping `len` bytes long, wherever there is room.
+/// Completes a move that a hook sent to the wrong place, as UCX's do up to 1.14 by dropping the destination.
 ///
 /// # Safety
-/// `span` came from [`map`], and nothing points into it.
-pub(super) unsafe fn enlarge(span: Span, len: usize) -> Option<Span> {
-    // SAFETY: the caller's promise.
-    let start = checked(|| unsafe { libc::mremap(span.as_ptr(), span.len(), len, libc::MREMAP_MAYMOVE) } as isize);
-    Some(Span::at(start.ok()?, len))
+/// Rule 1 (own pages) for both spans, but for the contents of `stray`.
+unsafe fn bring_back(stray: Span, target: Span) {
+    let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+    // SAFETY: the caller's promise. The bare call passes the hook by.
+    let call =
+        || unsafe { libc::syscall(libc::SYS_mremap, stray.start, stray.len(), stray.len(), flags, target.start) };
+    if after_replacing(target, checked(|| call() as isize).map(drop)) != Replaced::Done {
+        // SAFETY: the caller's promise. The spans have one length, and do not overlap.
+        unsafe {
+            libc::memcpy(target.as_ptr(), stray.as_ptr(), stray.len());
+            unmap(stray);
+        }
+    }
+}
+
+/// Whether the word at `address` is `value`, or `None` if it cannot be read. The kernel compares them, so the word may
+/// be protected, unmapped or in another thread's use.
+pub(crate) fn word_equals(address: usize, value: u32) -> Option<bool> {
+    let operation = libc::FUTEX_CMP_REQUEUE | libc::FUTEX_PRIVATE_FLAG;
+    // SAFETY: the call wakes and moves no waiter, and writes nothing.
+    match checked(|| unsafe { libc::syscall(libc::SYS_futex, address, operation, 0, 0usize, address, value) } as isize)
+    {
+        Ok(_) => Some(true),
+        Err(libc::EAGAIN) => Some(false),
+        Err(_) => None,
+    }
 }
 
 /// Counts the resident bytes of a page-aligned span of at most [`HUGE_PAGE`].
@@ -208,15 +227,8 @@ pub(crate) fn has_huge_pages() -> bool {
     if page_size() != 4096 || disabled == Ok(1) {
         return false;
     }
-    let path = c"/sys/kernel/mm/transparent_hugepage/enabled".as_ptr();
-    // SAFETY: `path` is a C string.
-    let open = || unsafe { libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path, libc::O_CLOEXEC) } as isize;
     // Without /sys, asking is the only way to find out.
-    let Ok(file) = checked(open) else { return true };
     let mut text = [0u8; 64];
-    // SAFETY: `text` is valid for writing its length.
-    let _ = checked(|| unsafe { libc::syscall(libc::SYS_read, file, text.as_mut_ptr(), text.len()) } as isize);
-    // SAFETY: the descriptor is ours.
-    let _ = checked(|| unsafe { libc::syscall(libc::SYS_close, file) } as isize);
+    read_start(c"/sys/kernel/mm/transparent_hugepage/enabled", &mut text);
     !text.windows(7).any(|word| word == b"[never]")
 }

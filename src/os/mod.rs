@@ -1,6 +1,7 @@
 //! Every system call, apart from the two that `sync` is made of. Nothing here changes the caller's `errno`. Nothing
 //! that the heap uses allocates or is a cancellation point.
 
+pub(crate) mod backing;
 pub(crate) mod board;
 pub(crate) mod descriptor;
 #[cfg(any(test, fuzzing))]
@@ -9,6 +10,7 @@ pub(crate) mod memfd;
 pub(crate) mod memory;
 pub(crate) mod process;
 mod report;
+pub(crate) mod schedule;
 pub(crate) mod socket;
 mod span;
 mod table;
@@ -19,7 +21,7 @@ pub(crate) use descriptor::{Descriptor, Generation};
 pub use report::fatal;
 pub(crate) use report::report;
 pub(crate) use span::Span;
-pub(crate) use table::Table;
+pub(crate) use table::{Mapping, Table};
 
 use crate::sync::keeping_errno;
 
@@ -46,7 +48,20 @@ fn restarting(mut call: impl FnMut() -> isize) -> Result<usize, Errno> {
     }
 }
 
+/// Fills as much of `text` as it can from the start of a small file.
+fn read_start(path: &core::ffi::CStr, text: &mut [u8]) {
+    // SAFETY: `path` is a C string.
+    let open = || unsafe { libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path.as_ptr(), libc::O_CLOEXEC) } as isize;
+    let Ok(file) = checked(open) else { return };
+    // SAFETY: `text` is valid for writing its length.
+    let _ = checked(|| unsafe { libc::syscall(libc::SYS_read, file, text.as_mut_ptr(), text.len()) } as isize);
+    // SAFETY: the descriptor is ours.
+    keeping_errno(|| unsafe { libc::syscall(libc::SYS_close, file) });
+}
+
 fn clock_ns(clock: libc::clockid_t) -> u64 {
+    #[cfg(any(test, fuzzing))]
+    faults::check_locks();
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `time` is valid for writing.
     keeping_errno(|| unsafe { libc::clock_gettime(clock, &mut time) });
@@ -56,6 +71,11 @@ fn clock_ns(clock: libc::clockid_t) -> u64 {
 /// Milliseconds on a cheap, monotonic clock that moves in steps of a few.
 pub fn now_ms() -> u64 {
     clock_ns(libc::CLOCK_MONOTONIC_COARSE) / 1_000_000
+}
+
+/// Nanoseconds on the exact monotonic clock.
+pub(crate) fn now_ns() -> u64 {
+    clock_ns(libc::CLOCK_MONOTONIC)
 }
 
 /// The processor time that this thread has used, in nanoseconds.

@@ -22,8 +22,20 @@ pub(crate) unsafe fn for_each_variable(mut visit: impl FnMut(&[u8])) {
     }
 }
 
+#[cfg(feature = "cuda")]
 pub(crate) fn on_fork(prepare: extern "C" fn(), parent: extern "C" fn(), child: extern "C" fn()) -> bool {
-    // SAFETY: the handlers are safe functions, and `stay_loaded` keeps them mapped.
+    // SAFETY: the handlers are safe functions.
+    unsafe { on_fork_unchecked(prepare, parent, child) }
+}
+
+/// # Safety
+/// `parent` and `child` may be called once after each `prepare`, on its thread and on that thread's copy in the child.
+pub(crate) unsafe fn on_fork_unchecked(
+    prepare: extern "C" fn(),
+    parent: unsafe extern "C" fn(),
+    child: unsafe extern "C" fn(),
+) -> bool {
+    // SAFETY: the caller's promise, and `stay_loaded` keeps the handlers mapped.
     unsafe { libc::pthread_atfork(Some(prepare), Some(parent), Some(child)) == 0 }
 }
 

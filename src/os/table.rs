@@ -1,114 +1,164 @@
-//! A growable array in a mapping of its own, for code that may not call an allocator.
+//! A growable array for code that may not call an allocator.
 //!
-//! Rule 1 (filled prefix): the mapping is the table's alone, and its first `len` items are initialised.
+//! It grows by segments, each twice as long as the last. So no item ever moves, and an owner can map the next segment
+//! while it holds no lock.
+//!
+//! Rule 1 (filled prefix): the segments are the table's alone, and its first `len` items are initialised.
 
 use super::{Span, memory};
 use core::marker::PhantomData;
-use core::ops::{Deref, DerefMut};
-use core::ptr::NonNull;
+
+/// The items of the first segment.
+const FIRST: usize = 128;
+/// Enough for nearly 2^31 items.
+const SEGMENTS: usize = 24;
+
+/// Zeroed pages, which are unmapped on drop.
+pub(crate) struct Mapping(Span);
+
+impl Mapping {
+    pub(crate) fn new(len: usize) -> Option<Self> {
+        memory::map_small_pages(len).map(Self)
+    }
+
+    pub(crate) fn span(&self) -> Span {
+        self.0
+    }
+
+    /// The pages are the caller's from now on.
+    pub(crate) fn leak(self) -> Span {
+        core::mem::ManuallyDrop::new(self).0
+    }
+
+    pub(crate) fn words(&self) -> &[usize] {
+        // SAFETY: the pages are this value's alone, and any bytes are valid words.
+        unsafe { core::slice::from_raw_parts(self.0.as_ptr(), self.0.len() / size_of::<usize>()) }
+    }
+
+    pub(crate) fn words_mut(&mut self) -> &mut [usize] {
+        // SAFETY: as above.
+        unsafe { core::slice::from_raw_parts_mut(self.0.as_ptr(), self.0.len() / size_of::<usize>()) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the pages are this value's alone.
+        unsafe { memory::unmap(self.0) };
+    }
+}
 
 pub(crate) struct Table<T: Copy> {
-    mapping: Span,
     len: usize,
-    longest: usize,
+    segment_count: usize,
+    starts: [usize; SEGMENTS],
     items: PhantomData<T>,
 }
 
 impl<T: Copy> Table<T> {
     pub(crate) const fn new() -> Self {
-        Self { mapping: Span::EMPTY, len: 0, longest: 0, items: PhantomData }
+        Self { len: 0, segment_count: 0, starts: [0; _], items: PhantomData }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
     }
 
     pub(crate) fn capacity(&self) -> usize {
-        self.mapping.len() / size_of::<T>()
+        (FIRST << self.segment_count) - FIRST
     }
 
     /// The bytes that it has made resident.
     pub(crate) fn footprint(&self) -> usize {
-        (self.longest * size_of::<T>()).next_multiple_of(memory::page_size())
+        (self.len * size_of::<T>()).next_multiple_of(memory::page_size())
+    }
+
+    fn segment_bytes(segment: usize) -> usize {
+        ((FIRST << segment) * size_of::<T>()).next_multiple_of(memory::page_size())
+    }
+
+    /// The length of the mapping that [`Self::add_segment`] takes next.
+    pub(crate) fn next_segment_bytes(&self) -> usize {
+        Self::segment_bytes(self.segment_count)
+    }
+
+    /// Hands the mapping back if it has another length, as it does when another thread has added a segment first.
+    #[must_use]
+    pub(crate) fn add_segment(&mut self, mapping: Mapping) -> Option<Mapping> {
+        if self.segment_count == SEGMENTS || mapping.span().len() != self.next_segment_bytes() {
+            return Some(mapping);
+        }
+        self.starts[self.segment_count] = mapping.leak().start;
+        self.segment_count += 1;
+        None
     }
 
     /// Makes room for `total` items. Room that is never used takes no memory.
     #[must_use]
     pub(crate) fn reserve(&mut self, total: usize) -> bool {
-        total <= self.capacity() || self.grow(total.max(2 * self.capacity())) || self.grow(total)
-    }
-
-    #[cold]
-    fn grow(&mut self, total: usize) -> bool {
-        let bytes = (total * size_of::<T>()).next_multiple_of(memory::page_size());
-        // SAFETY: rule 1 (filled prefix), and `&mut self` shows that nothing points into the mapping.
-        let moved = if self.mapping.is_empty() { None } else { unsafe { memory::enlarge(self.mapping, bytes) } };
-        let Some(mapping) = moved.or_else(|| self.copy_to_new_mapping(bytes)) else { return false };
-        self.mapping = mapping;
+        while total > self.capacity() {
+            if Mapping::new(self.next_segment_bytes()).is_none_or(|mapping| self.add_segment(mapping).is_some()) {
+                return false;
+            }
+        }
         true
     }
 
-    fn copy_to_new_mapping(&mut self, bytes: usize) -> Option<Span> {
-        let mapping = memory::map_small_pages(bytes)?;
-        // SAFETY: rule 1 (filled prefix). The new mapping is longer.
-        unsafe { mapping.as_ptr::<T>().copy_from_nonoverlapping(self.first(), self.len) };
-        // SAFETY: rule 1 (filled prefix). The caller forgets the old mapping.
-        unsafe { memory::unmap(self.mapping) };
-        Some(mapping)
+    /// Where an item below the capacity is.
+    #[inline]
+    fn place(&self, index: usize) -> *mut T {
+        let position = index + FIRST;
+        let first = self.starts[(position.ilog2() - FIRST.ilog2()) as usize];
+        core::ptr::with_exposed_provenance_mut::<T>(first).wrapping_add(position - (1 << position.ilog2()))
     }
 
     /// Appends into reserved room.
     pub(crate) fn push(&mut self, item: T) {
-        self.extend([item].into_iter());
+        assert!(self.len < self.capacity());
+        // SAFETY: rule 1 (filled prefix). The place is in a segment.
+        unsafe { self.place(self.len).write(item) };
+        self.len += 1;
     }
 
     /// Appends into reserved room, as many items as fit.
-    #[inline]
     pub(crate) fn extend(&mut self, items: impl Iterator<Item = T>) {
-        let (first, mut len) = (self.first(), self.len);
-        for (index, item) in (len..self.capacity()).zip(items) {
-            // SAFETY: rule 1 (filled prefix). `index` is below the capacity.
-            unsafe { first.add(index).write(item) };
-            len = index + 1;
-        }
-        (self.len, self.longest) = (len, self.longest.max(len));
-    }
-
-    pub(crate) fn truncate(&mut self, len: usize) {
-        self.len = self.len.min(len);
+        items.take(self.capacity() - self.len).for_each(|item| self.push(item));
     }
 
     pub(crate) fn pop(&mut self) -> Option<T> {
-        Some(self.swap_remove(self.len.checked_sub(1)?))
+        let last = *self.get(self.len.checked_sub(1)?)?;
+        self.len -= 1;
+        Some(last)
     }
 
+    /// Puts the last item in the place of the one at `index`.
     pub(crate) fn swap_remove(&mut self, index: usize) -> T {
-        let (item, last) = (self[index], self.len - 1);
-        self[index] = self[last];
-        self.len = last;
-        item
+        assert!(index < self.len);
+        let last = self.pop().expect("an item");
+        self.get_mut(index).map_or(last, |item| core::mem::replace(item, last))
     }
 
-    fn first(&self) -> *mut T {
-        NonNull::new(self.mapping.as_ptr()).unwrap_or(NonNull::dangling()).as_ptr()
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
+        (0..).map_while(|index| self.get(index))
     }
-}
 
-impl<T: Copy> Deref for Table<T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
+    #[inline]
+    pub(crate) fn get(&self, index: usize) -> Option<&T> {
         // SAFETY: rule 1 (filled prefix).
-        unsafe { core::slice::from_raw_parts(self.first(), self.len) }
+        (index < self.len).then(|| unsafe { &*self.place(index) })
     }
-}
 
-impl<T: Copy> DerefMut for Table<T> {
-    fn deref_mut(&mut self) -> &mut [T] {
+    #[inline]
+    pub(crate) fn get_mut(&mut self, index: usize) -> Option<&mut T> {
         // SAFETY: rule 1 (filled prefix).
-        unsafe { core::slice::from_raw_parts_mut(self.first(), self.len) }
+        (index < self.len).then(|| unsafe { &mut *self.place(index) })
     }
 }
 
 impl<T: Copy> Drop for Table<T> {
     fn drop(&mut self) {
-        // SAFETY: rule 1 (filled prefix).
-        unsafe { memory::unmap(self.mapping) };
+        for (segment, &start) in self.starts[..self.segment_count].iter().enumerate() {
+            drop(Mapping(Span::at(start, Self::segment_bytes(segment))));
+        }
     }
 }

@@ -1,10 +1,11 @@
 //! Starting a thread, and learning that one has ended.
 
 use super::{Errno, checked};
-use crate::sync::keeping_errno;
+use crate::sync::{Futex, keeping_errno};
 use core::ffi::{CStr, c_void};
 use core::mem::MaybeUninit;
 use core::ptr::{null_mut, without_provenance_mut};
+use core::time::Duration;
 
 /// A thread that ends last runs the program's exit handlers, and static TLS is cut from its stack too.
 const STACK_BYTES: usize = 4 << 20;
@@ -42,17 +43,17 @@ pub(crate) struct Thread(libc::pthread_t);
 
 impl Thread {
     pub(crate) fn start<F: FnOnce() + Send + 'static>(name: &'static CStr, work: F) -> Result<Self, Errno> {
-        extern "C" fn run<F: FnOnce()>(parcel: *mut c_void) -> *mut c_void {
-            // SAFETY: `start` boxed the parcel for this thread alone.
-            let (name, work) = *unsafe { Box::from_raw(parcel.cast::<(&CStr, F)>()) };
+        extern "C" fn run<F: FnOnce()>(task: *mut c_void) -> *mut c_void {
+            // SAFETY: `start` boxed the task for this thread alone.
+            let (name, work) = *unsafe { Box::from_raw(task.cast::<(&CStr, F)>()) };
             set_name(name);
             work();
             null_mut()
         }
-        let parcel = Box::into_raw(Box::new((name, work)));
-        // SAFETY: after a failure no thread has the parcel.
-        let take_back = |_: &Errno| drop(unsafe { Box::from_raw(parcel) });
-        create(run::<F>, parcel.cast(), libc::PTHREAD_CREATE_JOINABLE).map(Self).inspect_err(take_back)
+        let task = Box::into_raw(Box::new((name, work)));
+        // SAFETY: after a failure no thread has the task.
+        let take_back = |_: &Errno| drop(unsafe { Box::from_raw(task) });
+        create(run::<F>, task.cast(), libc::PTHREAD_CREATE_JOINABLE).map(Self).inspect_err(take_back)
     }
 }
 
@@ -73,29 +74,50 @@ pub(crate) fn set_name(name: &CStr) {
     let _ = checked(|| unsafe { libc::prctl(libc::PR_SET_NAME, name.as_ptr()) } as isize);
 }
 
-/// The kernel's name for a thread.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct ThreadId {
-    process: isize,
-    thread: isize,
+/// Sleeps, and is no cancellation point. It may return early.
+pub(crate) fn nap(time: Duration) {
+    Futex::new().wait(0, Some(time));
 }
+
+/// Whether the process is known to have exactly `count` threads.
+pub(crate) fn thread_count_is(count: usize) -> bool {
+    let mut status = MaybeUninit::<libc::stat>::zeroed();
+    let path = c"/proc/self/task".as_ptr();
+    // SAFETY: `path` is a C string, and `status` is valid for writing.
+    let found =
+        checked(|| unsafe { libc::syscall(libc::SYS_newfstatat, libc::AT_FDCWD, path, status.as_mut_ptr(), 0) } as _);
+    // SAFETY: it is all integers, and was zeroed. A folder has two links, and one more for each folder in it.
+    found.is_ok() && unsafe { status.assume_init() }.st_nlink as usize == count + 2
+}
+
+/// The kernel's name for a thread: its process's id and its own, in one word that is never 0.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct ThreadId(pub(crate) u64);
 
 impl ThreadId {
     pub(crate) fn current() -> Self {
-        // SAFETY: neither call has preconditions.
-        let ids = || unsafe { Self { process: libc::getpid() as _, thread: libc::syscall(libc::SYS_gettid) as _ } };
-        keeping_errno(ids).0
+        // SAFETY: the call has no preconditions.
+        let thread = keeping_errno(|| unsafe { libc::syscall(libc::SYS_gettid) }).0 as u32;
+        Self(u64::from(std::process::id()) << 32 | u64::from(thread))
+    }
+
+    fn process(self) -> u32 {
+        (self.0 >> 32) as u32
     }
 
     pub(crate) fn is_main(self) -> bool {
-        self.process == self.thread
+        self.process() == self.0 as u32
     }
 
-    /// True only when certain. After a `clone` that ran no `fork` handlers, the ids are another process's.
-    pub(crate) fn has_ended(self) -> bool {
+    /// Whether the thread is alive, or `None` if that is unknown. After `vfork`, or a `clone` that ran no `fork`
+    /// handlers, the ids are another process's.
+    pub(crate) fn is_alive(self) -> Option<bool> {
+        (self.process() == std::process::id()).then_some(())?;
         // SAFETY: signal 0 is not sent.
-        let probe = || unsafe { libc::syscall(libc::SYS_tgkill, self.process, self.thread, 0) } as isize;
-        self.process == Self::current().process && checked(probe) == Err(libc::ESRCH)
+        match checked(|| unsafe { libc::syscall(libc::SYS_tgkill, self.process(), self.0 as u32, 0) } as isize) {
+            Ok(_) => Some(true),
+            Err(error) => (error == libc::ESRCH).then_some(false),
+        }
     }
 }
 

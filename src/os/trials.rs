@@ -1,7 +1,8 @@
 //! Whether calls that report success have their effect, each found out once on two scratch pages.
 //!
 //! qemu-user may ignore `MADV_DONTNEED`, and takes the source of a `MREMAP_DONTUNMAP` for unmapped. Either would leave
-//! old bytes in pages that count as zero. A call that fails is no concern here: its caller sees that each time.
+//! old bytes in pages that count as zero. A hook on `mremap` may drop the destination.
+//! A call that fails is no concern here: its caller sees that each time.
 
 use crate::sync::plain::AtomicU8;
 use crate::sync::{Relaxed, keeping_errno};
@@ -40,13 +41,21 @@ pub(super) fn released_pages_are_zero(page: usize) -> bool {
     })
 }
 
-pub(super) fn moves_leave_a_mapping(page: usize) -> bool {
-    static VERDICT: AtomicU8 = AtomicU8::new(UNTRIED);
-    passes(&VERDICT, page, |first| {
+static MOVES: AtomicU8 = AtomicU8::new(UNTRIED);
+
+/// Whether a move lands where it is asked to, and leaves its source mapped.
+pub(super) fn moves_work(page: usize) -> bool {
+    passes(&MOVES, page, |first| {
+        let second = first.wrapping_add(page).cast::<libc::c_void>();
         // SAFETY: both pages are the trial's own.
-        let moved = unsafe { libc::mremap(first.cast(), page, page, MOVE_FLAGS, first.add(page)) };
+        let moved = unsafe { libc::mremap(first.cast(), page, page, MOVE_FLAGS, second) };
         // SAFETY: as above. Unlike the wrapper, the bare call has the kernel write to the page.
         let write = || unsafe { libc::syscall(libc::SYS_clock_gettime, libc::CLOCK_MONOTONIC, first) };
-        moved == libc::MAP_FAILED || keeping_errno(write) != (-1, libc::EFAULT)
+        moved == libc::MAP_FAILED || (moved == second && keeping_errno(write) != (-1, libc::EFAULT))
     })
+}
+
+/// For a hook that came after the trial.
+pub(super) fn give_up_moves() {
+    MOVES.store(FAILED, Relaxed);
 }

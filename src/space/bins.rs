@@ -1,6 +1,6 @@
 //! Free extents sorted by length: a bin for each length up to 64 granules, then 32 bins to each doubling.
 
-use super::{Arena, GRANULE, Id, Linked, List};
+use super::{GRANULE, Id, Linked, List, Records};
 
 const STEPS_LOG: u32 = 5;
 pub(super) const BINS: usize = 768;
@@ -23,15 +23,15 @@ impl Bins {
     }
 
     /// The newest extent comes first, since its pages are the likeliest to be in a processor's cache.
-    pub(super) fn insert<T: Linked>(&mut self, arena: &mut Arena<T>, id: Id, len: usize) {
+    pub(super) fn insert<T: Linked>(&mut self, records: &mut Records<T>, id: Id, len: usize) {
         let bin = bin_of(len);
-        self.lists[bin].push_front(arena, id);
+        self.lists[bin].push_front(records, id);
         self.filled[bin / 64] |= 1 << (bin % 64);
     }
 
-    pub(super) fn remove<T: Linked>(&mut self, arena: &mut Arena<T>, id: Id, len: usize) {
+    pub(super) fn remove<T: Linked>(&mut self, records: &mut Records<T>, id: Id, len: usize) {
         let bin = bin_of(len);
-        self.lists[bin].remove(arena, id);
+        self.lists[bin].remove(records, id);
         if self.lists[bin].len() == 0 {
             self.filled[bin / 64] &= !(1 << (bin % 64));
         }
@@ -41,8 +41,8 @@ impl Bins {
         self.lists[bin]
     }
 
-    pub(super) fn rotate<T: Linked>(&mut self, arena: &Arena<T>, bin: usize) -> Option<Id> {
-        self.lists[bin].rotate(arena)
+    pub(super) fn rotate<T: Linked>(&mut self, records: &Records<T>, bin: usize) -> Option<Id> {
+        self.lists[bin].rotate(records)
     }
 
     /// The lowest filled bin from `bin` up.

@@ -1,17 +1,16 @@
 //! Size classes: steps of 16 bytes up to 256, then eight to each doubling, so rounding adds at most an eighth.
-//!
-//! Every small request goes to a class. The medium classes above them have one block to a slab, and serve only
-//! threads that churn through such sizes; for the others those blocks are cut to size, like large ones.
 
 use super::GRANULE;
 
 /// The largest small block.
 pub(crate) const MAX_SMALL: usize = 32 << 10;
-/// The largest size class. A longer block is always cut to size.
+/// A block above this size is never served from a slab, in this or an earlier release.
 pub const MAX_MEDIUM: usize = 256 << 10;
 /// The alignment of every block.
 pub const MIN_ALIGN: usize = 16;
 /// Classes count from 1, so that a zero byte can mean "no slab". Tables have a row 0 that is never used.
+pub(crate) const CLASS_ROWS: usize = 73;
+/// The same for `Stats`, which also has to hold a pool's classes.
 pub(crate) const ROWS: usize = 97;
 pub(super) const MAX_BLOCKS: usize = 1024;
 const MIN_BLOCKS: usize = 4;
@@ -25,15 +24,13 @@ pub(crate) struct Class {
     pub(crate) blocks: usize,
     pub(crate) slab_bytes: usize,
     /// 2^40 / size, rounded up, which divides any offset in a slab exactly.
-    reciprocal: usize,
+    reciprocal: u64,
 }
 
 impl Class {
     const fn new(index: usize, size: usize) -> Self {
         let mut blocks = SLAB_BYTES / size;
-        if size > MAX_SMALL {
-            blocks = 1;
-        } else if blocks > MAX_BLOCKS {
+        if blocks > MAX_BLOCKS {
             blocks = MAX_BLOCKS;
         } else if blocks < MIN_BLOCKS {
             blocks = MIN_BLOCKS;
@@ -47,27 +44,27 @@ impl Class {
 
     pub(crate) const fn with_slabs(index: usize, size: usize, slab_bytes: usize) -> Self {
         let class =
-            Self { index, size, blocks: slab_bytes / size, slab_bytes, reciprocal: (1usize << 40).div_ceil(size) };
+            Self { index, size, blocks: slab_bytes / size, slab_bytes, reciprocal: (1u64 << 40).div_ceil(size as u64) };
         assert!(class.blocks <= MAX_BLOCKS && slab_bytes / GRANULE <= u64::BITS as usize);
-        assert!(slab_bytes * size <= 1 << 40);
+        assert!(slab_bytes as u64 * size as u64 <= 1 << 40);
         class
     }
 
     /// The block that holds the byte at `offset` of a slab.
     pub(super) fn block_at(&self, offset: usize) -> usize {
-        (offset * self.reciprocal) >> 40
+        ((offset as u64 * self.reciprocal) >> 40) as usize
     }
 }
 
-pub(crate) static CLASSES: [Class; ROWS] = {
-    let mut classes = [Class { index: 0, size: 0, blocks: 0, slab_bytes: 0, reciprocal: 0 }; ROWS];
+pub(crate) static CLASSES: [Class; CLASS_ROWS] = {
+    let mut classes = [Class { index: 0, size: 0, blocks: 0, slab_bytes: 0, reciprocal: 0 }; CLASS_ROWS];
     let (mut index, mut size) = (1, MIN_ALIGN);
-    while index < ROWS {
+    while index < CLASS_ROWS {
         classes[index] = Class::new(index, size);
         size += if size < 256 { MIN_ALIGN } else { 1 << (size.ilog2() - 3) };
         index += 1;
     }
-    assert!(classes[ROWS - 1].size == MAX_MEDIUM);
+    assert!(classes[CLASS_ROWS - 1].size == MAX_SMALL);
     classes
 };
 
@@ -100,15 +97,6 @@ pub fn index_for(size: usize, align: usize) -> Option<u8> {
     BY_SIZE.get((size + MIN_ALIGN - 1) >> MIN_ALIGN.ilog2()).copied()
 }
 
-/// The medium class for a request that is too long to be small.
-pub(crate) fn medium_for(size: usize, align: usize) -> Option<&'static Class> {
-    let is_medium = size > MAX_SMALL && size <= MAX_MEDIUM && align <= GRANULE;
-    is_medium.then(|| {
-        let step = (size - 1).ilog2() - 3;
-        &CLASSES[8 * (step - 3) as usize + ((size - 1) >> step) - 7]
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -120,10 +108,6 @@ mod tests {
                 let best = all().iter().find(|class| class.size >= size && class.size % align == 0).unwrap();
                 assert_eq!(index_for(size, align), Some(best.index as u8), "{size} bytes aligned to {align}");
             }
-        }
-        for size in MAX_SMALL + 1..MAX_MEDIUM + 2 {
-            let best = all().iter().find(|class| class.size >= size);
-            assert_eq!(medium_for(size, 1).map(|class| class.index), best.map(|class| class.index));
         }
         assert_eq!(index_for(MAX_SMALL + 1, 1), None);
         assert_eq!(index_for(1, 2 * GRANULE), None);

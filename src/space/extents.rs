@@ -1,11 +1,11 @@
-//! The free parts of an address space. What is not listed here is live, in flight or not ours.
+//! The free parts of an address space. What is not listed here is in use, being released or not ours.
 //!
 //! Neighbours in the same state are always merged. An extent is found from its edges, through a tag on its first
 //! and last granule. Tags need not be cleared: one counts only if the record that it names agrees.
 
 use super::bins::{BINS, Bins, bin_of};
-use super::{Arena, GRANULE, Id, Link, Linked};
-use crate::os::Span;
+use super::{GRANULE, Id, Link, Linked, Records};
+use crate::os::{Span, Table};
 
 /// A word for each granule. Reading one that was never set, or was overwritten since, may give anything.
 pub(crate) trait Tags {
@@ -13,6 +13,15 @@ pub(crate) trait Tags {
     fn set(&mut self, granule: usize, id: Id);
     /// Says that a tag is no longer needed.
     fn clear(&mut self, _granule: usize) {}
+
+    /// The tag of the extent that ends at `end`. By default it is that of the extent's last granule.
+    fn get_end(&self, end: usize) -> Id {
+        self.get(end.wrapping_sub(GRANULE))
+    }
+
+    fn set_end(&mut self, end: usize, id: Id) {
+        self.set(end - GRANULE, id);
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,7 +40,7 @@ pub(crate) struct Extent {
 }
 
 #[derive(Clone, Copy)]
-struct Node {
+pub(crate) struct Node {
     extent: Extent,
     link: Link,
 }
@@ -46,31 +55,50 @@ impl Linked for Node {
     }
 }
 
-/// What a taken span was made of, in address order.
-#[derive(Default)]
+/// What a taken span was made of, in address order. Neighbours differ in their state, or they would have been merged.
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Pieces {
-    extents: [Extent; Pieces::MAX],
-    count: usize,
+    start: usize,
+    ends: [usize; Pieces::MAX],
+    count: u8,
+    first_state: State,
 }
 
 impl Pieces {
     pub(super) const MAX: usize = 8;
 
+    #[inline]
     pub(crate) fn spans(&self, state: State) -> impl Iterator<Item = Span> {
-        self.extents[..self.count].iter().filter(move |piece| piece.state == state).map(|piece| piece.span)
+        let indices = (usize::from(state != self.first_state)..self.count.into()).step_by(2);
+        indices.map(|index| Span {
+            start: index.checked_sub(1).map_or(self.start, |below| self.ends[below]),
+            end: self.ends[index],
+        })
+    }
+
+    #[inline]
+    pub(crate) fn has(&self, state: State) -> bool {
+        self.count > u8::from(state != self.first_state)
     }
 }
 
-/// A walk over the idle extents, longest first, that may be put down while the map changes.
+/// A walk over the extents of one state, longest first, that may be paused while the map changes.
+#[derive(Clone, Copy)]
 pub(crate) struct Tour {
+    state: State,
     bin: usize,
     last_bin: usize,
     left_in_bin: usize,
 }
 
 impl Tour {
+    /// Over the idle extents that have about `len` bytes or more.
     pub(crate) fn down_to(len: usize) -> Self {
-        Self { bin: BINS, last_bin: bin_of(len), left_in_bin: 0 }
+        Self::over(State::Idle, len)
+    }
+
+    pub(crate) fn over(state: State, len: usize) -> Self {
+        Self { state, bin: BINS, last_bin: bin_of(len), left_in_bin: 0 }
     }
 
     /// Allows for the rest of an extent that was only partly taken.
@@ -81,14 +109,14 @@ impl Tour {
 
 pub(crate) struct Extents<T> {
     tags: T,
-    nodes: Arena<Node>,
+    nodes: Records<Node>,
     bins: [Bins; 2],
     bytes: [usize; 2],
 }
 
 impl<T: Tags> Extents<T> {
     pub(crate) const fn new(tags: T) -> Self {
-        Self { tags, nodes: Arena::new(), bins: [Bins::new(), Bins::new()], bytes: [0; 2] }
+        Self { tags, nodes: Records::new(), bins: [Bins::new(), Bins::new()], bytes: [0; 2] }
     }
 
     pub(crate) fn bytes(&self, state: State) -> usize {
@@ -105,23 +133,33 @@ impl<T: Tags> Extents<T> {
         self.nodes.reserve(more)
     }
 
-    fn tagged(&self, granule: usize) -> Option<Extent> {
-        self.nodes.get(self.tags.get(granule)).filter(|node| node.link.is_listed()).map(|node| node.extent)
+    /// How many such calls there is room for.
+    pub(crate) fn room(&self) -> usize {
+        self.nodes.room()
+    }
+
+    /// For an owner that may not make room under its lock.
+    pub(crate) fn table(&mut self) -> &mut Table<Node> {
+        self.nodes.table()
+    }
+
+    fn tagged(&self, tag: Id) -> Option<Extent> {
+        self.nodes.get(tag).filter(|node| node.link.is_listed()).map(|node| node.extent)
     }
 
     pub(crate) fn starting_at(&self, address: usize) -> Option<Extent> {
-        self.tagged(address).filter(|extent| extent.span.start == address)
+        self.tagged(self.tags.get(address)).filter(|extent| extent.span.start == address)
     }
 
     pub(crate) fn ending_at(&self, address: usize) -> Option<Extent> {
-        self.tagged(address.checked_sub(GRANULE)?).filter(|extent| extent.span.end == address)
+        self.tagged(self.tags.get_end(address)).filter(|extent| extent.span.end == address)
     }
 
     fn insert(&mut self, extent: Extent) {
         let Extent { span, state } = extent;
         let id = self.nodes.insert(Node { extent, link: Link::default() });
         self.tags.set(span.start, id);
-        self.tags.set(span.end - GRANULE, id);
+        self.tags.set_end(span.end, id);
         self.bins[state as usize].insert(&mut self.nodes, id, span.len());
         self.bytes[state as usize] += span.len();
     }
@@ -150,14 +188,14 @@ impl<T: Tags> Extents<T> {
 
     /// Takes out `span`, which begins in `first` and goes on through at most [`Pieces::MAX`] extents.
     pub(crate) fn take(&mut self, first: Extent, span: Span) -> Pieces {
-        let mut pieces = Pieces::default();
+        let mut pieces = Pieces { start: span.start, first_state: first.state, ..Pieces::default() };
         let mut next = Some(first);
         while let Some(extent) = next {
             self.remove(extent);
             for rest in extent.span.around(span).into_iter().filter(|rest| !rest.is_empty()) {
                 self.insert(Extent { span: rest, ..extent });
             }
-            pieces.extents[pieces.count] = Extent { span: extent.span.overlap(span), ..extent };
+            pieces.ends[pieces.count as usize] = extent.span.end.min(span.end);
             pieces.count += 1;
             next = if extent.span.end < span.end { self.starting_at(extent.span.end) } else { None };
         }
@@ -185,9 +223,9 @@ impl<T: Tags> Extents<T> {
         bins.list(bin).iter(&self.nodes).map(|id| self.nodes[id].extent)
     }
 
-    /// The next idle extent of a tour.
+    /// The next extent of a tour.
     pub(crate) fn visit(&mut self, tour: &mut Tour) -> Option<Extent> {
-        let bins = &mut self.bins[State::Idle as usize];
+        let bins = &mut self.bins[tour.state as usize];
         while tour.left_in_bin == 0 || bins.list(tour.bin).len() == 0 {
             tour.bin = bins.below(tour.bin).filter(|&bin| bin >= tour.last_bin)?;
             tour.left_in_bin = bins.list(tour.bin).len();

@@ -1,6 +1,6 @@
-//! Circular lists through the records of an [`Arena`].
+//! Circular lists through the records of one [`Records`].
 
-use super::{Arena, Id};
+use super::{Id, Records};
 
 /// All zero while the record is on no list.
 #[derive(Clone, Copy, Default)]
@@ -38,36 +38,36 @@ impl<const KIND: usize> List<KIND> {
         (self.len > 0).then_some(self.head)
     }
 
-    pub(crate) fn back<T: Linked>(self, arena: &Arena<T>) -> Option<Id> {
-        self.front().map(|id| arena[id].link(KIND).previous)
+    pub(crate) fn back<T: Linked>(self, records: &Records<T>) -> Option<Id> {
+        self.front().map(|id| records[id].link(KIND).previous)
     }
 
-    pub(crate) fn iter<T: Linked>(self, arena: &Arena<T>) -> impl Iterator<Item = Id> {
-        core::iter::successors(self.front(), |&id| Some(arena[id].link(KIND).next)).take(self.len())
+    pub(crate) fn iter<T: Linked>(self, records: &Records<T>) -> impl Iterator<Item = Id> {
+        core::iter::successors(self.front(), |&id| Some(records[id].link(KIND).next)).take(self.len())
     }
 
-    pub(crate) fn push_back<T: Linked>(&mut self, arena: &mut Arena<T>, id: Id) {
+    pub(crate) fn push_back<T: Linked>(&mut self, records: &mut Records<T>, id: Id) {
         if self.len == 0 {
             self.head = id;
-            *arena[id].link_mut(KIND) = Link { previous: id, next: id };
+            *records[id].link_mut(KIND) = Link { previous: id, next: id };
         } else {
-            let last = core::mem::replace(&mut arena[self.head].link_mut(KIND).previous, id);
-            arena[last].link_mut(KIND).next = id;
-            *arena[id].link_mut(KIND) = Link { previous: last, next: self.head };
+            let last = core::mem::replace(&mut records[self.head].link_mut(KIND).previous, id);
+            records[last].link_mut(KIND).next = id;
+            *records[id].link_mut(KIND) = Link { previous: last, next: self.head };
         }
         self.len += 1;
     }
 
-    pub(crate) fn push_front<T: Linked>(&mut self, arena: &mut Arena<T>, id: Id) {
-        self.push_back(arena, id);
+    pub(crate) fn push_front<T: Linked>(&mut self, records: &mut Records<T>, id: Id) {
+        self.push_back(records, id);
         self.head = id;
     }
 
-    pub(crate) fn remove<T: Linked>(&mut self, arena: &mut Arena<T>, id: Id) {
-        let Link { previous, next } = arena[id].link(KIND);
-        arena[previous].link_mut(KIND).next = next;
-        arena[next].link_mut(KIND).previous = previous;
-        *arena[id].link_mut(KIND) = Link::default();
+    pub(crate) fn remove<T: Linked>(&mut self, records: &mut Records<T>, id: Id) {
+        let Link { previous, next } = records[id].link(KIND);
+        records[previous].link_mut(KIND).next = next;
+        records[next].link_mut(KIND).previous = previous;
+        *records[id].link_mut(KIND) = Link::default();
         if self.head == id {
             self.head = next;
         }
@@ -75,9 +75,9 @@ impl<const KIND: usize> List<KIND> {
     }
 
     /// Makes the front record the last, and returns it.
-    pub(crate) fn rotate<T: Linked>(&mut self, arena: &Arena<T>) -> Option<Id> {
+    pub(crate) fn rotate<T: Linked>(&mut self, records: &Records<T>) -> Option<Id> {
         let id = self.front()?;
-        self.head = arena[id].link(KIND).next;
+        self.head = records[id].link(KIND).next;
         Some(id)
     }
 }

@@ -1,17 +1,17 @@
 //! Bookkeeping that never calls an allocator and never touches the memory that it describes.
 
-mod arena;
 mod bins;
 pub(crate) mod classes;
 mod extents;
 mod fit;
 mod list;
+mod records;
 mod slab;
 
-pub(crate) use arena::{Arena, Id};
 pub(crate) use extents::{Extent, Extents, Pieces, State, Tags, Tour};
 pub(crate) use fit::Shape;
 pub(crate) use list::{Link, Linked, List};
+pub(crate) use records::{Id, Records, Records as Arena};
 pub(crate) use slab::{BadFree, Slab, granule_runs};
 
 /// The unit in which addresses are handed out. The system's pages may be larger.

@@ -15,10 +15,13 @@ pub(crate) struct Slab {
     /// The generation of the process that made it.
     pub(crate) generation: u32,
     pub(crate) free_blocks: u16,
+    /// For a slab of an earlier generation: how many of its blocks the process `freed_in` has freed.
+    pub(crate) frees: u16,
+    pub(crate) freed_in: u32,
     /// The group of threads that allocates from it.
-    pub(crate) lane: u8,
+    pub(crate) shard: u8,
     /// Set while some of its pages are being released. No block may be taken meanwhile.
-    pub(crate) in_flight: bool,
+    pub(crate) is_releasing: bool,
     free: [u64; MAX_BLOCKS / 64],
 }
 
@@ -63,8 +66,10 @@ impl Slab {
             used_at: 0,
             generation,
             free_blocks: class.blocks as u16,
-            lane: 0,
-            in_flight: false,
+            frees: 0,
+            freed_in: generation,
+            shard: 0,
+            is_releasing: false,
             free: core::array::from_fn(|word| bits(0, class.blocks.saturating_sub(word * 64).min(64))),
         }
     }

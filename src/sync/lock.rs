@@ -6,14 +6,17 @@
 use super::{Acquire, Futex, Relaxed, Release, SPINS, Shared, const_fn, current_thread, plain};
 use core::marker::PhantomData;
 use core::ops::{Deref, DerefMut};
+use crossbeam_utils::{Backoff, CachePadded};
 
 const OPEN: u32 = 0;
 const HELD: u32 = 1;
 const WAITED_FOR: u32 = 2;
 
-/// Aligned so that two locks never share a pair of cache lines.
-#[repr(C, align(128))]
-pub(crate) struct Lock<T> {
+/// Padded, so that two locks never share a cache line.
+pub(crate) struct Lock<T>(CachePadded<Inner<T>>);
+
+#[repr(C)]
+struct Inner<T> {
     state: Futex,
     /// The thread that holds the lock across a `fork`, or 0.
     frozen_by: plain::AtomicUsize,
@@ -23,26 +26,41 @@ pub(crate) struct Lock<T> {
 // SAFETY: rule 1 (one guard). The value is reached by one thread at a time.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
+#[cfg(any(test, fuzzing))]
+std::thread_local! {
+    /// How many guards this thread holds.
+    pub(crate) static GUARDS: core::cell::Cell<usize> = const { core::cell::Cell::new(0) };
+}
+
 impl<T> Lock<T> {
     const_fn! {
         pub(crate) fn new(value: T) -> Self {
-            Self { state: Futex::new(), frozen_by: plain::AtomicUsize::new(0), value: Shared::new(value) }
+            let frozen_by = plain::AtomicUsize::new(0);
+            Self(CachePadded::new(Inner { state: Futex::new(), frozen_by, value: Shared::new(value) }))
         }
     }
 
     #[inline]
     pub(crate) fn lock(&self) -> Guard<'_, T> {
-        let taken = self.try_take() || self.wait();
-        Guard { lock: self, taken, value: PhantomData }
+        self.guard(self.try_take() || self.wait())
     }
 
     /// `None` if it is held or frozen, even by this thread.
+    #[inline]
     pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
-        self.try_take().then(|| Guard { lock: self, taken: true, value: PhantomData })
+        self.try_take().then(|| self.guard(true))
     }
 
+    #[inline]
+    fn guard(&self, taken: bool) -> Guard<'_, T> {
+        #[cfg(any(test, fuzzing))]
+        GUARDS.set(GUARDS.get() + 1);
+        Guard { lock: self, taken, value: PhantomData }
+    }
+
+    #[inline]
     fn try_take(&self) -> bool {
-        self.state.word.compare_exchange(OPEN, HELD, Acquire, Relaxed).is_ok()
+        self.0.state.word.compare_exchange(OPEN, HELD, Acquire, Relaxed).is_ok()
     }
 
     /// Returns false, at once, to the thread that froze the lock.
@@ -51,39 +69,44 @@ impl<T> Lock<T> {
         if self.is_frozen_here() {
             return false;
         }
+        let backoff = Backoff::new();
         for _ in core::iter::repeat_n((), SPINS as usize) {
-            core::hint::spin_loop();
-            if self.state.word.load(Relaxed) == OPEN && self.try_take() {
+            backoff.spin();
+            if self.0.state.word.load(Relaxed) == OPEN && self.try_take() {
                 return true;
             }
         }
-        while self.state.word.swap(WAITED_FOR, Acquire) != OPEN {
-            self.state.wait(WAITED_FOR, None);
+        while self.0.state.word.swap(WAITED_FOR, Acquire) != OPEN {
+            self.0.state.wait(WAITED_FOR, None);
         }
         true
     }
 
+    #[inline]
     fn open(&self) {
-        if self.state.word.swap(OPEN, Release) == WAITED_FOR {
-            self.state.wake_one();
+        if self.0.state.word.swap(OPEN, Release) == WAITED_FOR {
+            self.0.state.wake_one();
         }
     }
 
     /// Shuts other threads out until [`Self::thaw`]. This thread may still lock, as other libraries' `fork`
     /// handlers do when they allocate.
     pub(crate) fn freeze(&self) {
-        core::mem::forget(self.lock());
-        self.frozen_by.store(current_thread(), Relaxed);
+        self.lock().taken = false;
+        self.0.frozen_by.store(current_thread(), Relaxed);
     }
 
-    /// Ends this thread's freeze. It must hold no guard.
-    pub(crate) fn thaw(&self) {
-        self.frozen_by.store(0, Relaxed);
+    /// Ends a freeze.
+    ///
+    /// # Safety
+    /// This thread froze the lock, and holds no guard of it.
+    pub(crate) unsafe fn thaw(&self) {
+        self.0.frozen_by.store(0, Relaxed);
         self.open();
     }
 
     pub(crate) fn is_frozen_here(&self) -> bool {
-        self.frozen_by.load(Relaxed) == current_thread()
+        self.0.frozen_by.load(Relaxed) == current_thread()
     }
 }
 
@@ -99,20 +122,22 @@ impl<T> Deref for Guard<'_, T> {
 
     fn deref(&self) -> &T {
         // SAFETY: rule 1 (one guard).
-        unsafe { &*self.lock.value.get() }
+        unsafe { &*self.lock.0.value.get() }
     }
 }
 
 impl<T> DerefMut for Guard<'_, T> {
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: rule 1 (one guard).
-        unsafe { &mut *self.lock.value.get() }
+        unsafe { &mut *self.lock.0.value.get() }
     }
 }
 
 impl<T> Drop for Guard<'_, T> {
     #[inline]
     fn drop(&mut self) {
+        #[cfg(any(test, fuzzing))]
+        GUARDS.set(GUARDS.get() - 1);
         if self.taken {
             self.lock.open();
         }

@@ -9,7 +9,9 @@ mod primitives;
 mod signal;
 
 pub(crate) use biased::Biased;
-pub(crate) use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+pub(crate) use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+#[cfg(any(test, fuzzing))]
+pub(crate) use lock::GUARDS;
 pub(crate) use lock::{Guard, Lock};
 pub(crate) use mutex::Mutex;
 pub use primitives::keeping_errno;
@@ -19,5 +21,7 @@ pub(crate) use signal::Signal;
 /// Atomics that loom does not see: counters that order nothing, and tables in zeroed mappings whose entries are
 /// published by a lock or by the hand-over of a block.
 pub(crate) mod plain {
-    pub(crate) use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
+    pub(crate) use core::sync::atomic::{
+        AtomicBool, AtomicIsize, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize,
+    };
 }

@@ -1,6 +1,7 @@
 //! The primitives of `native.rs`, on loom's types.
 
-use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use super::plain;
+use core::sync::atomic::Ordering::{AcqRel, Relaxed};
 use core::time::Duration;
 use loom::sync::{Condvar, Mutex};
 
@@ -57,6 +58,8 @@ pub(crate) struct Futex {
 
 impl Futex {
     pub(crate) fn new() -> Self {
+        // Making the fences orders their maker before every later user. So a model's first lock does it, not its first fence.
+        let _: &Fences = &FENCES;
         Self { word: AtomicU32::new(0), queue: Mutex::new(()), woken: Condvar::new() }
     }
 
@@ -84,11 +87,27 @@ pub(super) fn current_thread() -> usize {
     1
 }
 
+#[derive(Default)]
+struct Fences {
+    /// A word for each thread, on which its light fences meet every heavy one.
+    words: [AtomicU32; loom::MAX_THREADS],
+    threads: plain::AtomicUsize,
+}
+
+loom::lazy_static! {
+    static ref FENCES: Fences = Fences::default();
+}
+
+loom::thread_local! {
+    static THREAD: usize = FENCES.threads.fetch_add(1, Relaxed);
+}
+
+/// Orders this thread against a heavy fence, and not against another thread's light one.
 pub(crate) fn light_fence() {
-    loom::sync::atomic::fence(SeqCst);
+    THREAD.with(|&thread| FENCES.words[thread].fetch_add(1, AcqRel));
 }
 
 pub(crate) fn heavy_fence() -> bool {
-    loom::sync::atomic::fence(SeqCst);
+    FENCES.words.iter().for_each(|fence| _ = fence.fetch_add(1, AcqRel));
     true
 }

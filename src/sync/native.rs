@@ -6,8 +6,9 @@ use core::time::Duration;
 
 pub(crate) use core::sync::atomic::{AtomicU32, AtomicUsize};
 
-/// How often a waiter polls a lock before it sleeps. Most critical sections end sooner.
-pub(super) const SPINS: u32 = 100;
+/// How often a waiter polls a lock, with growing pauses, before it sleeps. That takes a few microseconds, and most
+/// critical sections end sooner.
+pub(super) const SPINS: u32 = 8;
 
 /// Declares a constructor that is `const`, except under loom.
 macro_rules! const_fn {

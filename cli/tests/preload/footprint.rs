@@ -133,12 +133,13 @@ cases! {
         assert!(peak_mib() < 16, "{} MiB", peak_mib());
     }
 
+    /// `calloc`, because for other blocks the heap takes small pages while huge ones are slow to fault.
     fn filled_blocks_earn_huge_pages() {
         need_huge_pages();
         let _small_program = fill(2 * MIB, 500);
         assert_eq!(advised_huge_mib(), 0);
-        let _blocks = fill(200 * MIB, 3 * MIB);
-        assert!(advised_huge_mib() >= 2, "{} MiB", advised_huge_mib());
+        let _blocks: Vec<_> = (0..66).map(|_| Block::zeroed(3 * MIB)).collect();
+        assert!(advised_huge_mib() >= 170, "{} of 198 MiB", advised_huge_mib());
     }
 
     #[set(MILLPOND_HUGE_PAGES = "off")]

@@ -49,6 +49,28 @@ cases! {
         });
     }
 
+    fn a_child_gives_back_what_it_frees_with_no_further_call() {
+        for size in SIZES {
+            let blocks = fill(100 * MIB, size);
+            in_child(|| {
+                drop(blocks);
+                assert!(resident_mib() < 24, "{} MiB of {size}", resident_mib());
+            });
+        }
+    }
+
+    fn a_child_reuses_what_it_frees_itself() {
+        let mut blocks: Vec<_> = (0..500_000).map(|_| Block::new(200)).collect();
+        let before = resident_mib();
+        in_child(|| {
+            for batch in 0..10 {
+                let replace_all = |blocks: &mut [Block], len| blocks.iter_mut().skip(batch).step_by(10).for_each(|block| *block = Block::new(len));
+                [8, 200].into_iter().for_each(|len| replace_all(&mut blocks, len));
+            }
+            assert!(resident_mib() < before * 5 / 4, "{before} MiB, then {}", resident_mib());
+        });
+    }
+
     fn a_large_block_from_before_a_fork_is_released_when_freed() {
         let block = Block::new(64 * MIB);
         in_child(|| ());

@@ -4,11 +4,13 @@
 mod faults;
 mod footprint;
 mod fork;
+mod helper;
 mod interface;
 mod kernel;
 mod misuse;
 mod programs;
 mod soak;
+mod sparse;
 mod support;
 mod threads;
 
@@ -25,11 +27,13 @@ fn cases() -> impl Iterator<Item = &'static Case> {
         faults::CASES,
         footprint::CASES,
         fork::CASES,
+        helper::CASES,
         interface::CASES,
         kernel::CASES,
         misuse::CASES,
         programs::CASES,
         soak::CASES,
+        sparse::CASES,
         threads::CASES,
     ];
     topics.into_iter().flatten()
@@ -37,8 +41,15 @@ fn cases() -> impl Iterator<Item = &'static Case> {
 
 /// Sampled blocks get pages of their own, at random, so the cases about where blocks lie are left out.
 fn sampled_cases() -> impl Iterator<Item = &'static Case> {
-    let topics =
-        ["faults::", "interface::", "no_child_deadlocks", "programs::fork_", "blocks_change_threads", "kernel::out_of"];
+    let topics = [
+        "faults::",
+        "interface::",
+        "no_child_deadlocks",
+        "programs::fork_",
+        "blocks_change_threads",
+        "kernel::out_of",
+        "little_stack",
+    ];
     cases().filter(move |case| topics.iter().any(|topic| case.name.contains(topic)))
 }
 

@@ -37,6 +37,11 @@ cases! {
     fn fork_beside_threads_that_allocate_under_stream_locks() { run_lifetime("streams") }
     fn the_process_ends_after_main_calls_pthread_exit() { run_lifetime("exit") }
 
+    fn a_hook_that_drops_the_destination_of_moves_loses_no_bytes() {
+        let builds: [&[&str]; 2] = [&["-DLIBRARY", "-shared", "-olibhook.so"], &["-L.", "-lhook", "-oprogram"]];
+        ["0", "1", "5"].into_iter().for_each(|honest_calls| build_and_run("hook.c", &builds, &[honest_calls]));
+    }
+
     fn operator_new_runs_the_handler_and_throws() {
         build_and_run("operators.cpp", &[&["-std=c++17", "-oprogram"]], &[]);
     }

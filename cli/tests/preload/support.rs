@@ -243,20 +243,25 @@ pub fn in_child(body: impl FnOnce()) {
 
 /// Makes a system call fail from now on, in every thread.
 pub fn refuse(call: libc::c_long, error: c_int) {
-    add_filter(call, error, libc::SECCOMP_FILTER_FLAG_TSYNC);
+    add_filter(call, libc::SECCOMP_RET_ERRNO | error as u32, libc::SECCOMP_FILTER_FLAG_TSYNC);
 }
 
 /// The same, in this thread and those that it starts.
 pub fn refuse_here(call: libc::c_long, error: c_int) {
-    add_filter(call, error, 0);
+    add_filter(call, libc::SECCOMP_RET_ERRNO | error as u32, 0);
 }
 
-fn add_filter(call: libc::c_long, error: c_int, flags: libc::c_ulong) {
+/// Ends the process if this thread makes the call from now on.
+pub fn forbid_here(call: libc::c_long) {
+    add_filter(call, libc::SECCOMP_RET_KILL_PROCESS, 0);
+}
+
+fn add_filter(call: libc::c_long, answer: u32, flags: libc::c_ulong) {
     let step = |code: u32, skip_if_unequal, k| libc::sock_filter { code: code as u16, jt: 0, jf: skip_if_unequal, k };
     let mut steps = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
         step(libc::BPF_JMP | libc::BPF_JEQ, 1, call as u32),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | error as u32),
+        step(libc::BPF_RET, 0, answer),
         step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
     ];
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };

@@ -1,21 +1,10 @@
-//! The program's threads, and the helper.
+//! The program's threads.
 
 use crate::support::*;
-use procfs::process::{Process, Task};
 use std::ffi::c_void;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::thread;
-use std::time::Duration;
-
-fn helper() -> Option<Task> {
-    Process::myself()
-        .unwrap()
-        .tasks()
-        .unwrap()
-        .flatten()
-        .find(|task| task.stat().is_ok_and(|stat| stat.comm == "millpond"))
-}
 
 static KEY: AtomicU32 = AtomicU32::new(0);
 
@@ -66,38 +55,58 @@ cases! {
         assert!(c!(mallinfo2()).arena < 8 * MIB, "{} bytes", c!(mallinfo2()).arena);
     }
 
-    fn a_small_program_has_no_helper() {
-        churn(5000, 17);
-        assert_eq!(status().threads, 1);
-    }
-
-    fn the_helper_takes_no_signal_but_setgids() {
-        let own_mask = status().sigblk;
-        burst();
-        eventually("the helper started", || helper().is_some());
-        let blocked = helper().unwrap().status().unwrap().sigblk;
-        let mut signals = (1..32).chain(libc::SIGRTMIN()..=libc::SIGRTMAX());
-        assert!(signals.all(|signal| blocked >> (signal - 1) & 1 == 1 || [libc::SIGKILL, libc::SIGSTOP].contains(&signal)));
-        assert_eq!((status().sigblk, c!(setgid(c!(getgid())))), (own_mask, 0));
-    }
-
-    #[set(MILLPOND_IDLE_MS = "100")]
-    fn the_helper_sleeps_when_there_is_nothing_to_return() {
-        burst();
-        eventually("the helper started", || helper().is_some());
-
-        // Counted without allocating, which would wake it. The helper is the only other thread.
-        let switches = |who| {
-            let mut usage = std::mem::MaybeUninit::<libc::rusage>::zeroed();
-            c!(getrusage(who, usage.as_mut_ptr()));
-            // SAFETY: it is all integers, and was zeroed.
-            unsafe { usage.assume_init() }.ru_nvcsw
+    fn threads_that_contend_get_arenas_and_share_the_ceiling() {
+        let work = || {
+            let mut held = [std::ptr::null_mut(); 8];
+            for turn in 0..200_000 {
+                // An alignment that no cache serves.
+                c!(free(std::mem::replace(&mut held[turn % 8], c!(memalign(8 * KIB, 40 * KIB)))));
+            }
+            held.into_iter().for_each(|block| c!(free(block)));
+            static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+            let _turn = ONE_AT_A_TIME.lock().unwrap();
+            drop(fill(100 * MIB, MIB));
         };
-        let wake_ups = || switches(libc::RUSAGE_SELF) - switches(libc::RUSAGE_THREAD);
-        eventually("two seconds without a wake-up", || {
-            let before = wake_ups();
-            thread::sleep(Duration::from_secs(2));
-            wake_ups() == before
-        });
+        thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(work)));
+        assert!(peak_mib() < 150, "{} MiB", peak_mib());
+    }
+
+    fn many_short_threads_take_little() {
+        let all_started = std::sync::Barrier::new(500);
+        let work = || {
+            (0..2000).for_each(|_| _ = Block::new(fastrand::usize(16..100)));
+            all_started.wait();
+        };
+        thread::scope(|scope| (0..500).for_each(|_| _ = scope.spawn(work)));
+        assert!(peak_mib() < 16 + 10 * procfs::page_size() / 4096, "{} MiB", peak_mib());
+    }
+
+    /// Coroutines and servers with a thread for each connection run on stacks of 16 KiB.
+    fn malloc_and_free_need_little_stack() {
+        static TOP: AtomicUsize = AtomicUsize::new(0);
+        const PAINT: u8 = 0x5a;
+        extern "C" fn work(blocks: *mut c_void) -> *mut c_void {
+            // SAFETY: the case passes an array of this type, and waits.
+            let blocks = unsafe { &mut *blocks.cast::<[*mut c_void; 2000]>() };
+            TOP.store((&raw const blocks).addr(), Relaxed);
+            for round in 0..2 {
+                for (index, block) in blocks.iter_mut().enumerate() {
+                    let len = 17 + index * 7919 % (1 << (6 + index % 16));
+                    *block = c!(memset(if index % 3 == round { c!(calloc(1, len)) } else { c!(malloc(len)) }, 1, len));
+                    *block = if index % 7 == 0 { c!(realloc(*block, 6 * len)) } else { *block };
+                }
+                blocks.iter().for_each(|&block| c!(free(block)));
+                c!(usleep(300_000));
+            }
+            std::ptr::null_mut()
+        }
+        let (mut stack, mut blocks) = (vec![PAINT; MIB], [std::ptr::null_mut::<c_void>(); 2000]);
+        let (mut attributes, mut id) = (std::mem::MaybeUninit::uninit(), 0);
+        c!(pthread_attr_init(attributes.as_mut_ptr()));
+        c!(pthread_attr_setstack(attributes.as_mut_ptr(), stack.as_mut_ptr().cast(), MIB));
+        assert_eq!(c!(pthread_create(&raw mut id, attributes.as_ptr(), work, (&raw mut blocks).cast())), 0);
+        c!(pthread_join(id, std::ptr::null_mut()));
+        let used = TOP.load(Relaxed) - stack.as_ptr().addr() - stack.iter().take_while(|&&byte| byte == PAINT).count();
+        assert!(used <= 4 * KIB, "{used} bytes");
     }
 }

@@ -140,7 +140,8 @@ unsafe impl GlobalAlloc for Millpond {
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // The layout gives the class without the page map, since `realloc` never keeps a block across small classes.
         let cached = thread::cache::<UnsampledSlot>().zip(classes::index_for(layout.size(), layout.align()));
-        if !cached.is_some_and(|(cache, class)| cache.push(class, block.expose_provenance())) {
+        // SAFETY: the caller of `dealloc` gives up a block of ours with this layout.
+        if !cached.is_some_and(|(cache, class)| unsafe { cache.push(class, block.expose_provenance()) }) {
             // SAFETY: the caller of `dealloc` gives up a block of ours.
             unsafe { free_slow::<StdSlot>(block) };
         }

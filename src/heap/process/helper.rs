@@ -1,146 +1,201 @@
-//! Who lets time pass: a helper thread once the heap is worth one, or else the slow paths.
+//! The helper thread: starting it, its loop, and ending it before the program does what a second thread would spoil.
 
-use super::{HEAP, thread};
+use super::{HEAP, ticks};
 use crate::heap::activity::Activity;
-use crate::heap::reclaim::AGE;
-use crate::heap::watched;
+use crate::heap::policy::{AGE, HELPER_FROM};
+use crate::heap::stats::Effort;
+use crate::heap::{Reclaimer, watched};
+use crate::os::thread::{self, ThreadId};
+use crate::os::{self, schedule};
+use crate::settings;
 use crate::sync::plain::{AtomicBool, AtomicU64};
-use crate::sync::{Acquire, Relaxed, Release};
-use crate::{os, settings};
+use crate::sync::{AcqRel, Acquire, Relaxed, Release};
 use core::ffi::c_void;
 use core::time::Duration;
 
-const MIN_TICK_MS: u64 = 10;
 /// The ticks after the last slow path by which all that it freed has gone back.
 const TICKS_TO_FINISH: u8 = AGE + 3;
-/// How often the helper looks for living threads when nothing would tell it that the last has ended.
-const CENSUS: Duration = Duration::from_secs(1);
+/// A helper that nothing would tell of the last thread's end leaves when the heap has been quiet for this long.
+const UNANCHORED_MS: u64 = 1500;
+/// No helper starts for this long after one was stopped for a `fork`. Python counts the threads just after it.
+const PAUSE_AFTER_FORK_MS: u64 = 50;
+/// How long a thread waits for the helper to end. It may itself have been interrupted while it held one of the locks.
+const MAX_WAIT_MS: u64 = 5000;
+const POLL: Duration = Duration::from_micros(50);
 
-static ACTIVITY: Activity = Activity::new();
-static IS_RUNNING: AtomicBool = AtomicBool::new(false);
-/// Whether the main thread is alive and will tell us when it ends. A process ends with its last thread, so without
-/// that anchor the helper has to watch out that it is not the one that stays.
+/// Reported to by every slow path.
+pub(super) static ACTIVITY: Activity = Activity::new();
+/// Whether the main thread is alive and will tell us when it ends. A process ends with its last thread, so without that
+/// anchor the helper must not stay.
 static IS_ANCHORED: AtomicBool = AtomicBool::new(false);
-/// When the slow paths last let time pass, or 0 while that is not their job.
-static LAST_TICK_MS: AtomicU64 = AtomicU64::new(0);
+/// The process in which a helper was started last, and that thread once it runs.
+static PROCESS: AtomicU64 = AtomicU64::new(0);
+static THREAD: AtomicU64 = AtomicU64::new(0);
+static MUST_END: AtomicBool = AtomicBool::new(false);
+static NOT_BEFORE_MS: AtomicU64 = AtomicU64::new(0);
 
-fn tick_ms() -> u64 {
-    (u64::from(settings::idle_ms()) / u64::from(AGE)).max(MIN_TICK_MS)
-}
-
-#[inline(always)]
-pub(super) fn around_slow_path<T>(work: impl FnOnce() -> T) -> T {
-    if LAST_TICK_MS.load(Relaxed) != 0 {
-        stand_in();
-    }
-    let result = work();
-    ACTIVITY.report();
-    result
-}
-
-/// Does the helper's work, if it is due and no other thread is first.
-#[inline(never)]
-fn stand_in() {
-    let (last, now) = (LAST_TICK_MS.load(Relaxed), os::now_ms());
-    if last != 0 && now >= last + tick_ms() && LAST_TICK_MS.compare_exchange(last, now, Relaxed, Relaxed).is_ok() {
-        HEAP.pass_time(((now - last) / tick_ms()).min(AGE.into()) as u32);
-    }
-    HEAP.post_if_due(now, false);
+fn set_reclaimer(reclaimer: Reclaimer) {
+    HEAP.reclaimer.store(reclaimer as u8, Release);
 }
 
 /// Never from `free`, which glibc calls under a lock that starting a thread needs.
-#[inline(always)]
-pub(super) fn start_if_wanted() {
-    if HEAP.wants_helper.load(Relaxed) {
-        start();
-    }
-}
-
 #[cold]
-fn start() {
-    // A thread whose cache is not registered may be inside the `calloc` that registers it, called from `free`.
-    if HEAP.is_frozen_here() || thread::own_cache().is_none() {
-        if LAST_TICK_MS.load(Relaxed) == 0 && HEAP.wants_helper.load(Relaxed) {
-            hand_over();
+#[inline(never)]
+pub(super) fn start() {
+    ticks::start_standing_in();
+    if HEAP.is_frozen_here() || os::now_ms() < NOT_BEFORE_MS.load(Relaxed) || !HEAP.wants_helper.swap(false, Relaxed) {
+        return;
+    }
+    let old = HEAP.reclaimer();
+    let claim = || HEAP.reclaimer.compare_exchange(old as u8, Reclaimer::Helper as u8, AcqRel, Relaxed).is_ok();
+    if old == Reclaimer::Helper || !claim() {
+        return;
+    }
+    PROCESS.store(std::process::id().into(), Relaxed);
+    MUST_END.store(false, Relaxed);
+    // A helper of low priority would keep other threads waiting for its locks, so that is left to another thread.
+    let is_postponed = settings::helper_thread() && schedule::is_stuck_below_main_thread();
+    ticks::retry_helper(is_postponed);
+    if is_postponed || !settings::helper_thread() || !thread::spawn(run) {
+        set_reclaimer(Reclaimer::Callers);
+        (0..HEAP.arenas.count()).for_each(|index| HEAP.with_arena(index, |arena| arena.ahead = os::Span::EMPTY));
+    }
+}
+
+/// Ends the helper thread, if there is one, and waits until the kernel no longer counts it. A new one starts when the heap
+/// has grown again.
+pub fn stop_helper() {
+    // After `vfork`, or a `clone` that ran no handlers, it is another process's.
+    if HEAP.reclaimer() != Reclaimer::Helper
+        || PROCESS.load(Relaxed) != u64::from(std::process::id())
+        || HEAP.is_frozen_here()
+    {
+        return;
+    }
+    let deadline = os::now_ms() + MAX_WAIT_MS;
+    let wait_while = |is_waiting: &dyn Fn() -> bool| {
+        while is_waiting() && os::now_ms() < deadline {
+            thread::nap(POLL);
         }
-        return;
-    }
-    if !HEAP.wants_helper.swap(false, Relaxed) {
-        return;
-    }
-    LAST_TICK_MS.store(0, Relaxed);
-    IS_RUNNING.store(true, Relaxed);
-    if !(settings::helper_thread() && os::thread::spawn(run)) {
-        hand_over();
+    };
+    wait_while(&|| {
+        MUST_END.store(true, Release);
+        wake();
+        HEAP.reclaimer.load(Acquire) == Reclaimer::Helper as u8
+    });
+    wait_while(&|| ThreadId(THREAD.load(Acquire)).is_alive() == Some(true));
+}
+
+/// Ends the helper if it is the only reason that the process has two threads.
+pub(super) fn before_fork() {
+    if HEAP.reclaimer() == Reclaimer::Helper && thread::thread_count_is(2) {
+        stop_helper();
     }
 }
 
-/// Leaves the work to the slow paths.
-fn hand_over() {
-    IS_RUNNING.store(false, Relaxed);
-    LAST_TICK_MS.store(os::now_ms().max(1), Relaxed);
+pub(super) fn after_fork() {
+    NOT_BEFORE_MS.store(os::now_ms() + PAUSE_AFTER_FORK_MS, Relaxed);
 }
 
-/// A forked child has no helper, and gets one only if it grows.
-pub(super) fn forget_in_child() {
-    if IS_RUNNING.load(Relaxed) {
-        hand_over();
-    }
+fn wake() {
+    HEAP.work_waiting.wake();
+    ACTIVITY.wake();
 }
 
 pub(super) fn set_anchored(is_anchored: bool) {
     IS_ANCHORED.store(is_anchored, Release);
-    HEAP.bell.wake();
-    ACTIVITY.wake();
+    wake();
 }
 
-fn is_alone() -> bool {
-    !IS_ANCHORED.load(Acquire) && !HEAP.caches.lock().has_living_owner()
+/// When the helper last saw a slow path, and how many ticks it still has to make for that.
+struct Work {
+    seen_ms: u64,
+    ticks_left: u8,
 }
 
-/// Lets a tick go by, working ahead of growth when asked. False as soon as the helper finds itself alone.
-fn wait_for_tick() -> bool {
-    let end = os::now_ms() + tick_ms();
-    let longest_sleep = settings::watcher().map_or(CENSUS, |_| Duration::from_millis(watched::PERIOD_MS));
-    while !is_alone() {
-        HEAP.bell.take();
-        HEAP.work_ahead();
-        let now = os::now_ms();
-        HEAP.post_if_due(now, true);
-        match end.saturating_sub(now) {
-            0 => return true,
-            left => HEAP.bell.sleep(Some(Duration::from_millis(left).min(longest_sleep))),
+impl Work {
+    fn note_activity(&mut self) {
+        if ACTIVITY.take() {
+            *self = Self { seen_ms: os::now_ms(), ticks_left: TICKS_TO_FINISH };
         }
     }
-    false
+
+    fn is_abandoned(&self) -> bool {
+        !IS_ANCHORED.load(Acquire) && os::now_ms() >= self.seen_ms + UNANCHORED_MS
+    }
+
+    fn is_over(&self) -> bool {
+        MUST_END.load(Acquire) || self.is_abandoned()
+    }
+
+    /// How long it may sleep without looking, if there is a limit.
+    fn longest_sleep(&self, must_post: bool) -> Option<Duration> {
+        (must_post || !IS_ANCHORED.load(Acquire)).then_some(Duration::from_millis(watched::PERIOD_MS))
+    }
+
+    /// Lets a tick go by, working ahead of growth when asked, and then makes its pass.
+    fn tick(&mut self) {
+        let end = os::now_ms() + ticks::tick_ms();
+        loop {
+            HEAP.work_waiting.take();
+            self.note_activity();
+            if self.is_over() {
+                return;
+            }
+            HEAP.work_ahead();
+            let now = os::now_ms();
+            HEAP.post_if_due(now, Effort::Exact);
+            let left = Duration::from_millis(end.saturating_sub(now));
+            if left.is_zero() {
+                break;
+            }
+            HEAP.work_waiting
+                .sleep(Some(self.longest_sleep(settings::watcher().is_some()).map_or(left, |most| most.min(left))));
+        }
+        HEAP.usage(Effort::Exact, &mut |_, _| ());
+        let mut pass = HEAP.pass_time(1);
+        while !pass.is_done() && !MUST_END.load(Acquire) {
+            HEAP.step(&mut pass);
+            if HEAP.work_waiting.take() {
+                HEAP.work_ahead();
+            }
+        }
+        if pass.has_open_cache {
+            ACTIVITY.report();
+        }
+        self.ticks_left -= 1;
+    }
 }
 
 extern "C" fn run(_: *mut c_void) -> *mut c_void {
-    os::thread::set_name(c"millpond");
-    // The first one takes milliseconds, so it is made here, with no lock held.
-    crate::sync::heavy_fence();
-    HEAP.set_has_helper(true);
-    let mut ticks_left = TICKS_TO_FINISH;
-    loop {
-        if ACTIVITY.take() {
-            ticks_left = TICKS_TO_FINISH;
-        }
-        if ticks_left > 0 && wait_for_tick() {
-            HEAP.pass_time(1);
-            ticks_left -= 1;
-        } else if is_alone() {
-            break;
-        } else if HEAP.has_unwritten() {
-            ACTIVITY.sleep(Some(Duration::from_millis(watched::PERIOD_MS)));
-            HEAP.post_if_due(os::now_ms(), true);
+    THREAD.store(ThreadId::current().0, Release);
+    schedule::become_ordinary();
+    thread::set_name(c"millpond");
+    let mut work = Work { seen_ms: os::now_ms(), ticks_left: TICKS_TO_FINISH };
+    while !work.is_over() {
+        if work.ticks_left > 0 {
+            work.tick();
         } else {
-            ACTIVITY.sleep((!IS_ANCHORED.load(Acquire)).then_some(CENSUS));
+            ACTIVITY.sleep(work.longest_sleep(HEAP.has_unwritten()));
+            HEAP.post_if_due(os::now_ms(), Effort::Exact);
+        }
+        work.note_activity();
+    }
+    // Nobody will give idle pages back while the program sleeps, so no more stay than a heap without a helper keeps.
+    for index in 0..HEAP.arenas.count() {
+        let idle = HEAP.with_arena(index, |arena| {
+            arena.ahead = os::Span::EMPTY;
+            arena.idle()
+        });
+        if idle > HELPER_FROM {
+            HEAP.limit_idle_pages(index, idle);
         }
     }
-    // Threads that we do not know of may go on. What the others freed goes back now, and theirs gets a new helper.
-    HEAP.set_has_helper(false);
-    HEAP.trim(None);
-    hand_over();
-    HEAP.wants_helper.store(true, Relaxed);
+    if work.is_abandoned() {
+        HEAP.trim(None);
+    }
+    HEAP.admission.reset_low_water();
+    HEAP.wants_helper.store(false, Relaxed);
+    set_reclaimer(Reclaimer::Nobody);
     core::ptr::null_mut()
 }

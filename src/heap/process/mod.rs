@@ -1,17 +1,24 @@
 //! The process's one heap, and the calls that `GlobalAlloc` and the C interface are made of.
 
+mod changes;
 mod global;
 mod helper;
 mod hooks;
 mod thread;
+mod ticks;
 
 pub use global::Millpond;
 pub use hooks::register_fork_handlers;
 pub use thread::Slot;
 
-use super::map::{LARGE, MAP};
-use super::pages::chunks;
-use super::{Block, Heap};
+/// For the calls that the preloaded library intercepts.
+pub mod intercepted {
+    pub use super::changes::{promise_to_report_changes, report_advice, report_protection};
+    pub use super::helper::stop_helper;
+}
+
+use super::map::{FORMER, MAP};
+use super::{Block, Heap, policy};
 use crate::metrics::Stats;
 use crate::os::{Span, memory};
 use crate::space::classes;
@@ -47,15 +54,21 @@ pub fn trim_with<S: Slot>() -> usize {
 /// A small block from the thread's cache, if one is at hand. `align` is a power of two, here and below.
 #[inline(always)]
 pub fn alloc_cached<S: Slot>(size: usize, align: usize) -> Option<*mut u8> {
-    thread::cache::<S>()?.pop(classes::index_for(size, align)?).map(with_exposed_provenance_mut)
+    thread::cache::<S>()?.pop(size, align).map(with_exposed_provenance_mut)
 }
 
 /// A block, or null. As `extern "C"` it cannot unwind, so its callers need no frame.
 #[inline(never)]
 pub extern "C" fn alloc_slow<S: Slot>(size: usize, align: usize, zeroed: bool) -> *mut u8 {
-    let cache = thread::cache_for_slow_path::<S>(size > classes::MAX_SMALL);
-    let block = helper::around_slow_path(|| HEAP.alloc(cache, size, align, zeroed));
-    helper::start_if_wanted();
+    let cached = thread::cache::<S>().filter(|_| !zeroed).and_then(|cache| cache.pop_large(size, align));
+    cached.map_or_else(|| alloc_from_heap::<S>(size, align, zeroed), with_exposed_provenance_mut)
+}
+
+#[inline(never)]
+extern "C" fn alloc_from_heap<S: Slot>(size: usize, align: usize, zeroed: bool) -> *mut u8 {
+    let cache = thread::cache_for_slow_path::<S>();
+    let block = ticks::around_slow_path(|| HEAP.alloc(cache, size, align, zeroed));
+    thread::start_helper_if_wanted::<S>();
     block.map_or(null_mut(), with_exposed_provenance_mut)
 }
 
@@ -80,16 +93,29 @@ pub fn alloc_zeroed<S: Slot>(size: usize, align: usize) -> *mut u8 {
 /// If `block` lies in the heap, it is a block that the caller gives up.
 #[inline(always)]
 pub unsafe fn free_cached<S: Slot>(block: *mut u8) -> bool {
-    thread::cache::<S>().is_some_and(|cache| cache.push(MAP.kind(block.addr()), block.expose_provenance()))
+    // SAFETY: the caller's promise. The page map gives 0 for any address that is not in a slab.
+    thread::cache::<S>().is_some_and(|cache| unsafe { cache.push(MAP.class(block.addr()), block.expose_provenance()) })
 }
 
 /// # Safety
 /// `block` is a block of this heap that the caller gives up.
 #[inline(never)]
 pub unsafe extern "C" fn free_slow<S: Slot>(block: *mut u8) {
-    let cache = thread::cache_for_slow_path::<S>(false);
     // SAFETY: the caller's promise.
-    helper::around_slow_path(|| unsafe { HEAP.free(cache, block.expose_provenance()) });
+    unsafe {
+        if !thread::cache::<S>().is_some_and(|cache| HEAP.free_to_open_cache(cache, block.expose_provenance())) {
+            free_to_heap::<S>(block);
+        }
+    }
+}
+
+/// # Safety
+/// As for [`free_slow`].
+#[inline(never)]
+unsafe extern "C" fn free_to_heap<S: Slot>(block: *mut u8) {
+    let cache = thread::cache_for_slow_path::<S>();
+    // SAFETY: the caller's promise.
+    ticks::around_slow_path(|| unsafe { HEAP.free(cache, block.expose_provenance()) });
 }
 
 /// The resized block, or null with the old one as it was.
@@ -101,14 +127,17 @@ pub unsafe fn realloc<S: Slot>(block: *mut u8, size: usize, align: usize) -> *mu
     let old = Block::at(block.addr());
     match (&old, classes::index_for(size, align)) {
         (Block::Small(class), Some(index)) if class.index == index as usize => return block,
-        (Block::Small(class), None) if classes::medium_for(size, align).is_some_and(|new| new.index == class.index) => {
-            return block;
+        (&Block::Large(span), None) if !policy::shrinks_by_copying(span.len(), size) => {
+            // SAFETY: the caller's promise.
+            return unsafe { resize_large::<S>(span.start, span.len(), size, align) };
         }
-        // SAFETY: the caller's promise.
-        (&Block::Large(span), None) => return unsafe { resize_large::<S>(span.start, span.len(), size, align) },
         _ => {}
     }
     let new = alloc::<S>(size, align);
+    if let (true, &Block::Large(span), None) = (new.is_null(), &old, classes::index_for(size, align)) {
+        // SAFETY: the caller's promise. Shrinking in place cannot fail.
+        return unsafe { resize_large::<S>(span.start, span.len(), size, align) };
+    }
     if !new.is_null() {
         // SAFETY: rule 1 (one owner). Both blocks are ours, and both hold the bytes that are copied.
         unsafe { new.copy_from_nonoverlapping(block, size.min(old.size())) };
@@ -126,10 +155,10 @@ pub unsafe fn realloc<S: Slot>(block: *mut u8, size: usize, align: usize) -> *mu
 /// As for [`realloc`].
 #[inline(never)]
 unsafe extern "C" fn resize_large<S: Slot>(start: usize, len: usize, size: usize, align: usize) -> *mut u8 {
-    let cache = thread::cache_for_slow_path::<S>(true);
+    let cache = thread::cache_for_slow_path::<S>();
     // SAFETY: the caller's promise.
-    let block = helper::around_slow_path(|| unsafe { HEAP.resize_large(cache, Span::at(start, len), size, align) });
-    helper::start_if_wanted();
+    let block = ticks::around_slow_path(|| unsafe { HEAP.resize_large(cache, Span::at(start, len), size, align) });
+    thread::start_helper_if_wanted::<S>();
     block.map_or(null_mut(), with_exposed_provenance_mut)
 }
 
@@ -141,7 +170,7 @@ pub fn usable_size(block: *const u8) -> usize {
 /// Whether `block`, a block of this heap, belongs to no size class.
 #[inline]
 pub fn is_cut_to_size(block: *const u8) -> bool {
-    MAP.kind(block.addr()) == LARGE
+    MAP.class(block.addr()) == 0
 }
 
 /// Whether `address` lies in the heap, or in a part that the heap has unmapped and nobody has mapped since.
@@ -151,7 +180,9 @@ pub fn owns(address: *const u8) -> bool {
         let page = Span::at(address.addr(), 1).outer(memory::page_size());
         memory::resident_bytes(page) == Err(libc::ENOMEM)
     };
-    MAP.kind(address.addr()) != 0
-        || chunks::is_ours(address.addr())
-        || (chunks::was_ours(address.addr()) && is_unmapped())
+    match MAP.owner(address.addr()) {
+        0 => false,
+        FORMER => is_unmapped(),
+        _ => true,
+    }
 }

@@ -1,19 +1,22 @@
 //! How a thread finds its cache, and gives it up when it ends.
 //!
-//! Rule 1 (own word): a thread's word is a count of its slow paths, [`RETIRED`], or the address of its cache. Only
+//! Rule 1 (own word): a thread's word is a count of its slow paths, [`ATTACHING`], [`RETIRED`], or the address of its cache. Only
 //! the thread itself writes it, and it stops being an address before the cache is retired.
 
-use super::{HEAP, helper};
-use crate::heap::Cache;
+use super::{HEAP, helper, ticks};
+use crate::heap::OwnCache;
 use crate::os::thread::{ExitKey, ThreadId};
-use crate::sync::{Acquire, Release, plain::AtomicU64};
+use crate::sync::{Acquire, Relaxed, Release, plain::AtomicU64};
 use core::ffi::c_void;
 use core::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 
-/// A thread gets a cache after this many slow paths. So a tiny program maps none, and neither do glibc's own few
-/// calls to `free` after a thread's exit hooks have run.
-const UNCACHED_CALLS: usize = 32;
-const RETIRED: usize = UNCACHED_CALLS + 1;
+/// A thread gets a cache after this many slow paths, which cost about as much as setting one up and emptying it. So a
+/// tiny program or a short-lived thread has none, and neither do glibc's own few calls to `free` after a thread's exit
+/// hooks have run.
+const UNCACHED_CALLS: usize = 200;
+/// The thread is registering its cache with glibc, which may call `calloc`, even from inside `free`.
+const ATTACHING: usize = UNCACHED_CALLS + 1;
+const RETIRED: usize = ATTACHING + 1;
 /// The exit key's value for a main thread without a cache. With one, the value is the address of the thread's word.
 const NO_WORD: usize = 1;
 
@@ -32,30 +35,39 @@ pub unsafe trait Slot {
     fn address() -> *mut usize;
 }
 
+/// # Safety
+/// `word` is the value of this thread's word.
 #[inline(always)]
-fn cache_at(word: usize) -> Option<&'static Cache> {
+unsafe fn cache_at(word: usize) -> Option<OwnCache> {
     // SAFETY: rule 1 (own word). Callers use the cache within one call on this thread.
-    (word > RETIRED).then(|| unsafe { &*with_exposed_provenance(word) })
+    (word > RETIRED).then(|| unsafe { OwnCache::at(word) })
 }
 
 #[inline(always)]
-pub(super) fn cache<S: Slot>() -> Option<&'static Cache> {
-    cache_at(S::get())
+pub(super) fn cache<S: Slot>() -> Option<OwnCache> {
+    // SAFETY: it is this thread's word.
+    unsafe { cache_at(S::get()) }
 }
 
-/// Counts a slow path, and gives the thread a cache when it is due. The helper knows threads by their caches, so
-/// one that makes large blocks gets it `at_once`.
+/// Counts a slow path, and gives the thread a cache when it is due.
 #[inline]
-pub(super) fn cache_for_slow_path<S: Slot>(at_once: bool) -> Option<&'static Cache> {
-    let count = S::get();
-    if count < UNCACHED_CALLS && !at_once {
+pub(super) fn cache_for_slow_path<S: Slot>() -> Option<OwnCache> {
+    match S::get() {
         // SAFETY: rule 1 (own word).
-        unsafe { S::address().write(count + 1) };
-    } else if count <= UNCACHED_CALLS {
+        count @ ..UNCACHED_CALLS => unsafe { S::address().write(count + 1) },
         // SAFETY: it is this thread's word, and holds a count.
-        unsafe { attach(S::address()) };
+        UNCACHED_CALLS => unsafe { attach(S::address()) },
+        _ => {}
     }
     cache::<S>()
+}
+
+/// Starts the helper thread if the heap has asked for one. For the end of an allocation.
+#[inline(always)]
+pub(super) fn start_helper_if_wanted<S: Slot>() {
+    if HEAP.wants_helper.load(Relaxed) && S::get() != ATTACHING {
+        helper::start();
+    }
 }
 
 fn key() -> Option<ExitKey> {
@@ -65,30 +77,23 @@ fn key() -> Option<ExitKey> {
 /// # Safety
 /// `word` is this thread's, and holds no cache.
 #[cold]
+#[inline(never)]
 unsafe fn attach(word: *mut usize) {
-    // Inside `fork`, the child's handler could not yet know of the cache.
-    let cache = key().filter(|_| !HEAP.is_frozen_here()).and_then(|key| Some((key, HEAP.new_cache()?)));
-    // SAFETY: rule 1 (own word). It is set first, because setting the key may allocate.
-    unsafe { word.write(cache.map_or(0, |(_, cache)| core::ptr::from_ref(cache).expose_provenance())) };
-    if cache.is_some_and(|(key, _)| !key.set(word.expose_provenance())) {
-        // SAFETY: it is this thread's word.
-        unsafe { detach(word, 0) };
-    }
-}
-
-/// # Safety
-/// `word` is this thread's.
-unsafe fn detach(word: *mut usize, new_value: usize) {
     // SAFETY: rule 1 (own word).
-    let cache = unsafe { word.replace(new_value) };
-    // SAFETY: the thread can no longer find its cache, and a value that is no listed cache is ignored.
-    helper::around_slow_path(|| unsafe { HEAP.retire_cache(with_exposed_provenance(cache)) });
+    unsafe { word.write(ATTACHING) };
+    // Inside `fork`, the child's handler could not yet know of the cache.
+    let is_watched = !HEAP.is_frozen_here() && key().is_some_and(|key| key.set(word.expose_provenance()));
+    let cache = if is_watched { HEAP.new_cache() } else { None };
+    // SAFETY: rule 1 (own word).
+    unsafe { word.write(cache.map_or(0, OwnCache::address)) };
 }
 
 unsafe extern "C" fn at_thread_exit(value: *mut c_void) {
     if value.addr() != NO_WORD {
         // SAFETY: `attach` stored this thread's word, or that of an ended thread whose stack and TLS this one has.
-        unsafe { detach(with_exposed_provenance_mut(value.addr()), RETIRED) };
+        let cache = unsafe { cache_at(with_exposed_provenance_mut::<usize>(value.addr()).replace(RETIRED)) };
+        // SAFETY: the thread can no longer find its cache.
+        cache.inspect(|&cache| ticks::around_slow_path(|| unsafe { HEAP.retire_cache(cache) }));
     }
     if ThreadId::current().is_main() {
         helper::set_anchored(false);
@@ -96,10 +101,10 @@ unsafe extern "C" fn at_thread_exit(value: *mut c_void) {
 }
 
 /// The calling thread's cache, whichever slot holds it.
-pub(super) fn own_cache() -> Option<&'static Cache> {
+pub(super) fn own_cache() -> Option<OwnCache> {
     let word = key().map(ExitKey::get).filter(|&value| value > NO_WORD)?;
     // SAFETY: `attach` stored this thread's word.
-    cache_at(unsafe { *with_exposed_provenance(word) })
+    unsafe { cache_at(*with_exposed_provenance(word)) }
 }
 
 pub(super) fn make_exit_key() {

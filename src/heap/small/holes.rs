@@ -1,38 +1,37 @@
-//! Releasing the vacant pages of slabs that a few blocks keep alive.
+//! Releasing the vacant pages of slabs that a few blocks keep alive. A released page of a slab is a *hole*.
 
 use super::central::Central;
 use crate::heap::Heap;
-use crate::heap::pages::chunks;
-use crate::heap::reclaim::Gate;
+use crate::heap::arena::ZoneId;
+use crate::heap::policy::SizeRange;
+use crate::os::backing::{self, Outcome};
 use crate::os::{Span, memory};
 use crate::space::classes::{self, Class};
 use crate::space::{GRANULE, Id, granule_runs};
 use crate::sync::Relaxed;
 
 /// How many slabs are looked at while the class's lock is held once.
-const BATCH: usize = 16;
+pub(in crate::heap) const SLABS_PER_STEP: usize = 16;
+/// Bounds a purge, for slabs that have many free blocks and no vacant page.
+const STEPS_PER_PURGE: usize = 64;
 
-/// A slab in flight, and the granules that are being released.
+/// A slab, and the granules of it that are being released.
 #[derive(Clone, Copy, Default)]
-struct Punch {
+struct NewHoles {
     id: Id,
     start: usize,
     granules: u64,
 }
 
-#[derive(Clone, Copy)]
-struct Rule {
-    /// The ticks for which a slab has to have been unused.
-    age: u8,
-    /// Whether to break a huge page for less than a quarter of a slab.
-    is_thorough: bool,
-}
-
 impl Central {
-    /// Looks at the next touched slab, and puts it in flight if it has pages to release.
-    fn next_punch(&mut self, class: &Class, now: u32, rule: Rule) -> Option<Punch> {
+    /// Looks at the next touched slab, and sets it aside if it has been unused for `age` ticks and has pages to release.
+    fn begin_release(&mut self, class: &Class, now: u32, age: u8, is_thorough: bool) -> Option<NewHoles> {
         let id = self.touched.rotate(&self.slabs)?;
-        if now.wrapping_sub(self.slabs[id].used_at) < rule.age.into() {
+        if now.wrapping_sub(self.slabs[id].used_at) < age.into() || self.slabs[id].is_releasing {
+            return None;
+        }
+        if self.slabs[id].is_unused(class) {
+            self.retire_slab(id);
             return None;
         }
         self.touched.remove(&mut self.slabs, id);
@@ -41,77 +40,85 @@ impl Central {
         let resident = granule_runs(slab.start, slab.vacant(class, page) & !slab.holes);
         let granules = resident.fold(0u64, |mask, run| mask | slab.mask(run.outer(page)));
         let is_little = (granules.count_ones() as usize) * GRANULE < class.slab_bytes / 4;
-        if granules == 0 || (is_little && !rule.is_thorough && chunks::is_huge(slab.start)) {
+        if granules == 0 || (is_little && !is_thorough && backing::is_huge(slab.start)) {
             return None;
         }
         let start = slab.start;
         if self.belongs_in_partial(id) {
             self.unlist(id);
         }
-        self.slabs[id].in_flight = true;
-        Some(Punch { id, start, granules })
+        self.slabs[id].is_releasing = true;
+        Some(NewHoles { id, start, granules })
     }
 
     /// Returns the bytes of the new holes.
-    fn land(&mut self, heap: &Heap, class: &Class, Punch { id, granules, .. }: Punch) -> usize {
+    fn finish_release(&mut self, class: &Class, NewHoles { id, granules, .. }: NewHoles) -> usize {
         let slab = &mut self.slabs[id];
         let bytes = (granules & !slab.holes).count_ones() as usize * GRANULE;
         slab.holes |= granules;
-        slab.in_flight = false;
+        slab.is_releasing = false;
         self.holes += bytes;
-        heap.pages.lock().add_holes(bytes);
         if self.belongs_in_partial(id) {
             // At the back, since its blocks now cost a fault.
-            self.lanes[self.slabs[id].lane as usize].partial.push_back(&mut self.slabs, id);
+            self.shards[self.slabs[id].shard as usize].partial.push_back(&mut self.slabs, id);
         }
         if self.slabs[id].is_unused(class) {
-            self.remove_slab(heap, class, id);
+            self.retire_slab(id);
         }
         bytes
     }
 }
 
 impl Heap {
-    /// Releases the vacant pages of up to `count` slabs, and returns their bytes.
-    fn punch(&self, _: &Gate<'_>, class: &Class, count: usize, rule: Rule) -> usize {
-        let mut punches = [Punch::default(); BATCH];
-        let found = self.with_central(class, |central| {
-            let found = (0..count.min(BATCH)).filter_map(|_| central.next_punch(class, self.now(), rule));
-            punches.iter_mut().zip(found).map(|(slot, punch)| *slot = punch).count()
-        });
-        let punches = &mut punches[..found];
-        if punches.is_empty() {
-            return 0;
-        }
-        let mut pages = self.pages.lock();
-        punches.iter().for_each(|punch| pages.before_hole(Span::at(punch.start, class.slab_bytes)));
-        drop(pages);
-        for punch in punches.iter_mut() {
-            // SAFETY: rule 1 (one owner). No block that is out touches these pages, and the slab gives out none.
-            if !granule_runs(punch.start, punch.granules).all(|run| unsafe { memory::release(run) }) {
-                punch.granules = 0;
-            }
-        }
-        self.with_central(class, |central| punches.iter().map(|&punch| central.land(self, class, punch)).sum())
+    /// How many slabs of a class may have pages to release.
+    pub(in crate::heap) fn touched_slabs(&self, class: &Class) -> usize {
+        self.classes[class.index].central.lock().touched.len()
     }
 
-    /// Releases the vacant pages of the slabs that have been unused for `age` ticks.
-    pub(in crate::heap) fn release_holes(&self, class: &Class, age: u8) -> usize {
-        let rule = Rule { age, is_thorough: age == 0 };
-        let count = self.classes[class.index].central.lock().touched.len();
-        (0..count).step_by(BATCH).map(|done| self.punch(&self.flight.lock(), class, count - done, rule)).sum()
+    /// Releases the vacant pages of the next few slabs, up to `count`, that have been unused for `age` ticks. Returns their
+    /// bytes. Unless it `is_thorough`, it breaks no huge page for less than a quarter of a slab.
+    #[inline(never)]
+    pub(in crate::heap) fn release_holes(&self, class: &Class, count: usize, age: u8, is_thorough: bool) -> usize {
+        let mut slabs = [NewHoles::default(); SLABS_PER_STEP];
+        let found = self.with_central(class, |central| {
+            let found = (0..count.min(SLABS_PER_STEP))
+                .filter_map(|_| central.begin_release(class, self.now(), age, is_thorough));
+            slabs.iter_mut().zip(found).map(|(slot, holes)| *slot = holes).count()
+        });
+        if found == 0 {
+            return 0;
+        }
+        for holes in &mut slabs[..found] {
+            let arena = ZoneId::at(holes.start).map_or(0, |zone| zone.arena);
+            // A hole would erase a probe's markers.
+            if let range @ Some(_) = SizeRange::of(class.size, false) {
+                self.end_prediction(arena, range, Span::at(holes.start, 0), |_| ());
+            }
+            for run in granule_runs(holes.start, holes.granules) {
+                // SAFETY: rule 1 (one owner). No block that is out touches these pages, and the slab gives out none. The
+                // run is too short to be mapped anew, so it cannot be lost.
+                if unsafe { self.backing.release(run, |chunk| self.split_later(arena, chunk)) } != Outcome::Released {
+                    holes.granules = 0;
+                    break;
+                }
+            }
+        }
+        self.with_central(class, |central| {
+            let bytes = slabs[..found].iter().map(|&holes| central.finish_release(class, holes)).sum();
+            self.admission.shrink(bytes);
+            bytes
+        })
     }
 
     /// Releases about `wanted` bytes, or none, from slabs while more than `slack` is stranded in them.
-    pub(in crate::heap) fn trade_holes(&self, gate: &Gate<'_>, wanted: usize, slack: usize) -> usize {
+    pub(in crate::heap) fn purge_holes(&self, wanted: usize, slack: usize) -> usize {
         let loose = |class: &&Class| self.classes[class.index].loose.load(Relaxed);
         let mut released = 0;
-        // Bounded, for slabs that have many free blocks and no vacant page.
-        for _ in 0..64 {
+        for _ in 0..STEPS_PER_PURGE {
             let is_needed =
                 released < wanted && classes::all().iter().map(|class| loose(&class)).sum::<usize>() > slack;
             let Some(class) = classes::all().iter().max_by_key(loose).filter(|_| is_needed) else { break };
-            released += self.punch(gate, class, BATCH, Rule { age: 0, is_thorough: false });
+            released += self.release_holes(class, SLABS_PER_STEP, 0, false);
         }
         released
     }

@@ -1,32 +1,36 @@
-//! Small blocks: the slow paths between a thread's cache and the classes that all threads share.
+//! Small blocks: the slow paths between a thread's bins and the classes that all threads share.
 
-mod cache;
-mod caches;
+mod bins;
 mod central;
+mod draining;
 mod holes;
-mod lane;
-mod medium;
 #[cfg(any(test, fuzzing))]
 mod scan;
+mod shard;
 
-pub(super) use cache::Cache;
-pub(super) use caches::Caches;
+pub(super) use bins::Bins;
+pub(super) use draining::Fenced;
+pub(super) use holes::SLABS_PER_STEP;
+pub(super) use shard::SHARDS;
 
-use super::pages::Followup;
-use super::{Heap, bad_free};
-use crate::space::BadFree;
+use super::arena::{Purpose, Request};
+use super::pages::Growth;
+use super::policy::{AGE, Expect, SizeRange};
+use super::{Heap, OwnCache, bad_free};
+use crate::os::{Mapping, schedule};
 use crate::space::classes::Class;
+use crate::space::{BadFree, GRANULE, Shape};
 use crate::sync::{AtomicUsize, Lock, Relaxed, const_fn, plain};
-use cache::Bin;
-use central::Central;
-use lane::LANES;
+use bins::Bin;
+use central::{Central, Pending};
+use shard::{TransferCache, shard_of};
 
 /// How many of a bin's newest blocks a slow `free` compares with its own.
 const RECENT: usize = 16;
 
 pub(super) struct SharedClass {
     pub(super) central: Lock<Central>,
-    /// The stranded bytes, or 0 if none can be released. A trade reads it without the lock.
+    /// The stranded bytes, or 0 if none can be released. A purge reads it without the lock.
     loose: plain::AtomicUsize,
 }
 
@@ -47,8 +51,9 @@ fn fill(slots: &[AtomicUsize], blocks: impl Iterator<Item = usize>) {
 }
 
 impl Heap {
+    /// Runs `work` under the class's lock, and then what it has left pending. Also returns the bytes of filled holes.
     #[inline]
-    fn with_central<T>(&self, class: &Class, work: impl FnOnce(&mut Central) -> T) -> T {
+    fn with_central_growing<T>(&self, class: &Class, work: impl FnOnce(&mut Central) -> T) -> (T, usize) {
         let shared = &self.classes[class.index];
         let mut central = shared.central.lock();
         let result = work(&mut central);
@@ -56,38 +61,139 @@ impl Heap {
         if shared.loose.load(Relaxed) != loose {
             shared.loose.store(loose, Relaxed);
         }
-        result
+        let (Pending { filled, needs_storage }, has_emptied) =
+            (core::mem::take(&mut central.pending), central.emptied.len() > 0);
+        if filled > 0 {
+            self.admission.grow(filled);
+        }
+        drop(central);
+        if has_emptied {
+            self.free_emptied_slabs(class);
+        }
+        if needs_storage > 0 {
+            self.add_transfer_storage(class, needs_storage - 1);
+        }
+        (result, filled)
     }
 
-    pub(super) fn alloc_small(&self, cache: Option<&Cache>, class: &Class) -> Option<usize> {
-        // The callers' fast paths know the small classes only.
-        if let Some(block) = cache.and_then(|cache| cache.pop(class.index as u8)) {
-            return Some(block);
-        }
-        let (block, followup) = self.with_central(class, |central| {
-            let mut block = None;
-            match cache {
-                Some(cache) => block = self.refill(central, class, cache.bin(class)),
-                None => _ = central.take_from_slabs(self, class, 0, 1, |taken| block = Some(taken)),
+    #[inline]
+    fn with_central<T>(&self, class: &Class, work: impl FnOnce(&mut Central) -> T) -> T {
+        self.with_central_growing(class, work).0
+    }
+
+    #[inline(never)]
+    fn free_emptied_slabs(&self, class: &Class) {
+        loop {
+            let mut central = self.classes[class.index].central.lock();
+            let Some((span, holes, used_at)) = central.pop_emptied(class) else { return };
+            let is_last = central.emptied.len() == 0;
+            drop(central);
+            let age = self.now().wrapping_sub(used_at).cast_signed().clamp(0, AGE.into()) as u8;
+            // SAFETY: the slab was emptied, and has just left its class.
+            unsafe { self.free_slab(class, span, holes, age) };
+            if is_last {
+                return;
             }
-            (block, core::mem::replace(&mut central.followup, Followup::NONE))
-        });
-        self.follow_up(followup);
+        }
+    }
+
+    #[cold]
+    fn add_transfer_storage(&self, class: &Class, shard: usize) {
+        if let Some(storage) = Mapping::new(TransferCache::storage_bytes(class)) {
+            let unused = self.classes[class.index].central.lock().shards[shard].transfer.add_storage(storage);
+            drop(unused);
+        }
+    }
+
+    pub(super) fn alloc_small(&self, cache: Option<OwnCache>, class: &Class) -> Option<usize> {
+        let bin = cache.map(|cache| cache.bins().bin(class));
+        let mut should_grow = bin.is_some_and(|bin| bin.note_miss(|| self.clock.now_ns()));
+        // Threads that run side by side are on different processors.
+        let shard = bin.map_or_else(|| shard_of(class, schedule::cpu()), Bin::shard);
+        let mut take = |central: &mut Central| match bin {
+            Some(bin) => self.refill(central, class, bin, core::mem::take(&mut should_grow)),
+            None => {
+                let mut block = None;
+                central.take_from_slabs(class, shard, 1, self.now(), |taken| block = Some(taken));
+                block
+            }
+        };
+        match self.with_central_growing(class, &mut take) {
+            (None, _) => self.alloc_from_new_slab(cache, class, shard, &mut take),
+            (block, 0) => block,
+            (block, bytes) => {
+                self.admit(&Growth::of(bytes));
+                block
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn alloc_from_new_slab(
+        &self,
+        cache: Option<OwnCache>,
+        class: &Class,
+        shard: usize,
+        take: &mut dyn FnMut(&mut Central) -> Option<usize>,
+    ) -> Option<usize> {
+        // Blocks of up to a page are packed densely whatever the program does.
+        let request = Request::new(Shape::new(class.slab_bytes, GRANULE), Purpose::Slab, Expect::Filled);
+        let request = Request { size: class.size, range: SizeRange::of(class.size, false), ..request };
+        let mut placed = self.place(cache, &request)?;
+        // A marker must not make a page resident that counts as a hole, and the first block is about to be taken.
+        if placed.is_probe {
+            // SAFETY: the slab is not listed yet.
+            unsafe { self.start_probe(&placed, &request) };
+        }
+        let block = loop {
+            let (added, filled) = self.with_central_growing(class, |central| {
+                if central.slabs.room() == 0 {
+                    return Err(central.slabs.table().next_segment_bytes());
+                }
+                central.add_slab(class, shard, placed.span, placed.holes);
+                Ok(take(central))
+            });
+            placed.growth.bytes += filled;
+            match added.map_err(Mapping::new) {
+                Ok(block) => break block,
+                Err(Some(segment)) => {
+                    drop(self.with_central(class, |central| central.slabs.table().add_segment(segment)))
+                }
+                Err(None) => {
+                    self.admission.grow(placed.holes.count_ones() as usize * GRANULE);
+                    // SAFETY: the slab was never listed.
+                    unsafe { self.free_slab(class, placed.span, 0, 0) };
+                    break None;
+                }
+            }
+        };
+        if block.is_some() {
+            self.finish_growth(&placed.growth);
+        }
         block
     }
 
-    /// Fills an empty bin half way, and pops a block.
-    fn refill(&self, central: &mut Central, class: &Class, bin: Bin<'_>) -> Option<usize> {
+    /// Fills an empty bin part way, and pops a block.
+    fn refill(&self, central: &mut Central, class: &Class, bin: Bin<'_>, should_grow: bool) -> Option<usize> {
+        if should_grow {
+            bin.grow();
+        }
         bin.open();
         let (room, mut len) = (bin.room(), bin.blocks().len());
         if len == 0 {
-            bin.note_miss();
-            let batch = (bin.capacity() / 2).max(1);
-            len = central.lanes[bin.lane()].store.take(batch, |blocks| fill(room, blocks.iter().copied()));
+            let (batch, shard) = (bin.batch(), bin.shard());
+            if room.is_empty() {
+                let mut block = None;
+                if central.shards[shard].transfer.take(1, |blocks| block = blocks.first().copied()) == 0 {
+                    central.take_from_slabs(class, shard, 1, self.now(), |taken| block = Some(taken));
+                }
+                return block;
+            }
+            len = central.shards[shard].transfer.take(batch, |blocks| fill(room, blocks.iter().copied()));
             if len == 0 {
                 // Downwards, so that blocks are popped in the order of their addresses.
                 let mut slots = room[..batch].iter().rev();
-                len = central.take_from_slabs(self, class, bin.lane(), batch, |block| {
+                len = central.take_from_slabs(class, shard, batch, self.now(), |block| {
                     _ = slots.next().map(|slot| slot.store(block, Relaxed))
                 });
                 if len < batch {
@@ -100,49 +206,53 @@ impl Heap {
         Some(room[top].load(Relaxed))
     }
 
-    pub(super) fn free_small(&self, cache: Option<&Cache>, class: &Class, block: usize) {
-        if cache.is_some_and(|cache| cache.push(class.index as u8, block)) {
+    /// # Safety
+    /// `block` is a block of `class` that the caller gives up.
+    pub(super) unsafe fn free_small(&self, cache: Option<OwnCache>, class: &Class, block: usize) {
+        // SAFETY: the caller's promise.
+        if cache.is_some_and(|cache| unsafe { cache.push(class.index as u8, block) }) {
             return;
         }
+        let bin = cache.map(|cache| cache.bins().bin(class));
+        let should_grow = bin.is_some_and(|bin| bin.note_miss(|| self.clock.now_ns()));
         self.with_central(class, |central| {
-            central.check(class, block);
-            if !cache.is_some_and(|cache| self.flush_and_push(central, class, cache.bin(class), block)) {
-                central.put_in_slabs(self, class, [block].into_iter(), self.now());
+            if !bin.is_some_and(|bin| self.flush_and_push(central, class, bin, block, should_grow)) {
+                central.put_in_slabs(class, [block].into_iter(), self.now());
             }
         });
     }
 
     /// Empties a full bin half way, and pushes `block`. False for a bin that holds nothing at all.
-    fn flush_and_push(&self, central: &mut Central, class: &Class, bin: Bin<'_>, block: usize) -> bool {
+    fn flush_and_push(
+        &self,
+        central: &mut Central,
+        class: &Class,
+        bin: Bin<'_>,
+        block: usize,
+        should_grow: bool,
+    ) -> bool {
+        central.check(class, block);
+        if should_grow {
+            bin.grow();
+        }
         bin.open();
         let blocks = bin.blocks();
         if addresses(blocks).rev().take(RECENT).any(|held| held == block) {
             bad_free(BadFree::AlreadyFree, block);
         }
-        let mut len = blocks.len();
-        if len >= bin.capacity() {
-            bin.note_miss();
-        }
-        if len >= bin.capacity() {
-            len = bin.capacity() / 2;
+        let (mut len, capacity) = (blocks.len(), bin.capacity());
+        if len >= capacity {
+            len = capacity / 2;
             let batch = &blocks[len..];
-            // Only busy bins use the store, so that a quiet class holds nothing back.
-            if !(bin.has_earned() && central.home_store(class, block).put(class, addresses(batch))) {
-                central.put_in_slabs(self, class, addresses(batch), self.now());
+            // Only busy bins use the transfer cache, so that a quiet class holds nothing back.
+            if !(bin.has_grown() && central.put_in_transfer_cache(class, block, addresses(batch))) {
+                central.put_in_slabs(class, addresses(batch), self.now());
             }
         }
-        let has_room = bin.capacity() > 0;
-        if has_room {
+        if capacity > 0 {
             bin.room()[len].store(block, Relaxed);
         }
-        bin.set_len(len + usize::from(has_room));
-        has_room
-    }
-
-    /// Puts back in their slabs the stored blocks that nobody needed since the last call, or `all` of them.
-    pub(super) fn drain_store(&self, class: &Class, all: bool) {
-        self.with_central(class, |central| {
-            (0..LANES).for_each(|lane| central.drain_store(self, class, lane, all));
-        });
+        bin.set_len(len + usize::from(capacity > 0));
+        capacity > 0
     }
 }

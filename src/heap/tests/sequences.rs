@@ -1,12 +1,11 @@
 //! Seeded random sequences of calls, and some chosen ones.
 
 use super::world::{self, Call, World};
-use crate::heap::Block;
-use crate::heap::map::CHUNK;
-use crate::heap::pages::Purpose;
-use crate::heap::reclaim::AGE;
-use crate::os::Span;
-use crate::space::Shape;
+use crate::heap::arena::{ZoneId, ZoneKind};
+use crate::heap::policy::{AGE, HELPER_FROM};
+use crate::heap::{Block, Heap};
+use crate::os::backing::CHUNK;
+use crate::os::memory;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -21,7 +20,9 @@ fn call(with_children: bool) -> impl Strategy<Value = Call> {
     prop_oneof![
         10 => (size(), align, any::<bool>()).prop_map(|(size, shift, zeroed)| Call::Alloc { size, align: 1 << shift, zeroed }),
         3 => (magnitude(4..=18), magnitude(1..=12), magnitude(3..=8)).prop_map(|(size, count, keep)| Call::Burst { size, count: count.min((16 << 20) / size), keep }),
-        2 => magnitude(14..=18).prop_map(Call::Churn),
+        2 => magnitude(14..=22).prop_map(Call::Churn),
+        2 => (magnitude(15..=26), 1..6usize).prop_map(|(size, factor)| Call::Reserve(size, factor)),
+        1 => prop_oneof![Just(Call::ChangeArena), Just(Call::SwitchHelper), (0..24u32).prop_map(|shift| Call::Pace(1u64 << shift))],
         8 => any::<usize>().prop_map(Call::Free),
         6 => (any::<usize>(), size()).prop_map(|(which, size)| Call::Resize(which, size)),
         4 => (1..=u32::from(AGE)).prop_map(Call::Wait),
@@ -58,9 +59,9 @@ fn pages_are_kept_for_their_age_and_no_longer() {
     }
     let idle = world.heap.stats().current.idle;
     assert!(idle >= 8 << 20);
-    (1..AGE).for_each(|_| world.heap.pass_time(1));
+    (1..AGE).for_each(|_| world.heap.tick(1));
     assert!(world.heap.stats().current.idle >= idle);
-    (0..2).for_each(|_| world.heap.pass_time(1));
+    (0..2).for_each(|_| world.heap.tick(1));
     let usage = world.heap.stats().current;
     assert_eq!((usage.cached, usage.stranded, usage.idle), (0, 0, 0));
     assert_eq!(world.heap.wind_up(world.live), 0);
@@ -72,34 +73,107 @@ fn light_use_does_not_keep_a_large_extent_resident() {
     world.apply(0, &Call::Burst { size: 8 << 20, count: 8, keep: 1 });
     for _ in 0..=AGE {
         world.apply(0, &Call::Burst { size: 100 << 10, count: 1, keep: 1 });
-        world.heap.pass_time(1);
+        world.heap.tick(1);
     }
     assert!(world.heap.stats().current.idle <= 2 * CHUNK);
     assert_eq!(world.heap.wind_up(world.live), 0);
 }
 
 #[test]
-fn only_a_thread_that_churns_gets_rounded_medium_blocks() {
+fn only_a_thread_that_churns_fast_gets_rounded_large_blocks() {
     let mut world = World::new();
     let size = 129 << 10;
+    let last_size = |world: &World| Block::at(world.live.last().unwrap().address).size();
     world.apply(0, &Call::Burst { size, count: 300, keep: 2 });
-    assert!(world.live.iter().all(|held| Block::at(held.address).size() == 132 << 10));
-    // More than once, since earning needs speed and the machine may stall.
-    (0..20).for_each(|_| world.apply(0, &Call::Churn(size)));
-    assert_eq!(Block::at(world.live.last().unwrap().address).size(), 144 << 10);
+    assert_eq!(last_size(&world), 132 << 10);
+    for (step_ns, rounded) in [(1_000_000, 132 << 10), (1000, 144 << 10)] {
+        [Call::Pace(step_ns), Call::Churn(size)].iter().for_each(|call| world.apply(0, call));
+        assert_eq!(last_size(&world), rounded);
+    }
+    world.apply(0, &Call::Pace(1 << 30));
+    (0..2).for_each(|_| world.heap.tick(1));
+    world.heap.clock.now_ns();
+    world.apply(0, &Call::Alloc { size, align: 16, zeroed: false });
+    assert_eq!((last_size(&world), world.heap.stats().current.cached), (132 << 10, 0));
     assert_eq!(world.heap.wind_up(world.live), 0);
 }
 
 #[test]
-fn one_thread_does_not_excuse_anothers_growth_from_trading() {
-    let world = World::new();
-    let mut pages = world.heap.pages.lock();
-    pages.place(Shape::new(3 * CHUNK, 16), Purpose::Block, Span::EMPTY).unwrap();
-    let excess = pages.excess();
-    pages.settle(0);
-    assert_eq!(pages.excess(), excess);
-    pages.settle(CHUNK);
-    assert!((CHUNK..=excess - CHUNK).contains(&pages.excess()));
+fn one_thread_does_not_excuse_anothers_growth_from_purging() {
+    let admission = &Heap::for_test().admission;
+    admission.grow(3 * CHUNK);
+    admission.raise_ceiling(0);
+    assert_eq!(admission.excess(), 3 * CHUNK);
+    admission.raise_ceiling(CHUNK);
+    assert!((CHUNK..=2 * CHUNK).contains(&admission.excess()));
+}
+
+#[test]
+fn idle_pages_cross_arenas_before_the_heap_grows() {
+    let mut world = World::new();
+    for size in [3 << 20, 2000, 100 << 10, 9 << 20] {
+        world.apply(0, &Call::ChangeArena);
+        world.apply(0, &Call::Burst { size, count: (90 << 20) / size, keep: 1 });
+        world.apply(1, &Call::Burst { size, count: (90 << 20) / size, keep: 1 });
+        world.heap.work_ahead();
+    }
+    assert!(world.heap.arenas.count() > 2);
+    assert!(world.heap.stats().peak.committed < 120 << 20, "{}", world.heap.stats());
+    assert_eq!(world.heap.wind_up(world.live), 0);
+}
+
+#[test]
+fn blocks_that_stay_unwritten_keep_off_resident_pages() {
+    let mut world = World::new();
+    world.apply(0, &Call::Burst { size: 1 << 20, count: 100, keep: 1 });
+    let blocks: Vec<_> = (0..100).map(|_| world.heap.alloc(None, 1 << 20, 16, false).unwrap()).collect();
+    let dense = blocks.iter().filter(|&&block| ZoneId::at(block).unwrap().kind == ZoneKind::Dense).count();
+    assert!(dense < 20, "{dense} of 100");
+    // SAFETY: the blocks are ours.
+    blocks.into_iter().for_each(|block| unsafe { world.heap.free(None, block) });
+    assert_eq!(world.heap.wind_up(world.live), 0);
+}
+
+#[test]
+fn without_a_helper_few_pages_stay_idle() {
+    let mut world = World::new();
+    world.apply(0, &Call::SwitchHelper);
+    for size in [48, 100 << 10, 40 << 20] {
+        world.apply(0, &Call::Burst { size, count: (80 << 20) / size, keep: 1 });
+        assert!(world.heap.stats().current.idle <= HELPER_FROM, "{}", world.heap.stats());
+    }
+    assert_eq!(world.heap.wind_up(world.live), 0);
+}
+
+#[test]
+fn a_seeded_run_repeats_exactly() {
+    let run = || {
+        let (mut world, mut random) = (World::new(), fastrand::Rng::with_seed(1));
+        let step = |_| {
+            let size = random.usize(16..32) << random.u32(..19);
+            let call = match random.u8(..10) {
+                0..4 => Call::Alloc { size, align: 16, zeroed: random.bool() },
+                4..6 => Call::Free(random.usize(..)),
+                6 => Call::Resize(random.usize(..), size),
+                7 => Call::Churn(size),
+                8 => Call::Pace(size as u64),
+                _ => Call::Wait(1),
+            };
+            // Not the thread without a cache, whose slabs depend on the processor that it is on.
+            world.apply(random.usize(..2), &call);
+            (world.heap.stats().current, world.live.last().map(|held| held.address % (16 << 20)))
+        };
+        let trace: Vec<_> = (0..300).map(step).collect();
+        world.heap.wind_up(world.live);
+        trace
+    };
+    assert!(run() == run());
+}
+
+#[test]
+#[should_panic = "a system call under a lock"]
+fn a_system_call_under_a_lock_is_noticed() {
+    World::new().heap.with_arena(0, |_| memory::map(0, 1));
 }
 
 #[test]

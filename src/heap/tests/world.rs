@@ -1,10 +1,12 @@
-//! Calls on a private heap, with every block's contents checked and the scanner run after each.
+//! Calls on a private heap, with every block's contents checked and the scanner run after each. A system call under a
+//! lock fails the test.
 
 use super::Held;
-use crate::heap::map::CHUNK;
-use crate::heap::{Block, Cache, Heap};
+use crate::heap::{Block, Heap, OwnCache, Reclaimer};
+use crate::os::backing::CHUNK;
 use crate::os::{faults, memory};
 use crate::space::classes;
+use crate::sync::Relaxed;
 
 #[derive(Clone, Debug)]
 pub(super) enum Call {
@@ -24,6 +26,13 @@ pub(super) enum Call {
     Free(usize),
     Resize(usize, usize),
     Wait(u32),
+    /// Takes a block that stays unwritten, grows it by this factor and frees it.
+    Reserve(usize, usize),
+    ChangeArena,
+    /// Sets how long everything takes from now on, in nanoseconds.
+    Pace(u64),
+    /// Ends the helper thread, or starts it again.
+    SwitchHelper,
     WorkAhead,
     Trim,
     ThreadExit,
@@ -34,15 +43,15 @@ pub(super) enum Call {
 /// A heap, and three threads that take turns. One that has no cache uses the shared paths.
 pub(super) struct World {
     pub(super) heap: Box<Heap>,
-    caches: [Option<&'static Cache>; 3],
+    caches: [Option<OwnCache>; 3],
     pub(super) live: Vec<Held>,
     refusals: usize,
 }
 
 impl World {
     pub(super) fn new() -> Self {
-        let heap = Box::new(Heap::new());
-        heap.set_has_helper(true);
+        faults::forbid_calls_under_locks();
+        let heap = Heap::for_test();
         Self { caches: [heap.new_cache(), heap.new_cache(), None], heap, live: Vec::new(), refusals: 0 }
     }
 
@@ -68,6 +77,25 @@ impl World {
         }
     }
 
+    /// Writes only the ends of a zeroed block, which have to survive its growth with the zeros between them.
+    fn reserve(&mut self, thread: usize, size: usize, factor: usize) {
+        let cache = self.caches[thread];
+        let Some(address) = self.heap.alloc(cache, size, 16, true) else { return self.refusals += 1 };
+        let Block::Large(span) = Block::at(address) else { unreachable!() };
+        let ends =
+            [0, size / 16 * 16 - 16].map(|offset| Held { address: address + offset, size: 16, align: 16, tag: 1 });
+        ends.iter().for_each(Held::paint);
+        // SAFETY: the block is ours.
+        let grown = unsafe { self.heap.resize_large(cache, span, size * factor, 16) };
+        self.refusals += usize::from(grown.is_none());
+        let grown = grown.unwrap_or(address);
+        ends.iter().for_each(|end| Held { address: end.address - address + grown, ..*end }.check());
+        let middle = Held { address: grown, size, align: 16, tag: 0 };
+        assert!((16..size - 32).step_by(size / 64 * 8).all(|offset| middle.read(offset) == 0));
+        // SAFETY: the block is ours.
+        unsafe { self.heap.free(cache, grown) };
+    }
+
     pub(super) fn apply(&mut self, thread: usize, call: &Call) {
         match *call {
             Call::Alloc { size, align, zeroed } => {
@@ -82,9 +110,17 @@ impl World {
             }
             Call::Churn(size) => {
                 let (heap, cache) = (&self.heap, self.caches[thread]);
-                for block in (0..150).filter_map(|_| heap.alloc(cache, size, 16, false)) {
-                    // SAFETY: the block is ours.
-                    unsafe { heap.free(cache, block) };
+                // Enough at a time, in the later turns, to overflow a cache.
+                for count in (0..150).map(|turn| if turn > 140 && size < 1 << 20 { 40 } else { 1 }) {
+                    let blocks: Vec<_> = (0..count)
+                        .filter_map(|_| {
+                            cache
+                                .and_then(|cache| cache.pop_large(size, 16))
+                                .or_else(|| heap.alloc(cache, size, 16, false))
+                        })
+                        .collect();
+                    // SAFETY: the blocks are ours.
+                    blocks.into_iter().for_each(|block| unsafe { heap.free(cache, block) });
                 }
                 self.apply(thread, &Call::Alloc { size, align: 16, zeroed: false });
             }
@@ -95,7 +131,16 @@ impl World {
                 }
             }
             Call::Resize(which, size) => self.resize(thread, which, size),
-            Call::Wait(ticks) => self.heap.pass_time(ticks),
+            Call::Reserve(size, factor) => self.reserve(thread, size.max(classes::MAX_SMALL + 1), factor),
+            Call::ChangeArena => self.caches[thread].into_iter().for_each(|cache| self.heap.change_arena(cache)),
+            Call::Pace(step_ns) => self.heap.clock.step_ns.store(step_ns, Relaxed),
+            Call::SwitchHelper => {
+                self.heap.work_ahead();
+                let reclaimer =
+                    if self.heap.reclaimer() == Reclaimer::Helper { Reclaimer::Nobody } else { Reclaimer::Helper };
+                self.heap.reclaimer.store(reclaimer as u8, Relaxed);
+            }
+            Call::Wait(ticks) => self.heap.tick(ticks),
             Call::WorkAhead => self.heap.work_ahead(),
             Call::Trim => _ = self.heap.trim(self.caches[thread]),
             Call::ThreadExit => match self.caches[thread].take() {
@@ -106,9 +151,11 @@ impl World {
             Call::ForkAsParent | Call::ForkAsChild => {
                 self.heap.freeze();
                 self.apply(thread, &Call::Burst { size: 100, count: 10, keep: 4 });
-                self.heap.thaw();
+                // SAFETY: this thread froze it.
+                unsafe { self.heap.thaw() };
                 if matches!(call, Call::ForkAsChild) {
-                    self.heap.become_child(self.caches[thread]);
+                    // SAFETY: no other thread uses this heap, and the other caches are forgotten.
+                    unsafe { self.heap.become_child(self.caches[thread]) };
                     self.caches = [self.caches[thread], None, None];
                 }
             }

@@ -1,39 +1,22 @@
-//! Private pages. Chunks that are committed whole get huge pages, and idle ones are moved with `mremap`.
+//! Private pages, on the same backing as the heap's. Chunks that are committed whole get huge pages, and idle ones are
+//! moved.
 
 use super::{CHUNK, Refusal, Source, Style, Traits};
 use crate::error::Error;
-use crate::os::Span;
-use crate::os::memory::{self, Replaced};
+use crate::os::backing::{self, Backing, Move, Outcome, PageSize};
+use crate::os::{Span, memory};
 use crate::settings;
-use crate::sync::{Relaxed, plain::AtomicUsize};
-use std::collections::HashSet;
-
-/// Each chunk that pages were moved to is a mapping of its own, and the kernel allows a process 65,530.
-const MAX_SEAMS: usize = 8000;
-static SEAMS: AtomicUsize = AtomicUsize::new(0);
 
 pub(in crate::pool) struct HostSource {
+    backing: Backing,
     mapped: Vec<Span>,
-    /// The chunks that count towards [`SEAMS`].
-    moved_to: HashSet<usize>,
-    has_huge_pages: bool,
-    can_move: bool,
-    /// Chunks that a failed call has unmapped. They may be someone else's by now.
+    /// Spans that a failed call may have unmapped. They may be someone else's by now.
     lost: Vec<Span>,
 }
 
 impl HostSource {
     pub(in crate::pool) fn new() -> Self {
-        let has_huge_pages = settings::huge_pages() && memory::has_huge_pages();
-        Self { mapped: Vec::new(), moved_to: HashSet::new(), has_huge_pages, can_move: true, lost: Vec::new() }
-    }
-
-    /// Keeps huge pages off the chunks that `span` covers only in part.
-    fn make_edges_small(&self, span: Span) -> impl Iterator<Item = Span> + use<> {
-        let has_huge_pages = self.has_huge_pages;
-        let edges = span.around(span.inner(CHUNK)).into_iter().filter(move |edge| has_huge_pages && !edge.is_empty());
-        edges.clone().for_each(|edge| _ = memory::advise_huge(edge.outer(CHUNK), false));
-        edges.map(|edge| edge.outer(CHUNK))
+        Self { backing: Backing::new(), mapped: Vec::new(), lost: Vec::new() }
     }
 
     fn check_not_lost(&self, span: Span) -> Result<(), Refusal> {
@@ -41,44 +24,6 @@ impl HostSource {
             return Ok(());
         }
         Err(Refusal { error: Error::system("move pages")(libc::ENOMEM), is_lost: true })
-    }
-
-    /// Moves as much of `donor` to `to` as can be moved, and returns that part.
-    ///
-    /// # Safety
-    /// Rule 3 (free pages).
-    unsafe fn try_move(&mut self, donor: Span, to: usize) -> Span {
-        let targets = || Span::at(to, donor.len()).pieces(CHUNK).map(|chunk| chunk.start);
-        let seams = targets().filter(|chunk| !self.moved_to.contains(chunk)).count();
-        if !self.can_move || (seams > 0 && SEAMS.load(Relaxed) + seams > MAX_SEAMS) {
-            return Span::at(donor.start, 0);
-        }
-        SEAMS.fetch_add(seams, Relaxed);
-        self.moved_to.extend(targets());
-        // SAFETY: the caller's promise.
-        let (moved, outcome) = unsafe { memory::move_chunks(donor, to) };
-        self.can_move = outcome == Replaced::Done;
-        if outcome == Replaced::Lost {
-            self.lost.push(Span::at(to + moved.len(), CHUNK));
-        }
-        moved
-    }
-
-    /// Joins released chunks to their neighbours again.
-    ///
-    /// # Safety
-    /// Rule 3 (free pages).
-    unsafe fn heal(&mut self, chunks: Span) {
-        let seams = chunks.pieces(CHUNK).filter(|chunk| self.moved_to.remove(&chunk.start)).count();
-        SEAMS.fetch_sub(seams, Relaxed);
-        if seams > 0 && self.can_move {
-            // SAFETY: the caller's promise.
-            match unsafe { memory::renew(chunks) } {
-                Replaced::Done => _ = memory::advise_huge(chunks, false),
-                Replaced::Refused => {}
-                Replaced::Lost => self.lost.push(chunks),
-            }
-        }
     }
 }
 
@@ -89,7 +34,8 @@ impl Source for HostSource {
     }
 
     fn reserve(&mut self, len: usize) -> Result<Span, Error> {
-        let region = memory::map_small_pages(len).ok_or(libc::ENOMEM).map_err(Error::system("map memory"))?;
+        let region =
+            self.backing.map(0, len, PageSize::Small).ok_or(libc::ENOMEM).map_err(Error::system("map memory"))?;
         self.mapped.push(region);
         Ok(region)
     }
@@ -97,41 +43,49 @@ impl Source for HostSource {
     unsafe fn commit(&mut self, span: Span, donors: &[Span]) -> Result<(), Refusal> {
         let mut unbacked = span.inner(CHUNK);
         for &donor in donors {
-            let is_sound = self.check_not_lost(span).is_ok();
+            let may_move = self.check_not_lost(span).is_ok() && self.backing.may_move(Move::Reuse);
             // SAFETY: the caller's promise, and the target is still ours.
-            let moved = if is_sound { unsafe { self.try_move(donor, unbacked.start) } } else { Span::EMPTY };
-            unbacked.start += moved.len();
-            if moved != donor {
+            let (moved, lost) =
+                if may_move { unsafe { self.backing.move_pages(donor, unbacked.start) } } else { (0, None) };
+            self.lost.extend(lost);
+            unbacked.start += moved;
+            if moved < donor.len() {
                 // SAFETY: the caller's promise.
-                unsafe { self.release(donor) };
+                let _ = unsafe { self.try_release(donor) };
             }
         }
         self.check_not_lost(span)?;
-        self.make_edges_small(span).for_each(drop);
-        if self.has_huge_pages && !unbacked.is_empty() {
-            memory::advise_huge(unbacked, true);
+        span.around(span.inner(CHUNK)).into_iter().for_each(|edge| _ = self.backing.forbid_huge_pages(edge));
+        if settings::huge_pages() && self.backing.has_huge_pages() {
+            self.backing.allow_huge_pages(unbacked);
         }
         Ok(())
     }
 
-    unsafe fn release(&mut self, span: Span) {
-        let broken = self.make_edges_small(span);
+    unsafe fn try_release(&mut self, span: Span) -> bool {
         // SAFETY: the caller's promise.
-        unsafe { memory::release(span) };
-        broken.for_each(memory::split_huge_page);
-        // SAFETY: the caller's promise.
-        unsafe { self.heal(span.inner(CHUNK)) };
+        let outcome = unsafe { self.backing.release(span, memory::split_huge_page) };
+        let chunks = span.inner(CHUNK);
+        if outcome == Outcome::Lost {
+            self.lost.push(span);
+        } else if chunks.pieces(CHUNK).any(|chunk| backing::holds_moved_pages(chunk.start))
+            // SAFETY: the caller's promise.
+            && unsafe { self.backing.remap(chunks, PageSize::Small) } == Outcome::Lost
+        {
+            self.lost.push(chunks);
+            return true;
+        }
+        outcome != Outcome::Kept
     }
 }
 
 impl Drop for HostSource {
     fn drop(&mut self) {
-        SEAMS.fetch_sub(self.moved_to.len(), Relaxed);
         let mut ours = core::mem::take(&mut self.mapped);
         for &lost in &self.lost {
-            ours = ours.into_iter().flat_map(|part| part.around(lost)).collect();
+            ours = ours.into_iter().flat_map(|part| part.around(lost.outer(CHUNK))).collect();
         }
         // SAFETY: rule 2 (the engine outlives its blocks).
-        ours.into_iter().for_each(|part| _ = unsafe { memory::unmap(part) });
+        ours.into_iter().filter(|part| !part.is_empty()).for_each(|part| _ = unsafe { self.backing.unmap(part) });
     }
 }

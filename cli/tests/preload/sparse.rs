@@ -1,0 +1,101 @@
+//! Blocks that stay mostly unwritten take no more than their written pages, whatever else the program does.
+
+use crate::support::*;
+use std::ffi::c_void;
+
+fn with_head(len: usize) -> *mut c_void {
+    c!(memset(c!(malloc(len)), 1, 64))
+}
+
+/// Runs `work`, which writes `pages` pages, and checks what that has added to the peak.
+#[track_caller]
+fn assert_takes(pages: usize, work: impl FnOnce()) {
+    let (before, written) = (peak_mib(), pages as u64 * procfs::page_size() / MIB as u64);
+    work();
+    assert!(peak_mib() <= before + written + written / 8 + 20, "{before} MiB and {written} more became {}", peak_mib());
+}
+
+cases! {
+    fn buffers_of_any_size_take_their_heads() {
+        for len in [9 * KIB, 32 * KIB, 200 * KIB, 3 * MIB, 70 * MIB] {
+            assert_takes(3000, || (0..3000).for_each(|_| _ = with_head(len)));
+        }
+    }
+
+    fn buffers_keep_off_the_huge_pages_of_small_objects() {
+        let _objects = fill(20 * MIB, 256);
+        assert_takes(3000 + 3000 * 16 * KIB / procfs::page_size() as usize, || {
+            for _ in 0..3000 {
+                with_head(128 * KIB);
+                (0..64).for_each(|_| _ = c!(memset(c!(malloc(256)), 1, 256)));
+            }
+        });
+    }
+
+    fn buffers_after_filled_blocks_of_their_size() {
+        let _filled: Vec<_> = (0..100).map(|_| Block::new(MIB)).collect();
+        assert_takes(1000, || (0..1000).for_each(|_| _ = with_head(MIB)));
+    }
+
+    fn growing_an_unwritten_block_writes_nothing() {
+        for len in [100 * KIB, 4 * MIB] {
+            assert_takes(200, || {
+                let blocks: Vec<_> = (0..200).map(|_| with_head(len)).collect();
+                blocks.into_iter().for_each(|block| _ = c!(realloc(block, 2 * len)));
+            });
+        }
+    }
+
+    fn zeros_are_not_cleared_by_writing_for_ever() {
+        (0..4).for_each(|_| _ = Block::zeroed(64 * MIB));
+        (0..6).for_each(|_| c!(free(c!(calloc(64, MIB)))));
+        let table = c!(calloc(64, MIB));
+        let mut pages = vec![0u8; 64 * MIB / procfs::page_size() as usize];
+        assert_eq!(c!(mincore(table, 64 * MIB, pages.as_mut_ptr())), 0);
+        assert!(pages.iter().filter(|&&page| page & 1 == 1).count() < pages.len() / 16);
+    }
+
+    fn scratch_buffers_keep_using_the_same_pages() {
+        for len in [100 * KIB, 2 * MIB, 80 * MIB] {
+            assert_takes(0, || {
+                let mut held = [std::ptr::null_mut(); 16];
+                for turn in 0..50_000 {
+                    c!(free(std::mem::replace(&mut held[turn % 16], with_head(fastrand::usize(len / 4..len)))));
+                }
+                held.into_iter().for_each(|block| c!(free(block)));
+            });
+        }
+    }
+
+    fn a_scratch_buffer_needs_no_system_call() {
+        let churn = |turns| (0..turns).for_each(|_| c!(free(with_head(4 * MIB))));
+        churn(20_000);
+        [libc::SYS_mprotect, libc::SYS_madvise].into_iter().for_each(forbid_here);
+        churn(100_000);
+    }
+
+    fn worst_case_buffers_that_are_cut_to_size_leave_no_gaps() {
+        assert_takes(2000 * 48 * KIB / procfs::page_size() as usize, || {
+            let mut kept = vec![std::ptr::null_mut(); 2000];
+            for _ in 0..20_000 {
+                let len = fastrand::usize(20 * KIB..60 * KIB);
+                let block = c!(realloc(c!(memset(c!(malloc(4 * MIB)), 1, len)), len));
+                c!(free(std::mem::replace(&mut kept[fastrand::usize(..2000)], block)));
+            }
+        });
+    }
+
+    fn the_space_between_aligned_blocks_stays_empty() {
+        let _filled = fill(40 * MIB, 100 * KIB);
+        assert_takes(300 * 100 * KIB / procfs::page_size() as usize + 300, || {
+            (0..300).for_each(|_| _ = c!(memset(c!(memalign(2 * MIB, 100 * KIB)), 1, 100 * KIB)));
+        });
+    }
+
+    /// The heap looks at some blocks to learn whether they are filled, and must not fault on these.
+    fn blocks_may_be_made_unreadable() {
+        let blocks: Vec<_> = (0..100).map(|_| Block::new(MIB).into_raw()).inspect(|&block| assert_eq!(c!(mprotect(block, MIB, libc::PROT_NONE)), 0)).collect();
+        blocks.into_iter().for_each(|block| c!(free(block)));
+        drop(fill(100 * MIB, MIB));
+    }
+}

@@ -1,0 +1,347 @@
+//! Caches of large blocks, for threads that turn them over very fast.
+//!
+//! A large block that is cut to size wastes nothing, but takes its arena's lock twice. That is the right cost for one
+//! that is filled and passed on, and far too high for a scratch buffer. So a thread that frees and allocates such blocks
+//! every few microseconds gets a cache, and only then are its requests rounded, to eight sizes for each doubling.
+//!
+//! Rule 1 (slots): a slot is 0 or a free block. Only the owning thread makes one nonzero, and whoever swaps a block out
+//! owns it. So another thread can empty the cache with no lock and no fence.
+
+use crate::heap::arena::ZoneKind;
+use crate::heap::caches::Cache;
+use crate::heap::map::MAP;
+use crate::heap::policy::{ChurnMeter, GLIBC_UNMAPS_ABOVE};
+use crate::heap::{Heap, OwnCache, bad_free};
+use crate::os::Span;
+use crate::settings;
+use crate::space::classes::MAX_SMALL;
+use crate::space::{BadFree, GRANULE};
+use crate::sync::plain::{AtomicBool, AtomicU8, AtomicU32};
+use crate::sync::{self, Acquire, AtomicUsize, Relaxed, Release};
+use core::cell::Cell;
+
+const SIZES: usize = 8 * (GLIBC_UNMAPS_ABOVE / MAX_SMALL).ilog2() as usize;
+/// The most blocks of one size in a cache.
+const DEPTH: usize = if cfg!(all(test, loom)) { 2 } else { 16 };
+/// The same for the shared stacks.
+const SHARED_DEPTH: usize = 4 * DEPTH;
+
+/// One of the sizes that a cache holds.
+#[derive(Clone, Copy)]
+pub(super) struct CachedSize(usize);
+
+impl CachedSize {
+    /// The smallest that holds `size` bytes.
+    #[inline]
+    fn of(size: usize) -> Option<Self> {
+        (size > MAX_SMALL && size <= GLIBC_UNMAPS_ABOVE).then(|| {
+            let doubling = (size - 1).ilog2();
+            Self(8 * (doubling - MAX_SMALL.ilog2()) as usize + ((size - 1) >> (doubling - 3)) - 8)
+        })
+    }
+
+    #[inline]
+    pub(super) fn len(self) -> usize {
+        (9 + self.0 % 8) * (MAX_SMALL / 8) << (self.0 / 8)
+    }
+}
+
+/// The state of one size in one cache.
+#[derive(Default)]
+struct Stack {
+    /// How many blocks it served since the last tick.
+    hits: AtomicU32,
+    /// The resident pages that one block is taken to have.
+    pages: Cell<u16>,
+    /// The owner's count, which another thread's draining does not lower.
+    len: Cell<u8>,
+    /// It grows by one at each miss, within the budget. A tick sets it to 0 if the size is out of use.
+    capacity: AtomicU8,
+}
+
+/// The cells are under rule 4 (own cache).
+pub(in crate::heap) struct LargeCache {
+    is_open: AtomicBool,
+    /// A bit for each size that may have a block in its slots.
+    used: [sync::plain::AtomicU64; 2],
+    meter: Cell<ChurnMeter>,
+    stacks: [Stack; SIZES],
+}
+
+/// Apart from the rest, so that a thread which never uses them touches none of their pages.
+pub(in crate::heap) struct LargeSlots([[AtomicUsize; DEPTH]; SIZES]);
+
+impl LargeCache {
+    /// # Safety
+    /// Both point to zeroed memory that nobody else uses yet.
+    pub(in crate::heap) unsafe fn init(cache: *mut Self, slots: *mut LargeSlots) {
+        // SAFETY: the caller's promise. The other fields are integers, which are valid when zeroed.
+        unsafe {
+            (&raw mut (*cache).meter).write(Cell::default());
+            sync::adopt_zeroed(slots.cast(), SIZES * DEPTH);
+        }
+    }
+
+    pub(in crate::heap) fn is_open(&self) -> bool {
+        self.is_open.load(Relaxed)
+    }
+
+    fn used_sizes(&self) -> impl Iterator<Item = CachedSize> + use<> {
+        let used = [0, 1].map(|word| self.used[word].load(Relaxed));
+        (0..if used == [0; 2] { 0 } else { SIZES })
+            .filter(move |size| used[size / 64] >> (size % 64) & 1 == 1)
+            .map(CachedSize)
+    }
+}
+
+impl Cache {
+    pub(in crate::heap) fn cached_large_bytes(&self) -> usize {
+        let count = |size: CachedSize| self.large_slots.0[size.0].iter().filter(|slot| slot.load(Relaxed) != 0).count();
+        self.large.used_sizes().map(|size| count(size) * size.len()).sum()
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub(in crate::heap) fn cached_large_blocks(&self) -> impl Iterator<Item = usize> {
+        let slots = self.large.used_sizes().flat_map(|size| &self.large_slots.0[size.0]);
+        slots.map(|slot| slot.load(Relaxed)).filter(|&block| block != 0)
+    }
+}
+
+/// For each size, the blocks that full caches have passed on for empty ones. They keep their places, so that blocks of
+/// which only the head is written keep using the same pages.
+pub(in crate::heap) struct SharedStacks {
+    bytes: usize,
+    lens: [u8; SIZES],
+    was_used: [bool; SIZES],
+    blocks: [[usize; SHARED_DEPTH]; SIZES],
+}
+
+impl SharedStacks {
+    pub(in crate::heap) const fn new() -> Self {
+        Self { bytes: 0, lens: [0; _], was_used: [false; _], blocks: [[0; _]; _] }
+    }
+
+    pub(in crate::heap) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    fn pop(&mut self, size: CachedSize) -> Option<usize> {
+        self.lens[size.0] = self.lens[size.0].checked_sub(1)?;
+        self.bytes -= size.len();
+        Some(self.blocks[size.0][self.lens[size.0] as usize])
+    }
+
+    fn push(&mut self, size: CachedSize, block: usize) {
+        self.blocks[size.0][self.lens[size.0] as usize] = block;
+        self.lens[size.0] += 1;
+        self.bytes += size.len();
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub(in crate::heap) fn iter(&self) -> impl Iterator<Item = usize> {
+        self.blocks.iter().zip(self.lens).flat_map(|(blocks, len)| blocks[..len as usize].iter().copied())
+    }
+}
+
+impl OwnCache {
+    /// The size that a request is rounded to, if the thread has a cache for it.
+    #[inline]
+    pub(super) fn cached_size(self, size: usize, align: usize) -> Option<CachedSize> {
+        (self.shared().large.is_open.load(Relaxed) && align <= GRANULE).then(|| CachedSize::of(size))?
+    }
+
+    #[inline]
+    fn pop_slot(self, size: CachedSize) -> Option<usize> {
+        let (stack, slots) = (&self.shared().large.stacks[size.0], &self.shared().large_slots.0[size.0]);
+        loop {
+            stack.len.set(stack.len.get().checked_sub(1)?);
+            match slots[stack.len.get() as usize].swap(0, Acquire) {
+                0 => {}
+                block => return Some(block),
+            }
+        }
+    }
+
+    /// A large block, if the cache is open and has one.
+    #[inline(always)]
+    pub(in crate::heap) fn pop_large(self, size: usize, align: usize) -> Option<usize> {
+        let size = self.cached_size(size, align)?;
+        let hits = &self.shared().large.stacks[size.0].hits;
+        hits.store(hits.load(Relaxed).wrapping_add(1), Relaxed);
+        self.pop_slot(size).inspect(|_| self.update_meter(ChurnMeter::note_hit))
+    }
+
+    /// Keeps `block` if its stack has room, or `make_room` makes some.
+    ///
+    /// # Safety
+    /// `block` is a large block, which the caller gives up if the answer is true.
+    #[inline(always)]
+    unsafe fn push_large(self, block: Span, make_room: impl FnOnce(CachedSize) -> bool) -> bool {
+        let Some(size) = self.cached_size(block.len(), GRANULE).filter(|size| size.len() == block.len()) else {
+            return false;
+        };
+        let (stack, slots) = (&self.shared().large.stacks[size.0], &self.shared().large_slots.0[size.0]);
+        if slots.get((stack.len.get() as usize).wrapping_sub(1)).is_some_and(|last| last.load(Relaxed) == block.start) {
+            bad_free(BadFree::AlreadyFree, block.start);
+        }
+        let has_room = stack.len.get() < stack.capacity.load(Relaxed) || make_room(size);
+        if has_room {
+            self.push_slot(size, block.start);
+        }
+        has_room
+    }
+
+    #[inline]
+    fn push_slot(self, size: CachedSize, block: usize) {
+        let stack = &self.shared().large.stacks[size.0];
+        self.shared().large_slots.0[size.0][stack.len.get() as usize].store(block, Release);
+        stack.len.set(stack.len.get() + 1);
+    }
+
+    #[inline]
+    fn update_meter<T>(self, change: impl FnOnce(&mut ChurnMeter) -> T) -> T {
+        let cell = &self.shared().large.meter;
+        let mut meter = cell.get();
+        let result = change(&mut meter);
+        cell.set(meter);
+        result
+    }
+
+    /// Whether the thread turns large blocks over too fast for a system call on each.
+    pub(super) fn is_hurried(self) -> bool {
+        self.shared().large.meter.get().is_hurried()
+    }
+
+    /// Lets the cache hold one more block of a size that it missed, if the budget allows. `zone` is where that came from.
+    pub(super) fn note_miss(self, size: CachedSize, zone: ZoneKind) {
+        let LargeCache { stacks, meter, used, .. } = &self.shared().large;
+        let (stack, capacity) = (&stacks[size.0], stacks[size.0].capacity.load(Relaxed));
+        let resident = if zone == ZoneKind::Dense { size.len() } else { meter.get().writable(size.len()) };
+        stack.pages.set((resident / GRANULE) as u16);
+        let charged = || {
+            stacks.iter().map(|stack| stack.pages.get() as usize * stack.capacity.load(Relaxed) as usize).sum::<usize>()
+        };
+        if (capacity as usize) < DEPTH && charged() * GRANULE + resident <= ChurnMeter::BUDGET {
+            used[size.0 / 64].fetch_or(1 << (size.0 % 64), Relaxed);
+            stack.capacity.store(capacity + 1, Relaxed);
+        }
+    }
+}
+
+impl Heap {
+    /// For a cache that has missed. Takes a batch from the shared stack, and pops one of it.
+    pub(super) fn refill_large(&self, cache: OwnCache, size: CachedSize) -> Option<usize> {
+        let capacity = cache.shared().large.stacks[size.0].capacity.load(Relaxed);
+        (capacity as usize == DEPTH && cache.shared().large.stacks[size.0].len.get() == 0).then_some(())?;
+        let mut shared = self.large_stacks.lock();
+        shared.was_used[size.0] = true;
+        core::iter::from_fn(|| shared.pop(size)).take(DEPTH / 2).for_each(|block| cache.push_slot(size, block));
+        drop(shared);
+        cache.pop_slot(size).inspect(|_| cache.update_meter(ChurnMeter::note_hit))
+    }
+
+    /// Counts an allocation that the cache did not serve, and opens the cache if the thread has earned that.
+    pub(super) fn note_large_alloc(&self, cache: OwnCache) {
+        if cache.update_meter(|meter| meter.note_alloc(|| self.clock.now_ns())) && settings::idle_ms() > 0 {
+            cache.shared().large.is_open.store(true, Relaxed);
+        }
+    }
+
+    /// Keeps a freed block in the thread's cache if there is room.
+    ///
+    /// # Safety
+    /// `block` is a large block of this heap, which the caller gives up if the answer is true.
+    #[inline]
+    pub(super) unsafe fn push_large(&self, cache: OwnCache, block: Span) -> bool {
+        // SAFETY: the caller's promise.
+        let is_kept = unsafe { cache.push_large(block, |size| self.flush_large(cache, size)) };
+        if !is_kept {
+            cache.update_meter(ChurnMeter::note_free);
+        }
+        is_kept
+    }
+
+    /// The same without a lock or a system call, for an address that may be no large block's. A thread with an open cache
+    /// is too hurried for the resets that nobody has reported.
+    ///
+    /// # Safety
+    /// `address` is a block of this heap, which the caller gives up if the answer is true.
+    #[inline(always)]
+    pub(in crate::heap) unsafe fn free_to_open_cache(&self, cache: OwnCache, address: usize) -> bool {
+        let block = cache.shared().large.is_open.load(Relaxed).then(|| MAP.large(address)).flatten();
+        // SAFETY: the caller's promise.
+        block.is_some_and(|block| !MAP.has_changes() && unsafe { cache.push_large(block, |_| false) })
+    }
+
+    /// Passes half of a full stack on, and returns whether it did. Only a stack that the budget let grow in full does.
+    #[inline(never)]
+    fn flush_large(&self, cache: OwnCache, size: CachedSize) -> bool {
+        let stack = &cache.shared().large.stacks[size.0];
+        if stack.capacity.load(Relaxed) as usize != DEPTH {
+            return false;
+        }
+        let mut shared = self.large_stacks.lock();
+        let has_room = shared.lens[size.0] as usize + DEPTH / 2 <= SHARED_DEPTH;
+        let blocks = core::iter::from_fn(|| cache.pop_slot(size)).take(if has_room { DEPTH / 2 } else { 0 });
+        blocks.for_each(|block| shared.push(size, block));
+        has_room
+    }
+
+    /// Frees a block that was swapped out of a slot or a shared stack.
+    fn free_cached_large(&self, address: usize) {
+        let block = MAP.large(address).unwrap_or_else(|| bad_free(BadFree::AlreadyFree, address));
+        // SAFETY: rule 1 (slots).
+        unsafe { self.free_to_arena(block) };
+    }
+
+    /// Empties the sizes that any thread's cache has not served since the last call. If it has served few requests, or with
+    /// `all`, it is closed and emptied whole.
+    pub(in crate::heap) fn drain_large_cache(&self, cache: &Cache, all: bool) {
+        let LargeCache { stacks, is_open, .. } = &cache.large;
+        let hits =
+            cache.large.used_sizes().fold(0u32, |sum, size| sum.saturating_add(stacks[size.0].hits.load(Relaxed)));
+        let all = all || hits < ChurnMeter::MIN_HITS_PER_TICK;
+        if all && is_open.load(Relaxed) {
+            is_open.store(false, Relaxed);
+        }
+        for size in cache.large.used_sizes() {
+            if stacks[size.0].hits.swap(0, Relaxed) == 0 || all {
+                stacks[size.0].capacity.store(0, Relaxed);
+                for slot in &cache.large_slots.0[size.0] {
+                    if let Ok(block) = slot.fetch_update(Acquire, Relaxed, |block| (block != 0).then_some(0)) {
+                        self.free_cached_large(block);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Empties the shared stacks that no cache has drawn from since the last call, or `all` of them.
+    pub(in crate::heap) fn drain_large_stacks(&self, all: bool) {
+        for size in (0..SIZES).map(CachedSize) {
+            let mut shared = self.large_stacks.lock();
+            if shared.bytes == 0 {
+                return;
+            }
+            let count = if core::mem::take(&mut shared.was_used[size.0]) && !all { 0 } else { shared.lens[size.0] };
+            drop(shared);
+            (0..count)
+                .map_while(|_| self.large_stacks.lock().pop(size))
+                .for_each(|block| self.free_cached_large(block));
+        }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_length_gets_the_smallest_size_that_holds_it() {
+        let sizes: Vec<_> = (0..SIZES).map(|size| CachedSize(size).len()).collect();
+        assert_eq!((sizes[0], sizes[SIZES - 1]), (36 << 10, GLIBC_UNMAPS_ABOVE));
+        for len in sizes.iter().flat_map(|&size| [size - 1, size, size + 1]) {
+            assert_eq!(CachedSize::of(len).map(CachedSize::len), sizes.iter().copied().find(|&size| size >= len));
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! The heap's decisions, and every constant that tunes them.
+//!
+//! Nothing here takes a lock, makes a system call or reads a clock. Times and measurements are passed in.
+
+mod churn;
+mod costs;
+mod fill;
+
+pub(super) use churn::{ChurnMeter, Contention};
+pub(super) use costs::FaultCosts;
+pub(super) use fill::{Expect, Fill, FillPredictor, PROBES, Probe, SizeRange};
+
+use crate::os::backing::CHUNK;
+use crate::space::GRANULE;
+
+// Time.
+
+/// The ticks for which unused pages are kept.
+pub(super) const AGE: u8 = 5;
+/// The ticks for which a bin has to stay unused before it is emptied.
+pub(super) const QUIET_TICKS: u32 = 2;
+
+// The helper thread.
+
+/// A heap gets a helper thread when it has grown by this much. Without one, it keeps no more than this idle.
+pub(super) const HELPER_FROM: usize = 12 << 20;
+/// What stays idle after a heap without a helper has passed that limit, so that one release serves many frees.
+pub(super) const KEPT_WITHOUT_HELPER: usize = 8 << 20;
+/// How much the helper brings in ahead of a growing heap, and the size from which that is a small share of the heap.
+pub(super) const AHEAD: usize = 2 * CHUNK;
+pub(super) const AHEAD_FROM: usize = 16 * AHEAD;
+
+// Bringing pages in.
+
+/// A smaller heap gets no huge page: one would be a large share of it.
+pub(super) const HUGE_PAGES_FROM: usize = 8 << 20;
+/// The most small pages that one call brings in before a block is handed out.
+pub(super) const MAX_PREFAULTED: usize = 4 * CHUNK;
+/// A shorter run of released pages is left to its faults, which cost little more than the call.
+pub(super) const MIN_PREFAULTED: usize = 32 << 10;
+
+// Giving pages back.
+
+/// Growth that finds nothing to purge raises the ceiling by this much extra, so that it does not look again at once.
+pub(super) const HEADROOM: usize = 256 << 10;
+/// The most that one batch releases. Other threads cannot use its pages meanwhile.
+pub(super) const MAX_BATCH: usize = 4 * CHUNK;
+/// The least that is worth breaking a huge page for, while little lies idle.
+pub(super) const WORTH_A_HUGE_PAGE: usize = 64 << 10;
+/// A shorter span is not worth a system call of its own on the path of `free` or `fork`.
+pub(super) const WORTH_RELEASING: usize = 256 << 10;
+/// Empty addresses are unmapped in runs of this size, since limits on address space and commit count them.
+pub(super) const UNMAP_FROM: usize = 64 << 20;
+
+// Large blocks.
+
+/// glibc unmaps every longer block when it is freed, and may reuse shorter ones as they are.
+pub(super) const GLIBC_UNMAPS_ABOVE: usize = 32 << 20;
+/// Where the program's own `mprotect` and `madvise` cannot be seen, a freed block of this size has its protection and
+/// advice reset. The calls cost little beside filling it.
+pub(super) const RESET_FROM: usize = 2 << 20;
+/// `calloc` clears shorter spans without asking whether they are resident.
+pub(super) const ALWAYS_CLEAR: usize = 256 << 10;
+/// With fewer bytes in whole chunks, copying a filled block is no slower than moving its pages.
+pub(super) const MOVE_FILLED_FROM: usize = 2 * CHUNK;
+/// The same for a block that is mostly unwritten, where a copy has to read every page.
+pub(super) const MOVE_SPARSE_FROM: usize = 256 << 10;
+
+/// How much may lie unused in partly used chunks before it is worth breaking huge pages for.
+pub(super) fn slack(in_use: usize, arenas: usize) -> usize {
+    arenas * CHUNK + in_use / 16
+}
+
+/// The same for the gaps between blocks. Work that lately took `refilled` bytes of purged gaps again earns more.
+pub(super) fn gap_slack(in_use: usize, arenas: usize, refilled: usize) -> usize {
+    slack(in_use, arenas) + (refilled / 4).min(in_use / 8)
+}
+
+/// What is remembered of `refilled` after some ticks.
+pub(super) fn fade(refilled: usize, in_use: usize, ticks: u32) -> usize {
+    let refilled = refilled.min(in_use);
+    refilled - refilled / 32 * ticks.min(32) as usize
+}
+
+/// The size at which the peaks are sampled next, after a sample at `bytes`.
+pub(super) fn next_sample(bytes: usize) -> usize {
+    bytes + bytes / 256 + HEADROOM
+}
+
+/// How many addresses a zone maps at a time. Limits on address space count them, so it is a small share of a large zone.
+pub(super) fn region_step(mapped: usize) -> usize {
+    mapped.clamp(CHUNK, (mapped / 16).clamp(32 << 20, 1 << 30)).next_multiple_of(CHUNK)
+}
+
+/// The unit at which a block of the sparse zone starts and ends: at most an eighth of its length.
+///
+/// With few places to start at, blocks of which only the head is written keep using the same pages. The units are also
+/// those of the page map's levels, so that the map stays far smaller than the written heads.
+pub(super) fn sparse_unit(len: usize) -> usize {
+    GRANULE << (4 * ((len / (8 * GRANULE)).max(1).ilog2() / 4).min(3))
+}
+
+/// What a block that grows in small steps takes ahead, so that most steps need no lock.
+pub(super) fn spare(len: usize) -> usize {
+    (len / 32).min(CHUNK / 4) / GRANULE * GRANULE
+}
+
+/// Whether a block that shrinks should move out. The rest of a worst-case buffer is then free for the next one, and the
+/// copy is short.
+pub(super) fn shrinks_by_copying(old: usize, new: usize) -> bool {
+    new <= old / 8 && new <= 256 << 10
+}
+
+/// Whether a filled block that grows is likely to be filled again. A longer jump is usually a reservation.
+pub(super) fn growth_will_be_filled(old: usize, new: usize) -> bool {
+    new / 4 <= old
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sparse_unit_wastes_an_eighth_at_most() {
+        let units = [GRANULE, 508 << 10, 512 << 10, 8 << 20, 127 << 20, 128 << 20, 1 << 40].map(sparse_unit);
+        assert_eq!(units, [GRANULE, GRANULE, 64 << 10, 1 << 20, 1 << 20, 16 << 20, 16 << 20]);
+    }
+
+    #[test]
+    fn regions_grow_with_the_zone() {
+        let steps = [0, 6 << 20, 100 << 20, 1 << 30, 1 << 40].map(|mapped| region_step(mapped) >> 20);
+        assert_eq!(steps, [2, 6, 32, 64, 1024]);
+    }
+}
