@@ -64,7 +64,7 @@ pub mod __private {
     pub use crate::os::{fatal, memory::page_size, now_ms};
     #[cfg(feature = "cuda")]
     pub use crate::pool::foreign;
-    pub use crate::settings::{SETTINGS, WATCHER, is_mistaken};
+    pub use crate::settings::{SETTINGS, WATCHER, is_mistaken, load_settings};
     pub use crate::space::GRANULE;
     pub use crate::space::classes::{MAX_MEDIUM, MIN_ALIGN, index_for};
     pub use crate::sync::keeping_errno;

@@ -1,9 +1,9 @@
-//! The `MILLPOND_*` variables, read once when the code is loaded.
+//! The `MILLPOND_*` variables, read once: when the heap is loaded, or else when a pool or a mark needs them.
 
 use crate::os;
 use crate::sync::{
-    Relaxed,
-    plain::{AtomicU32, AtomicU64},
+    Acquire, Relaxed, Release,
+    plain::{AtomicBool, AtomicU32, AtomicU64},
 };
 use core::fmt::{self, Display};
 
@@ -51,6 +51,7 @@ pub(crate) fn helper_thread() -> bool {
 }
 
 pub(crate) fn watcher() -> Option<u64> {
+    load_settings();
     Some(WATCHER_KEY.load(Relaxed)).filter(|&key| key != 0)
 }
 
@@ -114,13 +115,23 @@ fn parse<'a>(name: &'a [u8], value: &'a [u8]) -> Option<Result<(&'static Setting
     Some(setting.kind.parse(value).map(|value| (setting, value)).ok_or(Mistake::Value(setting, value)))
 }
 
-/// Whether loading the heap with this variable set prints a complaint.
+/// Whether [`load_settings`] with this variable set prints a complaint.
 pub fn is_mistaken(name: &[u8], value: &[u8]) -> bool {
     matches!(parse(name, value), Some(Err(_)))
 }
 
+/// Reads the variables and reports the mistaken ones, unless that has been done. It does not allocate.
+pub fn load_settings() {
+    static IS_LOADED: AtomicBool = AtomicBool::new(false);
+    if !IS_LOADED.load(Acquire) {
+        // SAFETY: whoever changes the environment promises that no other thread reads it meanwhile.
+        let has_environment = unsafe { os::process::for_each_variable(apply) };
+        IS_LOADED.store(has_environment, Release);
+    }
+}
+
 /// Applies one `NAME=value` entry of the environment.
-pub(crate) fn apply(entry: &[u8]) {
+fn apply(entry: &[u8]) {
     let mut parts = entry.splitn(2, |&byte| byte == b'=');
     let (name, value) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
     if name == WATCHER.as_bytes() {

@@ -101,6 +101,7 @@ extern "C" fn main() -> c_int {
     if std::env::args_os().next().is_some_and(|name| name == witness::NAME) {
         return witness::serve();
     }
+    millpond::__private::load_settings();
     let result = match Cli::parse().action {
         Action::Run(options) => run::run(&options),
         Action::Report(options) => replay::report(&options),

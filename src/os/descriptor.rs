@@ -70,20 +70,28 @@ pub(super) unsafe fn close(number: RawFd) {
     crate::sync::keeping_errno(|| unsafe { libc::syscall(libc::SYS_close, number) });
 }
 
-pub(crate) fn before_fork() {
+/// Registers the `fork` handlers that close descriptors and count generations. It is called once.
+pub(crate) fn watch_forks() {
+    // SAFETY: the last two undo the first.
+    if !unsafe { super::process::on_fork_unchecked(before_fork, in_parent, in_child) } {
+        super::fatal(format_args!("no memory to register the fork handlers"));
+    }
+}
+
+extern "C" fn before_fork() {
     OPEN.freeze();
 }
 
 /// # Safety
 /// This thread has called [`before_fork`].
-pub(crate) unsafe fn in_parent() {
+unsafe extern "C" fn in_parent() {
     // SAFETY: the caller's promise.
     unsafe { OPEN.thaw() };
 }
 
 /// # Safety
 /// This thread is the copy of one that has called [`before_fork`].
-pub(crate) unsafe fn in_child() {
+unsafe extern "C" fn in_child() {
     // SAFETY: the caller's promise.
     unsafe { OPEN.thaw() };
     FORKS.fetch_add(1, Relaxed);

@@ -1,14 +1,15 @@
 //! The process as the loader hands it over: its environment, its `fork` hooks and this copy of the code.
 
 use crate::sync::keeping_errno;
+use core::cell::UnsafeCell;
 use core::ffi::{CStr, c_char, c_void};
 use core::mem::MaybeUninit;
 
-/// Calls `visit` with each `NAME=value` entry.
+/// Calls `visit` with each `NAME=value` entry. False if there is no environment, as when the loader calls `malloc`.
 ///
 /// # Safety
 /// No other thread changes the environment meanwhile.
-pub(crate) unsafe fn for_each_variable(mut visit: impl FnMut(&[u8])) {
+pub(crate) unsafe fn for_each_variable(mut visit: impl FnMut(&[u8])) -> bool {
     unsafe extern "C" {
         static mut environ: *const *const c_char;
     }
@@ -20,6 +21,7 @@ pub(crate) unsafe fn for_each_variable(mut visit: impl FnMut(&[u8])) {
         visit(unsafe { CStr::from_ptr(text) }.to_bytes());
         entry = entry.wrapping_add(1);
     }
+    !entry.is_null()
 }
 
 #[cfg(feature = "cuda")]
@@ -37,6 +39,23 @@ pub(crate) unsafe fn on_fork_unchecked(
 ) -> bool {
     // SAFETY: the caller's promise, and `stay_loaded` keeps the handlers mapped.
     unsafe { libc::pthread_atfork(Some(prepare), Some(parent), Some(child)) == 0 }
+}
+
+/// Runs a function once. Unlike the standard library's, glibc's starts again in a child that was forked meanwhile.
+pub(crate) struct Once(UnsafeCell<libc::pthread_once_t>);
+
+// SAFETY: only `pthread_once` reaches the word.
+unsafe impl Sync for Once {}
+
+impl Once {
+    pub(crate) const fn new() -> Self {
+        Self(UnsafeCell::new(libc::PTHREAD_ONCE_INIT))
+    }
+
+    pub(crate) fn call(&'static self, function: extern "C" fn()) {
+        // SAFETY: the word is static, and started as `PTHREAD_ONCE_INIT`.
+        unsafe { libc::pthread_once(self.0.get(), function) };
+    }
 }
 
 /// Makes `dlclose` leave this code mapped: threads' exit hooks and the helper thread go on running it.

@@ -41,6 +41,9 @@ fn create(body: Body, argument: *mut c_void, detach_state: libc::c_int) -> Resul
 /// started in the child of a threaded process: that takes locks which a `fork` may have left held.
 pub(crate) struct Thread(libc::pthread_t);
 
+// SAFETY: any thread may join it. The handle is a pointer on musl.
+unsafe impl Send for Thread {}
+
 impl Thread {
     pub(crate) fn start<F: FnOnce() + Send + 'static>(name: &'static CStr, work: F) -> Result<Self, Errno> {
         extern "C" fn run<F: FnOnce()>(task: *mut c_void) -> *mut c_void {

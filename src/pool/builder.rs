@@ -26,6 +26,7 @@ pub struct Builder {
 impl Pool {
     /// Starts with no budget, and with the idle time of `MILLPOND_IDLE_MS`, one second by default.
     pub fn builder() -> Builder {
+        super::setup::set_up_process();
         Builder { budget: UNLIMITED, idle_time: Duration::from_millis(settings::idle_ms().into()) }
     }
 

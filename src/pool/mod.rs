@@ -11,6 +11,8 @@
 //! regions, is whole pages, and overlaps no block that is out.
 
 // The layers, bottom up. Each imports only from those before it.
+mod setup;
+
 mod source;
 
 mod stock;

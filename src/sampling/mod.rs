@@ -49,13 +49,8 @@ pub struct Sampler {
 /// Null, or a static of a library that is never unloaded. It is set before any thread has a cache, and never again.
 static SAMPLER: AtomicPtr<Sampler> = AtomicPtr::new(core::ptr::null_mut());
 
-/// Numbered constructors run before the others, the heap's among them.
-#[used]
-#[unsafe(link_section = ".init_array.00200")]
-static CONSTRUCTOR: extern "C" fn() = connect;
-
 /// Looks for the sampler. Every call finds the same.
-pub(crate) extern "C" fn connect() {
+pub(crate) fn connect() {
     SAMPLER.store(os::board::symbol_if_watched(c"millpond_sampler_1").cast(), Relaxed);
 }
 

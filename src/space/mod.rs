@@ -11,7 +11,7 @@ mod slab;
 pub(crate) use extents::{Extent, Extents, Pieces, State, Tags, Tour};
 pub(crate) use fit::Shape;
 pub(crate) use list::{Link, Linked, List};
-pub(crate) use records::{Id, Records, Records as Arena};
+pub(crate) use records::{Id, Records};
 pub(crate) use slab::{BadFree, Slab, granule_runs};
 
 /// The unit in which addresses are handed out. The system's pages may be larger.

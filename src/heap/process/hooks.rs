@@ -1,18 +1,35 @@
 //! What runs when this code is loaded, and around `fork`. The heap works before either, without thread caches.
 
 use super::{HEAP, helper, thread, ticks};
-use crate::os::{descriptor, process, schedule};
-use crate::settings;
+use crate::os::{process, schedule};
 use crate::sync::{Relaxed, plain::AtomicBool};
+use crate::{sampling, settings};
 
-#[used]
-#[unsafe(link_section = ".init_array")]
-static CONSTRUCTOR: extern "C" fn() = at_load;
+/// Has the loader call [`at_load`]. Only code that allocates from the heap contains this, so a program that uses
+/// pools alone has no constructor: keep every function that leads here generic or `#[inline]`.
+#[inline(always)]
+pub(super) fn link_constructor() {
+    // SAFETY: it adds no instruction, only an entry in a table of functions like this one.
+    unsafe {
+        core::arch::asm!(
+            ".pushsection .init_array.00200, \"aw\", %init_array",
+            ".balign 8",
+            ".8byte {}",
+            ".popsection",
+            sym at_load,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+}
 
+/// Its number puts it before the constructors that have none. It may be listed more than once.
 extern "C" fn at_load() {
-    // SAFETY: a program that changes its environment may not load code on another thread meanwhile: the loader
-    // reads it too.
-    unsafe { process::for_each_variable(settings::apply) };
+    static HAS_RUN: AtomicBool = AtomicBool::new(false);
+    if HAS_RUN.swap(true, Relaxed) {
+        return;
+    }
+    sampling::connect();
+    settings::load_settings();
     schedule::note_first_nice();
     process::stay_loaded();
     register_fork_handlers();
@@ -32,25 +49,18 @@ pub fn register_fork_handlers() {
 
 extern "C" fn before_fork() {
     helper::before_fork();
-    descriptor::before_fork();
     HEAP.freeze();
 }
 
 unsafe extern "C" fn in_parent() {
     helper::after_fork();
     // SAFETY: `fork` calls this on the thread that ran `before_fork`.
-    unsafe {
-        HEAP.thaw();
-        descriptor::in_parent();
-    }
+    unsafe { HEAP.thaw() };
 }
 
 unsafe extern "C" fn in_child() {
     // SAFETY: `fork` calls this on the copy of the thread that ran `before_fork`.
-    unsafe {
-        HEAP.thaw();
-        descriptor::in_child();
-    }
+    unsafe { HEAP.thaw() };
     // SAFETY: that is the child's only thread.
     unsafe {
         ticks::restart_in_child();

@@ -60,6 +60,7 @@ pub fn alloc_cached<S: Slot>(size: usize, align: usize) -> Option<*mut u8> {
 /// A block, or null. As `extern "C"` it cannot unwind, so its callers need no frame.
 #[inline(never)]
 pub extern "C" fn alloc_slow<S: Slot>(size: usize, align: usize, zeroed: bool) -> *mut u8 {
+    hooks::link_constructor();
     let cached = thread::cache::<S>().filter(|_| !zeroed).and_then(|cache| cache.pop_large(size, align));
     cached.map_or_else(|| alloc_from_heap::<S>(size, align, zeroed), with_exposed_provenance_mut)
 }

@@ -42,8 +42,6 @@ impl Link {
         file: Option<Arc<SharedFile>>,
         config: Config,
     ) -> Result<Self, Error> {
-        #[cfg(not(native))]
-        crate::os::watch_forks();
         let engine = Engine::new(Box::new(source), config, file.is_some());
         let mut link = Self::to(Supplier::Local(engine.clone()));
         engine.start_helper()?;

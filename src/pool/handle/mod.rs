@@ -164,6 +164,7 @@ impl Pool {
     /// # Errors
     /// [`Disconnected`](crate::ErrorKind::Disconnected) if there is no such pool.
     pub fn connect(address: &str) -> Result<Self, Error> {
+        super::setup::set_up_process();
         let pool = Self::open_as(AfterFork::Connect(address.into()))?;
         if let Supplier::Remote(worker) = pool.handle.supplier()? {
             worker.greet()?;

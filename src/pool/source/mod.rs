@@ -102,18 +102,5 @@ pub(super) trait Source: Send {
     /// # Safety
     /// Rule 3 (free pages).
     #[must_use]
-    unsafe fn try_release(&mut self, span: Span) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe { self.release(span) };
-        true
-    }
-
-    /// [`Self::try_release`] without its answer. A source implements one of the two.
-    ///
-    /// # Safety
-    /// Rule 3 (free pages).
-    unsafe fn release(&mut self, span: Span) {
-        // SAFETY: the caller's promise.
-        _ = unsafe { self.try_release(span) };
-    }
+    unsafe fn try_release(&mut self, span: Span) -> bool;
 }

@@ -5,7 +5,7 @@ use super::index::{ByAddress, require_room};
 use crate::metrics::ClassStats;
 use crate::os::Span;
 use crate::space::classes::Class;
-use crate::space::{Arena, GRANULE, Id, List, Slab};
+use crate::space::{GRANULE, Id, List, Records, Slab};
 
 #[derive(Clone, Copy)]
 struct Row {
@@ -15,7 +15,7 @@ struct Row {
 }
 
 pub(super) struct Slabs {
-    records: Arena<Slab>,
+    records: Records<Slab>,
     by_start: ByAddress<Id>,
     rows: [Row; SLAB_CLASSES.len()],
     bytes_out: usize,
@@ -28,7 +28,7 @@ fn class_for(size: usize) -> Option<&'static Class> {
 impl Slabs {
     pub(super) fn new() -> Self {
         let rows = [Row { with_room: List::EMPTY, slabs: 0, blocks_out: 0 }; _];
-        Self { records: Arena::new(), by_start: ByAddress::default(), rows, bytes_out: 0 }
+        Self { records: Records::new(), by_start: ByAddress::default(), rows, bytes_out: 0 }
     }
 
     /// A block from a slab that has room. `None` for any size that slabs do not serve.

@@ -19,6 +19,7 @@ cases! {
     a_worker_that_is_killed_while_its_child_lives_loses_nothing: &[Source::Shared],
     workers_outlive_the_owner_without_a_hang: &[Source::Shared],
     a_task_in_a_worker_does_not_wait_for_a_stopped_owner: &[Source::Shared],
+    a_program_of_pools_alone_runs_no_constructor: &[Source::Host],
     only_a_shared_pool_sends_and_connects: &[Source::Host],
     a_child_of_a_busy_parent_has_a_pool: &[Source::Host, Source::Shared],
 }
@@ -308,6 +309,19 @@ fn a_task_in_a_worker_does_not_wait_for_a_stopped_owner(source: Source) {
         panic!("the worker waited for the owner");
     }
     owner.join();
+}
+
+/// The heap's constructor would report the mistaken variable before `main`. The first pool does.
+fn a_program_of_pools_alone_runs_no_constructor(_: Source) {
+    let complaints = |arguments: &[&str]| {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.env_clear().env("MILLPOND_IDLE_MS", "soon").args(arguments);
+        command.envs(arguments.is_empty().then_some((crate::CASE_VARIABLE, "Host::a_budget_of_zero_is_refused")));
+        let output = command.output().unwrap();
+        assert!(output.status.success());
+        String::from_utf8(output.stderr).unwrap().matches("MILLPOND_IDLE_MS").count()
+    };
+    assert_eq!((complaints(&["--list"]), complaints(&[])), (0, 1));
 }
 
 fn only_a_shared_pool_sends_and_connects(_: Source) {
