@@ -57,11 +57,8 @@ pub fn python_place(line: u32, text: &str) -> Option<Arc<Place>> {
 impl Stack {
     pub fn new(memory: Memory, calls: Vec<(Arc<Module>, u64)>, python: Vec<Arc<Place>>, waiting: usize) -> Self {
         let frames: Vec<_> = python.iter().map(|place| &**place).collect();
-        let index = authors::python_line(&frames);
-        let is_importer =
-            |place: &&Place| place.file.as_deref().is_some_and(|file| file.starts_with("<frozen importlib"));
-        let is_import = frames[..index.unwrap_or(0)].iter().any(is_importer);
-        let line = index.map_or_else(
+        let is_import = authors::is_import(&frames);
+        let line = authors::python_line(&frames).map_or_else(
             || {
                 let first = calls.iter().position(|call| !authors::is_installed(&call.0.path)).unwrap_or(0);
                 hash((memory, &calls[first..calls.len().min(first + TELLING_CALLS)]))

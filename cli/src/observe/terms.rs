@@ -54,7 +54,7 @@ impl ProcessTerms {
             self.inherited.push((board, inherited));
             now.add(Gauge::Unwritten, reading.unwritten as u64);
             dip += reading.dip as u64;
-            count = count.wrapping_add(reading.unwritten);
+            count = count.wrapping_add(reading.unwritten).wrapping_add(reading.stats.misses as usize);
         }
         // The heap counts a page in swap as one that is not there.
         now.set(Gauge::Unwritten, now.get(Gauge::Unwritten).saturating_sub(member.swapped));

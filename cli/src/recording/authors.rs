@@ -80,6 +80,12 @@ pub fn python_line(frames: &[&Place]) -> Option<usize> {
     })
 }
 
+/// Whether the line of these Python frames is importing a library.
+pub fn is_import(frames: &[&Place]) -> bool {
+    let is_importer = |place: &&Place| place.file.as_deref().is_some_and(|file| file.starts_with("<frozen importlib"));
+    frames[..python_line(frames).unwrap_or(0)].iter().any(is_importer)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
