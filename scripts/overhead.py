@@ -16,7 +16,7 @@ import time
 SMALL_OBJECTS = """
 import json
 kept = [None] * 40
-for step in range(600):
+for step in range(160):
     rows = [{"id": row, "name": f"row {step}.{row}", "tags": [row / 2, (step, row)]} for row in range(5000)]
     kept[step % 40] = json.loads(json.dumps(rows)) if step % 4 == 0 else sorted(rows, key=lambda row: row["name"])
 """

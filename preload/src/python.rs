@@ -29,11 +29,9 @@ static CONSTRUCTOR: extern "C" fn() = at_load;
 
 extern "C" fn at_load() {
     if let Some(python) = find() {
+        let _has_objects = !python.is_free_threaded && set_allocator().is_some();
         #[cfg(feature = "stacks")]
-        crate::stacks::follow_python(python);
-        if !python.is_free_threaded {
-            set_allocator();
-        }
+        crate::stacks::follow_python(python, _has_objects);
     }
 }
 
@@ -59,6 +57,7 @@ fn find() -> Option<Python> {
     (minor_version >= Python::OLDEST_VERSION).then_some(python)
 }
 
+/// `None` if the interpreter keeps its own.
 fn set_allocator() -> Option<()> {
     // SAFETY: the name is a C string, and the loader reads the environment too.
     let choice = unsafe { libc::getenv(c"PYTHONMALLOC".as_ptr()).as_ref() };
@@ -72,9 +71,8 @@ fn set_allocator() -> Option<()> {
     // SAFETY: any address is a valid `usize`.
     let is_our_malloc = unsafe { symbol(c"malloc") }.is_some_and(crate::symbol::is_ours);
     // Behind another allocator, the user has chosen that one. And objects that exist already must not change theirs.
-    if choice.is_none_or(|&first| first == 0) && is_our_malloc && is_initialised() == 0 {
-        DOMAINS.into_iter().for_each(|domain| set(domain, &Allocator { context: 0, malloc, calloc, realloc, free }));
-    }
+    (choice.is_none_or(|&first| first == 0) && is_our_malloc && is_initialised() == 0).then_some(())?;
+    DOMAINS.into_iter().for_each(|domain| set(domain, &Allocator { context: 0, malloc, calloc, realloc, free }));
     Some(())
 }
 

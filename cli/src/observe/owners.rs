@@ -89,6 +89,7 @@ fn outside_owner(mappings: &[MemoryMap], is_unreserved: bool) -> Option<Owner> {
     match (has("libmillpond"), is_python && !is_unreserved) {
         (false, _) => Some(Owner::OwnMalloc),
         (true, true) => Some(Owner::Python),
-        (true, false) => library(),
+        // A free-threaded interpreter keeps its objects in a mimalloc of its own.
+        (true, false) => library().or(is_python.then_some(Owner::Python)),
     }
 }

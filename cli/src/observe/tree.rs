@@ -163,6 +163,10 @@ impl Tree {
             if earlier.is_some_and(|earlier| earlier.identity.0 != member.identity.0) {
                 continue;
             }
+            // The kernel shows no stack once the main thread has begun to exit.
+            if let Some(earlier) = earlier.filter(|_| member.identity.1 == 0) {
+                member.identity = earlier.identity;
+            }
             member.is_new = earlier.is_none_or(|earlier| earlier.identity != member.identity);
             member.is_forked &= id != self.root;
             if !member.is_new && earlier.is_some_and(|earlier| earlier.high_water < member.high_water) {

@@ -217,7 +217,8 @@ impl<'a> Lines<'a> {
 
     fn holder(&self, line: &Line, bytes: u64, share: f64, rows: &[(u32, u32)]) -> Holder {
         let (recording, stacks) = (self.recording, self.stacks(line, rows));
-        let may_have_remedy = |stack: &&(u32, f64)| line.memory != Memory::Threads && !authors::is_import(&recording.python(stack.0));
+        let may_have_remedy =
+            |stack: &&(u32, f64)| line.memory != Memory::Threads && !authors::is_import(&recording.python(stack.0));
         let mut votes = BTreeMap::<usize, f64>::new();
         for &(stack, share) in stacks.iter().filter(may_have_remedy) {
             remedies::find(&clues(recording, stack)).inspect(|&remedy| *votes.entry(remedy).or_default() += share);

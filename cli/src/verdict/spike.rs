@@ -12,6 +12,9 @@ const LEAST_RISE: [(f64, f64); 2] = [(1.6, 64.0 * MIB), (1.1, 8.0 * MIB)];
 const MOST_SHARE: [f64; 2] = [0.35, 0.2];
 /// The same, with a rest at the end of the run counted in.
 const MOST_SHARE_WITH_REST: f64 = 0.15;
+/// A job has a usual size if it spends the first share of its time near it: within the second share of the peak's rise.
+const LEAST_USUAL_SHARE: f64 = 0.4;
+const USUAL_BAND: f64 = 0.2;
 /// Visits come evenly if no gap is this many times the usual one.
 const EVEN_GAPS: f64 = 2.5;
 const LEAST_SECONDS: f64 = 1.0;
@@ -50,6 +53,12 @@ fn stands_out(all: &[Frame], frames: &[Frame], peak: &Height, most_share: [f64; 
     let (times, bytes) = LEAST_RISE[usize::from(peak.is_fatal)];
     (span::seconds(frames) >= LEAST_SECONDS && peak.bytes >= (times * usual).max(usual + bytes)).then_some(())?;
 
+    let levels = || span::evenly(frames).map(level);
+    let usual_share = levels().filter(|level| (level - usual).abs() <= USUAL_BAND * (peak.bytes - usual)).count()
+        as f64
+        / levels().count() as f64;
+    (peak.is_fatal || usual_share >= LEAST_USUAL_SHARE).then_some(())?;
+
     let high = usual + 0.5 * (peak.bytes - usual);
     let sizes: Vec<Point> = all.iter().map(|frame| (frame.seconds(), highest(frame))).collect();
     // A size that has climbed for much of the run is growth, however short the run.
@@ -69,5 +78,6 @@ pub fn find(all: &[Frame], peak: &Height) -> Option<Spike> {
     let loaded = span::after_loading(all);
     let busy = span::before_idle_end(loaded);
     let at_work = stands_out(all, loaded, peak, [1.0; 2]).and(stands_out(all, busy, peak, MOST_SHARE));
-    at_work.or_else(|| stands_out(all, loaded, peak, [MOST_SHARE_WITH_REST; 2]))
+    let is_rest_usual = span::seconds(loaded) - span::seconds(busy) >= trend::LEAST_SECONDS;
+    at_work.or_else(|| stands_out(all, loaded, peak, [MOST_SHARE_WITH_REST; 2]).filter(|_| is_rest_usual))
 }

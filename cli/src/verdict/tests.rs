@@ -340,3 +340,13 @@ fn a_stall_at_the_limit_hides_no_leak_and_a_last_rush_is_none() {
     let rush = with_lines(24, "", |time| vec![40.0 * (time - 17.0).max(0.0)]);
     assert_eq!([judge(&rush).first.kind, judge(&killed(rush)).first.kind], [Kind::Leak, Kind::Spike]);
 }
+
+#[test]
+fn a_job_with_no_usual_size_has_no_spike() {
+    // The first epoch is slow, and the last ones go by in a moment.
+    let ramp = with_lines(3, "", |time| vec![if time < 2.3 { 190.0 * time } else { 400.0 * (3.0 * time).fract() }]);
+    assert_ne!(judge(&ramp).first.kind, Kind::Spike);
+    let mut brief = with_lines(3, "", |time| vec![during(time, 0.3, 0.6, 400.0)]);
+    brief.frames.iter_mut().for_each(|frame| frame.work_ms = frame.ms.min(800));
+    assert_ne!(judge(&brief).first.kind, Kind::Spike);
+}

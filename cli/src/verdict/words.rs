@@ -160,7 +160,8 @@ pub fn advice(term: Gauge, header: &Header, owner: Option<&Owner>, line: Option<
              tell them apart."
         }
         (_, Some(Owner::Python)) if line.is_none() => {
-            "With PYTHONMALLOC unset, `millpond run` puts Python's objects on the heap and names the line that makes them."
+            "With PYTHONMALLOC unset and a Python that has the GIL, `millpond run` puts these objects on the heap and \
+             names the line that makes them."
         }
         (_, Some(Owner::Arrow | Owner::ArrowOrPolars)) => {
             "Look for tables that are kept, and for slices that pin a larger one."

@@ -24,7 +24,7 @@ pub fn small_objects_are_on_the_heap(python: &Path) {
 
 pub fn the_users_choice_of_allocator_stands(python: &Path) {
     let said = run(python, &["objects"], &[("PYTHONMALLOC", "pymalloc")]);
-    said.is("outside_heap").has("Likely owner: Python objects");
+    said.is("outside_heap").has("Likely owner: Python objects").leads_with("leak.py", "the objects");
 
     let bench = Bench::new();
     let pool = |options: &str, choice: Option<&str>| {

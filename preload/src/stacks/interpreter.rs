@@ -1,7 +1,6 @@
 //! Where the Python stacks of this process are.
 
 use crate::python::symbol;
-use core::ffi::c_int;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use heap::__private::cpython::Python;
 use std::sync::OnceLock;
@@ -9,7 +8,6 @@ use std::sync::OnceLock;
 struct Interpreter {
     python: Python,
     thread_state: unsafe extern "C" fn() -> usize,
-    is_initialised: unsafe extern "C" fn() -> c_int,
 }
 
 static INTERPRETER: OnceLock<Interpreter> = OnceLock::new();
@@ -22,13 +20,14 @@ fn this_thread() -> usize {
     unsafe { libc::pthread_self() as usize }
 }
 
-/// Called from a constructor.
-pub(crate) fn follow_python(python: Python) {
-    // SAFETY: the fields have the types of these symbols.
-    let calls = unsafe { symbol(c"PyGILState_GetThisThreadState").zip(symbol(c"Py_IsInitialized")) };
-    if let Some((thread_state, is_initialised)) = calls {
-        _ = INTERPRETER.set(Interpreter { python, thread_state, is_initialised });
+/// Called from a constructor. An interpreter whose objects are not on the heap may never be sampled by chance, and
+/// the command learns of it only from a sample.
+pub(crate) fn follow_python(python: Python, has_objects_on_heap: bool) {
+    // SAFETY: the field has the type of this symbol.
+    if let Some(thread_state) = unsafe { symbol(c"PyGILState_GetThisThreadState") } {
+        _ = INTERPRETER.set(Interpreter { python, thread_state });
         note_main_thread();
+        super::pace::set_eager(!has_objects_on_heap);
     }
 }
 
@@ -38,11 +37,11 @@ pub(super) fn note_main_thread() {
     current();
 }
 
-/// The running interpreter, and this thread's state in it or 0.
+/// The interpreter, and this thread's state in it or 0.
 pub(super) fn current() -> Option<(Python, usize)> {
-    let Interpreter { python, thread_state, is_initialised } = INTERPRETER.get()?;
-    // SAFETY: neither call needs the GIL.
-    let state = unsafe { (is_initialised() != 0).then(|| thread_state()) }?;
+    let Interpreter { python, thread_state } = INTERPRETER.get()?;
+    // SAFETY: the call needs no GIL, and gives null before the interpreter starts and after it ends.
+    let state = unsafe { thread_state() };
     if this_thread() == MAIN_THREAD.load(Relaxed) {
         MAIN_STATE.store(state, Relaxed);
     }

@@ -6,7 +6,7 @@
 
 use crate::tls::Tls;
 use core::cell::Cell;
-use core::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use heap::__private::{self as raw, Pick, Slot, board};
 use std::time::Instant;
 
@@ -42,6 +42,9 @@ const THREAD_ROW: usize = 0;
 /// The least level of every row but that of threads.
 static LEAST_LEVEL: AtomicU8 = AtomicU8::new(0);
 
+/// Whether the first block of each row is sampled for certain.
+static IS_EAGER: AtomicBool = AtomicBool::new(false);
+
 /// Valid when zeroed.
 #[repr(C)]
 pub(crate) struct Pace {
@@ -63,6 +66,10 @@ pub(crate) struct Pace {
 pub(super) fn scale_to(total: u64) {
     let level = (total / FULL_RATE_BYTES).checked_ilog2().map_or(0, |doublings| doublings as u8 + 1);
     LEAST_LEVEL.store(level.min(MAX_LEVEL), Relaxed);
+}
+
+pub(super) fn set_eager(is_eager: bool) {
+    IS_EAGER.store(is_eager, Relaxed);
 }
 
 fn calm_ms(row: usize) -> u32 {
@@ -136,6 +143,9 @@ impl Pace {
         // A row's first count starts from 0, not from a drawn distance.
         if self.last_ms[row].get() == 0 {
             self.last_ms[row].set(clock_ms().wrapping_sub(CALM_MS).max(1));
+            if IS_EAGER.load(Relaxed) && !self.is_busy.get() {
+                return Some(Pick { weight: size.clamp(1, 1 << 48) as u64, row });
+            }
             self.count(row, size.min(1 << 30)).then(|| self.restart(row))?;
         }
         let least = LEAST_LEVEL.load(Relaxed).saturating_sub((size / INTERVAL + 1).ilog2() as u8);

@@ -17,7 +17,7 @@ use std::sync::{Mutex, MutexGuard};
 
 /// A process opens no board until its samples have weighed this much, so a tree of short commands pays little.
 const LEAST_WEIGHT: u64 = 1 << 20;
-/// Each thread counts for this much of that.
+/// Any sample counts for at least this much of that.
 const LEAST_OF_ONE: u64 = LEAST_WEIGHT / 4;
 const FILTER_LEN: usize = 1 << 14;
 /// The end of the room for text is kept for the user's own frames.
@@ -154,6 +154,9 @@ impl Sites {
     /// Lets the command read the Python stacks itself.
     pub(super) fn publish_interpreter(&self, python: Python) {
         self.store(board::PYTHON, python.to_words());
+        if python.main_thread != 0 {
+            pace::set_eager(false);
+        }
     }
 
     /// The number of a Python frame's text on the board.
