@@ -96,7 +96,7 @@ pub enum Origin {
 pub struct Reading {
     /// Whose it is.
     pub origin: Origin,
-    /// For a heap, only `memory` is filled.
+    /// For a heap, `memory` is filled, and `misses` is how many times `unwritten` has been counted.
     pub stats: PoolStats,
     /// How far live bytes have lately been below their present value.
     pub dip: usize,

@@ -1,8 +1,8 @@
 //! Charging memory that never passes through the heap to the Python line that runs while it grows.
 //!
 //! While such memory reaches new heights, the process's size is polled. When it has grown, its stack is read, and the
-//! poll is repeated at once. Growth between two readings of one line is surely that line's. Other growth counts for
-//! little: the line that is found after a short burst is often the one that follows it.
+//! poll is repeated at once. Growth that follows the reading is surely that line's. Growth before it counts for little,
+//! since the line that is found after a short burst is often the next one, and for nothing if the process is asleep.
 
 use super::budget::Budget;
 use super::stacks::{Holdings, Stack, python_place};
@@ -19,6 +19,10 @@ const WATCH_TIME: Duration = Duration::from_secs(1);
 /// The pause after a poll that saw no growth, and after one that did.
 const PAUSES: [Duration; 2] = [Duration::from_micros(1500), Duration::from_micros(150)];
 const UNSURE_WEIGHT: f64 = 0.02;
+/// A poll that comes later than this after the last may have missed whole lines.
+const SURE_WITHIN: Duration = Duration::from_millis(5);
+/// One byte of evidence explains this many at each sample.
+const REACH: f64 = 8.0;
 /// The seconds in which old evidence loses half its weight.
 const HALF_LIFE: f64 = 2.0;
 const MAX_LINES: usize = 256;
@@ -39,8 +43,8 @@ struct Process {
     started_at: u64,
     watched_until: Instant,
     updated: Instant,
-    /// The anonymous bytes at the last poll, and the stack if it was read.
-    last_poll: Option<(u64, Option<Arc<Stack>>)>,
+    /// The time of the last poll, the anonymous bytes then, and the stack if it was read.
+    last_poll: Option<(Instant, u64, Option<Arc<Stack>>)>,
     lines: HashMap<u64, Line>,
     frames: HashMap<Frame, Option<(u32, Author)>>,
     places: Vec<Arc<Place>>,
@@ -87,18 +91,24 @@ impl Process {
     /// Returns whether it has grown.
     fn poll(&mut self) -> Option<bool> {
         let bytes = tree::anonymous_bytes(self.python.process)?;
-        let (before, earlier) = self.last_poll.take().unwrap_or((bytes, None));
-        let stack = (bytes > before).then(|| self.read_stack()).flatten();
-        let is_sure = stack.as_ref().zip(earlier.as_ref()).is_some_and(|(stack, earlier)| stack.line == earlier.line);
-        for stack in stack.iter().chain(&earlier).filter(|_| bytes > before) {
-            if self.lines.len() < MAX_LINES || self.lines.contains_key(&stack.line) {
-                let line =
-                    self.lines.entry(stack.line).or_insert(Line { stack: stack.clone(), evidence: 0.0, bytes: 0.0 });
-                line.evidence += (bytes - before) as f64 * if is_sure { 1.0 } else { UNSURE_WEIGHT };
+        let (time, before, earlier) = self.last_poll.take().unwrap_or((Instant::now(), bytes, None));
+        let (is_prompt, has_grown) = (time.elapsed() < SURE_WITHIN, bytes > before);
+        let stack = has_grown.then(|| self.read_stack()).flatten().filter(|_| tree::is_running(self.python.process));
+        // A process that has gone to sleep since finished what it was doing first.
+        let earlier = earlier.map(|earlier| {
+            (
+                earlier,
+                if is_prompt || (stack.is_none() && time.elapsed() < 4 * SURE_WITHIN) { 1.0 } else { UNSURE_WEIGHT },
+            )
+        });
+        for (stack, weight) in earlier.into_iter().chain(stack.clone().map(|stack| (stack, UNSURE_WEIGHT))) {
+            if has_grown && (self.lines.len() < MAX_LINES || self.lines.contains_key(&stack.line)) {
+                let line = self.lines.entry(stack.line).or_insert(Line { stack, evidence: 0.0, bytes: 0.0 });
+                line.evidence += (bytes - before) as f64 * weight;
             }
         }
-        self.last_poll = Some((bytes, stack));
-        Some(bytes > before)
+        self.last_poll = Some((Instant::now(), bytes, stack));
+        Some(has_grown)
     }
 
     /// Only new heights are charged, so memory that comes and goes adds nothing.
@@ -114,7 +124,7 @@ impl Process {
         let kept = (-std::mem::replace(&mut self.updated, Instant::now()).elapsed().as_secs_f64() / HALF_LIFE).exp2();
         let growth = bytes.saturating_sub(self.charged);
         // Little evidence for much growth is about something else, so the growth waits for more.
-        let explained = (growth as f64).min(evidence);
+        let explained = (growth as f64).min(REACH * evidence);
         for line in self.lines.values_mut() {
             line.bytes += explained * line.evidence / evidence.max(1.0);
             line.evidence *= kept;

@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 const RECENT_MS: u64 = 1500;
 /// While memory keeps growing, a peak is written when it is this share above the last.
 const WRITE_STEP: f64 = 0.03;
-/// A job that is ending gives up its memory within this time, and with no longer pause than the second.
+/// A job that is ending gives up its memory within this time, and a short one with no longer pause than the second.
 const EXIT_MS: [u64; 2] = [10_000, 700];
 
 /// Sites with their KiB, and the time and the sum of their bytes as a [`Peak`] has them.
@@ -52,8 +52,7 @@ impl Peaks {
     pub fn offer_size(&mut self, ms: u64, peak: u64, now: &Gauges, recorder: &mut Recorder) {
         self.sizes.retain(|size| size.ms + EXIT_MS[0] > ms);
         let resident = now.get(Gauge::Resident);
-        let kept = resident
-            .saturating_sub([Gauge::Idle, Gauge::Stranded, Gauge::Cached].map(|term| now.get(term)).iter().sum());
+        let kept = now.get(Gauge::Live);
         self.sizes.push_back(Size { ms, resident, kept });
         // A size that creeps up long after the blocks behind it were freed is still theirs.
         let is_new = peak > self.highest.bytes + self.highest.bytes / 100;
@@ -91,10 +90,9 @@ impl Peaks {
     /// The size before the fall with which the job ended, if it ended with one.
     pub fn final_bytes(&self) -> Option<u64> {
         let mut top = *self.sizes.back()?;
-        let mut highest = top.resident;
+        let (mut highest, pause) = (top.resident, (top.ms / 32).clamp(EXIT_MS[1], EXIT_MS[0] / 2));
         for &size in self.sizes.iter().rev() {
-            // The heap's counters are late, so a dip in what is kept does not show that the exit began after it.
-            if size.ms + EXIT_MS[1] < top.ms || size.resident < highest / 10 * 9 {
+            if size.ms + pause < top.ms || size.resident < highest / 10 * 9 {
                 break;
             } else if size.kept > top.kept + top.kept / 20 || size.resident > highest + highest / 20 {
                 (top, highest) = (size, highest.max(size.resident));

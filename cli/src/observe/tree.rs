@@ -120,6 +120,13 @@ pub fn anonymous_bytes(id: i32) -> Option<u64> {
     Some(pages.next()?.ok()?.saturating_sub(pages.next()?.ok()?) * procfs::page_size())
 }
 
+/// Whether any of a process's first threads is on a processor, or waits for one or for the disk.
+pub fn is_running(id: i32) -> bool {
+    let tasks = Process::new(id).and_then(|process| process.tasks()).into_iter().flatten().flatten();
+    let mut states = tasks.map(|task| task.stat().map_or('X', |stat| stat.state)).enumerate();
+    states.any(|(index, state)| matches!(state, 'R' | 'D') || index as u64 > MANY_THREADS)
+}
+
 impl Tree {
     pub fn new(root: i32) -> Self {
         let has_children_files =
