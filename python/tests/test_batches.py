@@ -284,12 +284,14 @@ def test_a_wrapped_function_looks_like_itself():
 
 
 class Scaled(Collate):
+    offset = 100
+
     def __init__(self, factor):
-        self.factor = factor
+        self.factor, self.offset = factor, 0
         super().__init__()
 
     def __call__(self, samples):
-        return super().__call__([sample * self.factor for sample in samples])
+        return super().__call__([sample * self.factor + self.offset for sample in samples])
 
 
 def test_a_subclass_keeps_its_attributes_to_itself():

@@ -103,11 +103,18 @@ class Collate(RoutedFunction):
         return own[name] if name in own else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if type(self) is Collate or name.startswith("_self_") or hasattr(type(self), name):
+        in_class = getattr(type(self), name, None)
+        if (
+            type(self) is Collate
+            or name.startswith("_self_")
+            or name == "__wrapped__"
+            or isinstance(in_class, property)
+        ):
+            return super().__setattr__(name, value)
+        # A subclass's own attributes do not belong on the wrapped function.
+        self._self_attributes: dict[str, object] = getattr(self, "_self_attributes", {}) | {name: value}
+        if hasattr(type(self), name):
             super().__setattr__(name, value)
-        else:
-            # A subclass's own attributes do not belong on the wrapped function.
-            self._self_attributes: dict[str, object] = getattr(self, "_self_attributes", {}) | {name: value}
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         names = "_self_is_default", "_self_route", "_self_attributes"
@@ -124,7 +131,7 @@ class Collate(RoutedFunction):
 def _rebuild(kind: type[Collate], function: Callable[[Any], Any], state: dict[str, Any]) -> Collate:
     collate = kind.__new__(kind)
     RoutedFunction.__init__(collate, function)
-    for name, value in state.items():
+    for name, value in [*state.items(), *state["_self_attributes"].items()]:
         setattr(collate, name, value)
     return collate
 

@@ -127,7 +127,7 @@ def _routes_of(collate_fn: object) -> Iterator[Route]:
         if issubclass(type(value), RoutedFunction):
             yield cast(RoutedFunction, value)._self_route
             continue
-        for part in itertools.islice(filter(gc.is_tracked, _parts(value)), _MAX_SEARCHED - len(found)):
+        for part in filter(gc.is_tracked, itertools.islice(_parts(value), _MAX_SEARCHED - len(found))):
             if id(part) not in seen:
                 seen.add(id(part))
                 found.append(part)
