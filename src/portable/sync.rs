@@ -13,11 +13,12 @@ pub(crate) use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 pub(crate) use mutex::Mutex;
 pub(crate) use signal::Signal;
 
-use core::cell::UnsafeCell as Shared;
 use core::sync::atomic::{AtomicU32, Ordering::SeqCst, fence};
 use core::time::Duration;
 use std::sync::{Condvar, PoisonError};
 use std::thread::yield_now;
+
+type Shared<T> = core::cell::UnsafeCell<T>;
 
 /// Declares a thread-local value with a constant start.
 macro_rules! per_thread {
