@@ -83,7 +83,7 @@ pub fn keeping_errno<T>(call: impl FnOnce() -> T) -> (T, i32) {
 }
 
 /// The models do not fork, so no thread needs telling apart.
-pub(super) fn current_thread() -> usize {
+pub(crate) fn current_thread() -> usize {
     1
 }
 

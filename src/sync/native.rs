@@ -90,7 +90,7 @@ pub fn keeping_errno<T>(call: impl FnOnce() -> T) -> (T, i32) {
 }
 
 /// A number for this thread that is never 0, and is the same in a child that this thread forks.
-pub(super) fn current_thread() -> usize {
+pub(crate) fn current_thread() -> usize {
     // SAFETY: the call has no preconditions.
     unsafe { libc::pthread_self() as usize }
 }

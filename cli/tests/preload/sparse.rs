@@ -85,6 +85,19 @@ cases! {
         });
     }
 
+    fn blocks_that_stay_do_not_inherit_the_heads_of_those_that_went() {
+        assert_takes(6000, || {
+            for _ in 0..1500 {
+                let blocks: [_; 64] = std::array::from_fn(|_| with_head(fastrand::usize(33 * KIB..100 * KIB)));
+                blocks[1..].iter().for_each(|&block| c!(free(block)));
+            }
+        });
+    }
+
+    fn shrinking_an_unwritten_block_writes_nothing() {
+        assert_takes(500, || (0..500).for_each(|_| _ = c!(realloc(with_head(16 * MIB), MIB))));
+    }
+
     fn the_space_between_aligned_blocks_stays_empty() {
         let _filled = fill(40 * MIB, 100 * KIB);
         assert_takes(300 * 100 * KIB / procfs::page_size() as usize + 300, || {

@@ -25,9 +25,10 @@ const MAX_BROKEN: usize = 1024;
 pub(super) struct Arena {
     /// The heap's tick.
     pub(super) now: u32,
-    /// The tick at which a span was last taken, and the cache of the thread that took it.
+    /// The tick at which a span was last taken, the thread that took it, and the tick at which that last was another.
     taken_at: u32,
-    pub(super) last_taker: usize,
+    last_taker: usize,
+    taker_changed_at: Option<u32>,
     /// The usable bytes of its large blocks, and the least that they have been since [`Self::take_dip`].
     large: usize,
     least_large: usize,
@@ -51,6 +52,7 @@ impl Arena {
             now: 0,
             taken_at: 0,
             last_taker: 0,
+            taker_changed_at: None,
             large: 0,
             least_large: 0,
             sample_at: 0,

@@ -1,7 +1,7 @@
 //! Choosing the zone and the place of a new block or slab, and taking that span out of the extents.
 
 use super::{Arena, ZoneKind};
-use crate::heap::policy::{self, Expect, SizeRange};
+use crate::heap::policy::{self, AGE, Expect, Load, SizeRange};
 use crate::os::Span;
 use crate::os::backing::{CHUNK, PageSize};
 use crate::space::{Extent, Pieces, Shape, State};
@@ -69,17 +69,25 @@ pub(in crate::heap) struct Taken {
 }
 
 impl Arena {
-    /// The bytes of filled blocks, against which a prediction's risk is measured.
     #[inline]
-    fn filled_bytes(&self) -> usize {
-        self.zones[ZoneKind::Dense as usize].used
+    fn load(&self) -> Load {
+        let has_several_threads = self.taker_changed_at.is_some_and(|tick| self.now.wrapping_sub(tick) < AGE.into());
+        Load { filled_bytes: self.zones[ZoneKind::Dense as usize].used, has_several_threads }
+    }
+
+    /// Notes which thread is about to allocate, and returns whether the last one was another.
+    #[inline]
+    pub(in crate::heap) fn note_taker(&mut self, thread: usize) -> bool {
+        let last = core::mem::replace(&mut self.last_taker, thread);
+        if last != thread && last != 0 {
+            self.taker_changed_at = Some(self.now);
+        }
+        last != thread
     }
 
     #[inline]
     pub(in crate::heap) fn expect(&self, request: &Request) -> Expect {
-        request
-            .range
-            .map_or(request.expect, |range| self.predictor.expect(range, request.shape.len, self.filled_bytes()))
+        request.range.map_or(request.expect, |range| self.predictor.expect(range, request.shape.len, self.load()))
     }
 
     #[inline]
@@ -112,7 +120,7 @@ impl Arena {
         }
         let mut taken = self.claim(kind, first, span, expect);
         if let Some(range) = request.range {
-            taken.is_probe = self.predictor.note_taken(range, request.shape.len, self.filled_bytes(), self.now);
+            taken.is_probe = self.predictor.note_taken(range, request.shape.len, self.load(), self.now);
         }
         Ok(taken)
     }
@@ -146,6 +154,7 @@ impl Arena {
         let zone = &mut self.zones[kind as usize];
         let pieces = if span.is_empty() { Pieces::default() } else { zone.extents.take(first, span) };
         zone.used += span.len();
+        zone.note_use();
         self.taken_at = self.now;
         let mut taken = Taken {
             zone: kind,

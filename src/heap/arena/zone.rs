@@ -64,6 +64,9 @@ pub(in crate::heap) struct Zone {
     pub(in crate::heap) spans_out: usize,
     /// The bytes of its large blocks and slabs, with their padding and holes.
     pub(in crate::heap) used: usize,
+    /// The most that `used` has been, and the bytes that its growth has earned for cleaning.
+    most_used: usize,
+    cleaning: usize,
     pub(in crate::heap) mapped: usize,
     /// The bytes that other threads are releasing, moving away or unmapping.
     pub(in crate::heap) releasing: usize,
@@ -76,11 +79,26 @@ impl Zone {
         Self {
             spans_out: 0,
             used: 0,
+            most_used: 0,
+            cleaning: 0,
             mapped: 0,
             releasing: 0,
             extents: Extents::new(MapTags),
             addresses: Addresses::new(),
         }
+    }
+
+    #[inline]
+    pub(super) fn note_use(&mut self) {
+        let growth = self.used.saturating_sub(self.most_used);
+        self.most_used += growth;
+        self.cleaning = (self.cleaning + growth * policy::CLEANED_PER_BYTE).min(policy::MAX_BATCH);
+    }
+
+    /// Whether a freed block of `len` bytes, of which only the head was written, should be released.
+    #[inline]
+    pub(in crate::heap) fn take_cleaning(&mut self, len: usize) -> bool {
+        self.cleaning.checked_sub(len).inspect(|&left| self.cleaning = left).is_some()
     }
 
     /// Whether there are records for the splits that taking one more span can cause.

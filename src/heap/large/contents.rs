@@ -9,7 +9,7 @@ use crate::os::{Span, memory};
 use crate::space::GRANULE;
 
 /// With one page in this many resident, writing zeros costs less than faulting those pages in again.
-const WRITE_FROM_ONE_IN: usize = 16;
+const WRITE_FROM_ONE_IN: usize = 32;
 
 impl Heap {
     /// Zeroes `used`, a part of a new block of `block_len` bytes that lies on idle pages.

@@ -6,7 +6,7 @@ mod resize;
 
 pub(super) use cache::{LargeCache, LargeSlots, SharedStacks};
 
-use super::arena::{Purpose, ReleaseBatch, Request, ZoneId};
+use super::arena::{Purpose, ReleaseBatch, Request, ZoneId, ZoneKind};
 use super::map::{MAP, MAX_LARGE};
 use super::policy::{Expect, GLIBC_UNMAPS_ABOVE, RESET_FROM, SizeRange, WORTH_RELEASING};
 use super::{Heap, OwnCache, bad_free};
@@ -163,21 +163,25 @@ impl Heap {
             (large.zone, Span { start: if len == 0 { kept.block.start } else { kept.padded().end }, ..large.padded() });
         // Pages that a fork shared are copied at the next write, which costs more than new ones.
         let keeps_nothing = settings::idle_ms() == 0;
-        let is_released = part.len() >= WORTH_RELEASING && (keeps_nothing || large.forks != self.forks.load(Relaxed));
-        let idle = self.end_prediction(zone.arena, large.range, large.block, |arena| {
+        let is_unwanted = part.len() >= WORTH_RELEASING && (keeps_nothing || large.forks != self.forks.load(Relaxed));
+        let (idle, is_released) = self.end_prediction(zone.arena, large.range, large.block, |arena| {
             large.unregister();
             if len > 0 {
                 kept.register();
             }
             arena.resize_large(large.block.len(), len);
             arena.zone(zone.kind).used -= part.len();
+            let is_untouched =
+                zone.kind == ZoneKind::Sparse && large.range.is_some_and(|range| arena.predictor.is_untouched(range));
+            let is_released =
+                is_unwanted || (is_untouched && !part.is_empty() && arena.zone(zone.kind).take_cleaning(part.len()));
             // A span that is to be released stays out until then.
             arena.zone(zone.kind).spans_out += usize::from(is_released);
             arena.zone(zone.kind).spans_out -= usize::from(len == 0);
             if !is_released {
                 arena.put_idle(zone.kind, part, 0);
             }
-            arena.idle()
+            (arena.idle(), is_released)
         });
         if is_released {
             self.release_batch(zone, false, &mut |arena, batch: &mut ReleaseBatch| {

@@ -21,6 +21,7 @@ struct Growing {
     cache: Option<OwnCache>,
     old: Large,
     is_filled: bool,
+    is_creeping: bool,
 }
 
 impl Growing {
@@ -46,17 +47,29 @@ impl Heap {
         align: usize,
     ) -> Option<usize> {
         let shape = shape(size, align)?;
-        // SAFETY: the caller's promise, in each case.
-        unsafe {
-            if shape.len > block.len() {
-                self.grow(cache, block, shape)
-            } else {
-                if block.len() - shape.len > 2 * spare(block.len()) {
-                    self.shrink(cache, Large::of(block), shape.len);
-                }
-                Some(block.start)
-            }
+        if shape.len > block.len() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.grow(cache, block, shape) };
         }
+        let kept = Span::at(block.start, size);
+        if policy::shrinks_by_copying(block.len(), size)
+            && (size < MOVE_SPARSE_FROM / 4 || looks_filled(kept))
+            && let Some(new) = cache
+                .and_then(|cache| cache.pop_large(size, align))
+                .or_else(|| self.alloc_large(cache, size, align, false))
+        {
+            // SAFETY: the old block is our caller's, and the new one is ours and holds what is kept.
+            unsafe {
+                copy(kept, block, Span::at(new, size), false);
+                self.free_large(cache, block);
+            }
+            return Some(new);
+        }
+        if block.len() - shape.len > 2 * spare(block.len()) {
+            // SAFETY: the caller's promise.
+            unsafe { self.shrink(cache, Large::of(block), shape.len) };
+        }
+        Some(block.start)
     }
 
     /// # Safety
@@ -84,13 +97,14 @@ impl Heap {
         }
         let is_dense = old.zone.kind == ZoneKind::Dense;
         let is_filled = if block.len() < MOVE_SPARSE_FROM { is_dense } else { looks_filled(block) };
-        let growing = Growing { cache, old, is_filled };
+        let growing = Growing { cache, old, is_filled, is_creeping: policy::is_creeping(block.len(), shape.len) };
 
         let ahead = (block.len() + spare(block.len())).min(MAX_LARGE);
         let in_place =
             || (ahead > shape.len && self.grow_in_place(&growing, ahead)) || self.grow_in_place(&growing, shape.len);
         // A block that has proved to be filled moves to where it gets huge pages.
-        let should_change_zone = !is_dense && shape.len >= CHUNK && growing.expect(shape.len) == Expect::Filled;
+        let should_change_zone =
+            !is_dense && !growing.is_creeping && shape.len >= CHUNK && growing.expect(shape.len) == Expect::Filled;
         if !should_change_zone && in_place() {
             return Some(block.start);
         }
@@ -128,13 +142,15 @@ impl Heap {
     /// The caller owns the block.
     unsafe fn relocate(&self, growing: &Growing, shape: Shape) -> Option<usize> {
         let (old, expect) = (growing.old.block, growing.expect(shape.len));
-        let copied = if growing.is_filled && expect != Expect::Filled {
+        let copied = if growing.is_creeping {
+            Request::new(shape, Purpose::Grown, Expect::Partial)
+        } else if growing.is_filled && expect != Expect::Filled {
             request(shape, shape.len, Purpose::Block)
         } else {
             Request::new(shape, Purpose::Grown, expect)
         };
         // Where idle pages take a sparse block, copying it is faster than moving it and faulting in its old place again.
-        let is_short = old.len() <= GLIBC_UNMAPS_ABOVE && !growing.is_filled;
+        let is_short = old.len() <= GLIBC_UNMAPS_ABOVE && (!growing.is_filled || growing.is_creeping);
         // SAFETY: the caller's promise, in each case.
         unsafe {
             let onto_idle =
@@ -200,12 +216,13 @@ impl Heap {
     /// The caller owns the block.
     #[inline(never)]
     unsafe fn relocate_by_moving(&self, growing: &Growing, shape: Shape) -> Option<usize> {
-        let Growing { cache, old: large @ Large { block: old, .. }, is_filled } = *growing;
-        let is_by_chunks = is_filled || old.pieces(CHUNK).any(|chunk| backing::is_huge(chunk.start));
+        let Growing { cache, old: large @ Large { block: old, .. }, is_filled, is_creeping } = *growing;
+        let is_by_chunks = (is_filled && !is_creeping) || old.pieces(CHUNK).any(|chunk| backing::is_huge(chunk.start));
         let (unit, least) =
             if is_by_chunks { (CHUNK, MOVE_FILLED_FROM) } else { (memory::page_size(), MOVE_SPARSE_FROM / 2) };
         let middle = old.inner(unit);
-        if middle.len() < least || shape.align > CHUNK || !self.backing.may_move(Move::Resize) {
+        let blocks = || self.with_arena(large.zone.arena, |arena| arena.zone(ZoneKind::Sparse).spans_out);
+        if middle.len() < least || shape.align > CHUNK || !self.backing.may_move(Move::Resize { blocks: blocks() }) {
             return None;
         }
         let request = Request {

@@ -9,7 +9,7 @@ use crate::heap::{Heap, OwnCache};
 use crate::os::{Mapping, schedule};
 use crate::space::State;
 use crate::sync::plain::{AtomicPtr, AtomicU8, AtomicU32, AtomicUsize};
-use crate::sync::{Acquire, Guard, Lock, Relaxed, Release, array_of, const_fn};
+use crate::sync::{Acquire, Guard, Lock, Relaxed, Release, array_of, const_fn, current_thread};
 
 const MAX_ARENAS: usize = 64;
 
@@ -178,12 +178,11 @@ impl Heap {
         work: impl FnOnce(&mut Arena) -> T,
     ) -> T {
         let shared = self.arenas.get(index);
-        let (mut arena, has_waited) =
+        let (arena, has_waited) =
             shared.lock.try_lock().map_or_else(|| (shared.lock.lock(), true), |at_once| (at_once, false));
-        let taker = cache.map_or(0, OwnCache::address);
-        // A thread that only frees would follow its blocks to any arena.
-        let is_contended = core::mem::replace(&mut arena.last_taker, taker) != taker && has_waited;
-        let result = self.work_on(shared, arena, work);
+        // Waiting for a thread that only frees is no reason to move, since it would follow its blocks to any arena.
+        let (is_contended, result) =
+            self.work_on(shared, arena, |arena| (arena.note_taker(current_thread()) && has_waited, work(arena)));
         if let Some(cell) = cache.map(OwnCache::arena_choice) {
             let mut choice = cell.get();
             if choice.contention.note(is_contended) {

@@ -23,8 +23,8 @@ const FILLED_FROM: u8 = 7;
 /// Every range's limit starts at this much, plus a 32nd of the heap.
 const BASE_LIMIT: usize = 1 << 20;
 /// It rises by an eighth of the bytes that were confirmed in a row, up to this much.
-const MAX_EARNED: usize = 8 << 20;
-/// It also allows for three more blocks that other threads are still filling, up to this much.
+const MAX_EARNED: usize = 6 << 20;
+/// Where several threads allocate, it allows for three more blocks that they are still filling, up to this much.
 const MAX_IN_PROGRESS: usize = 64 << 20;
 /// Blocks that only replace others get a probe after this many bytes, to notice when the program's habits change.
 const RECHECK_BYTES: usize = 64 << 20;
@@ -66,6 +66,13 @@ pub(in crate::heap) enum Expect {
     Partial,
     /// Earlier blocks stayed unwritten, but for their heads.
     Untouched,
+}
+
+/// What an arena is being used for, against which a prediction's risk is measured.
+#[derive(Clone, Copy, Default)]
+pub(in crate::heap) struct Load {
+    pub(in crate::heap) filled_bytes: usize,
+    pub(in crate::heap) has_several_threads: bool,
 }
 
 /// What a look at a probe has found.
@@ -134,8 +141,9 @@ impl History {
         self.taken - self.confirmed
     }
 
-    fn limit(&self, len: usize, heap: usize) -> usize {
-        BASE_LIMIT + heap / 32 + self.earned + self.proven_lag + (3 * len).min(MAX_IN_PROGRESS)
+    fn limit(&self, len: usize, load: Load) -> usize {
+        let in_progress = if load.has_several_threads { (3 * len).min(MAX_IN_PROGRESS) } else { 0 };
+        BASE_LIMIT + load.filled_bytes / 32 + self.earned + self.proven_lag + in_progress
     }
 
     fn pause(&self, now: u32) -> Pause {
@@ -194,20 +202,26 @@ impl FillPredictor {
         Self { longest_filled: [0; 2], ranges: [history; _] }
     }
 
-    /// For `len` more bytes of this range, beside `heap` bytes of filled blocks.
+    /// For `len` more bytes of this range.
     #[inline]
-    pub(in crate::heap) fn expect(&self, range: SizeRange, len: usize, heap: usize) -> Expect {
+    pub(in crate::heap) fn expect(&self, range: SizeRange, len: usize, load: Load) -> Expect {
         let history = &self.ranges[range.0 as usize];
-        let is_within_limit = history.unconfirmed() <= history.limit(len, heap);
+        let is_within_limit = history.unconfirmed() <= history.limit(len, load);
         // A range without a verdict follows blocks of a quarter of its size or more.
         let is_like_filled = len / 4 <= self.longest_filled[usize::from(range.is_zeroed())];
         match history.has_verdict {
             true if history.score >= FILLED_FROM && is_within_limit => Expect::Filled,
             true if history.is_untouched => Expect::Untouched,
             false if is_within_limit && is_like_filled => Expect::Filled,
-            false if is_within_limit && !range.is_zeroed() && len <= BASE_LIMIT + heap / 8 => Expect::Unknown,
+            false if is_within_limit && !range.is_zeroed() && len <= BASE_LIMIT + load.filled_bytes / 8 => {
+                Expect::Unknown
+            }
             _ => Expect::Partial,
         }
+    }
+
+    pub(in crate::heap) fn is_untouched(&self, range: SizeRange) -> bool {
+        self.ranges[range.0 as usize].is_untouched
     }
 
     /// The probes to look at before a block is placed with the expectation `expect`, if any are due.
@@ -241,13 +255,13 @@ impl FillPredictor {
 
     /// Counts a new block, and returns whether it should become a probe.
     #[inline]
-    pub(in crate::heap) fn note_taken(&mut self, range: SizeRange, len: usize, heap: usize, now: u32) -> bool {
+    pub(in crate::heap) fn note_taken(&mut self, range: SizeRange, len: usize, load: Load, now: u32) -> bool {
         let history = &mut self.ranges[range.0 as usize];
         history.taken += len;
         for pause in [&mut history.before_look, &mut history.before_probe] {
             pause.blocks = pause.blocks.saturating_sub(1);
         }
-        let (unprobed, spacing) = (history.taken - history.probed, history.limit(len, heap) / 3);
+        let (unprobed, spacing) = (history.taken - history.probed, history.limit(len, load) / 3);
         let is_due = if history.score >= FILLED_FROM {
             unprobed >= RECHECK_BYTES || unprobed.min(history.unconfirmed()) >= spacing
         } else {
@@ -308,15 +322,15 @@ mod tests {
         /// Allocates `count` blocks, and returns how many were expected to be filled.
         fn alloc(&mut self, count: usize, fill: impl Fn(usize) -> Fill) -> usize {
             let is_expected = |&index: &usize| {
-                let expect = self.predictor.expect(self.range, LEN, 0);
+                let expect = self.predictor.expect(self.range, LEN, Load::default());
                 if let Some(&probes) = self.predictor.due(self.range, expect, 0) {
                     let probes = probes.into_iter().filter(|probe| !probe.block.is_empty());
                     self.predictor.record(self.range, probes.map(|at| (at, self.blocks[at.block.start / LEN - 1])), 0);
                     self.looks += 1;
                 }
-                let expect = self.predictor.expect(self.range, LEN, 0);
+                let expect = self.predictor.expect(self.range, LEN, Load::default());
                 self.blocks.push(fill(index));
-                if self.predictor.note_taken(self.range, LEN, 0, 0) {
+                if self.predictor.note_taken(self.range, LEN, Load::default(), 0) {
                     self.predictor.add_probe(self.range, Span::at(self.blocks.len() * LEN, LEN), 0, 0);
                 }
                 expect == Expect::Filled
@@ -337,7 +351,7 @@ mod tests {
     fn one_filled_block_is_enough_and_few_looks_follow() {
         let mut program = Program::new();
         assert_eq!(program.alloc(1000, |_| Fill::Full), 999);
-        assert!(program.looks < 120, "{}", program.looks);
+        assert!(program.looks < 180, "{}", program.looks);
     }
 
     #[test]
@@ -345,7 +359,7 @@ mod tests {
         let mut program = Program::new();
         program.alloc(1000, |_| Fill::Full);
         let looks = program.looks;
-        assert!(program.alloc(10_000, |_| Fill::Untouched) * LEN <= BASE_LIMIT + MAX_EARNED + 4 * LEN);
+        assert!(program.alloc(10_000, |_| Fill::Untouched) * LEN <= BASE_LIMIT + MAX_EARNED + LEN);
         assert!(program.looks - looks < 20);
     }
 
@@ -375,7 +389,7 @@ mod tests {
                 program.alloc(1, |_| fill);
                 program.free_all();
             }
-            program.predictor.expect(program.range, LEN, 0)
+            program.predictor.expect(program.range, LEN, Load::default())
         };
         assert_eq!([churn(100, Fill::Untouched), churn(100, Fill::Full)], [Expect::Untouched, Expect::Filled]);
     }

@@ -8,7 +8,7 @@ mod fill;
 
 pub(super) use churn::{ChurnMeter, Contention};
 pub(super) use costs::FaultCosts;
-pub(super) use fill::{Expect, Fill, FillPredictor, PROBES, Probe, SizeRange};
+pub(super) use fill::{Expect, Fill, FillPredictor, Load, PROBES, Probe, SizeRange};
 
 use crate::os::backing::CHUNK;
 use crate::space::GRANULE;
@@ -51,6 +51,10 @@ pub(super) const WORTH_A_HUGE_PAGE: usize = 64 << 10;
 pub(super) const WORTH_RELEASING: usize = 256 << 10;
 /// Empty addresses are unmapped in runs of this size, since limits on address space and commit count them.
 pub(super) const UNMAP_FROM: usize = 64 << 20;
+
+/// The heads of blocks that come and go make every page of the sparse zone resident in time, and blocks that stay would keep
+/// those. So each byte that the zone grows by lets this many bytes of such blocks be released when they are freed.
+pub(super) const CLEANED_PER_BYTE: usize = 16;
 
 // Large blocks.
 
@@ -108,7 +112,13 @@ pub(super) fn spare(len: usize) -> usize {
 /// Whether a block that shrinks should move out. The rest of a worst-case buffer is then free for the next one, and the
 /// copy is short.
 pub(super) fn shrinks_by_copying(old: usize, new: usize) -> bool {
-    new <= old / 8 && new <= 256 << 10
+    new <= old / 8 && new <= CHUNK
+}
+
+/// Whether a block grows in steps so short that it would be copied many times over. If it cannot grow in place, it goes to
+/// the sparse zone, where its pages can be moved one by one. A longer block is moved by whole chunks anyway.
+pub(super) fn is_creeping(old: usize, new: usize) -> bool {
+    (MOVE_SPARSE_FROM..4 * CHUNK).contains(&old) && new <= old + old / 4
 }
 
 /// Whether a filled block that grows is likely to be filled again. A longer jump is usually a reservation.

@@ -18,7 +18,7 @@ pub mod intercepted {
 }
 
 use super::map::{FORMER, MAP};
-use super::{Block, Heap, policy};
+use super::{Block, Heap};
 use crate::metrics::Stats;
 use crate::os::{Span, memory};
 use crate::space::classes;
@@ -128,17 +128,13 @@ pub unsafe fn realloc<S: Slot>(block: *mut u8, size: usize, align: usize) -> *mu
     let old = Block::at(block.addr());
     match (&old, classes::index_for(size, align)) {
         (Block::Small(class), Some(index)) if class.index == index as usize => return block,
-        (&Block::Large(span), None) if !policy::shrinks_by_copying(span.len(), size) => {
+        (&Block::Large(span), None) => {
             // SAFETY: the caller's promise.
             return unsafe { resize_large::<S>(span.start, span.len(), size, align) };
         }
         _ => {}
     }
     let new = alloc::<S>(size, align);
-    if let (true, &Block::Large(span), None) = (new.is_null(), &old, classes::index_for(size, align)) {
-        // SAFETY: the caller's promise. Shrinking in place cannot fail.
-        return unsafe { resize_large::<S>(span.start, span.len(), size, align) };
-    }
     if !new.is_null() {
         // SAFETY: rule 1 (one owner). Both blocks are ours, and both hold the bytes that are copied.
         unsafe { new.copy_from_nonoverlapping(block, size.min(old.size())) };

@@ -21,6 +21,8 @@ use crate::sync::plain::{AtomicU8, AtomicU32};
 pub(crate) const CHUNK: usize = memory::HUGE_PAGE;
 /// No mapping is added beyond about this many, since the program needs its share of the kernel's limit.
 const MAX_MAPPINGS: usize = 3000;
+/// The same, for a program that holds thousands of blocks which `realloc` has moved.
+const MAX_MAPPINGS_OF_BLOCKS: usize = 20_000;
 /// Each failed replacement of a mapping may cost its addresses, so this many failures end the attempts.
 const MAX_FAILURES: u32 = 8;
 /// How far beyond a hole huge pages are forbidden, when that saves adding a mapping.
@@ -37,8 +39,8 @@ pub(crate) enum PageSize {
 pub(crate) enum Move {
     /// To reuse idle pages, which saves time only.
     Reuse,
-    /// To keep a block's contents.
-    Resize,
+    /// To keep the contents of a block, which is one of this many. glibc would have a mapping for each.
+    Resize { blocks: usize },
 }
 
 /// How an attempt to release pages ended.
@@ -77,7 +79,11 @@ impl Backing {
 
     /// Moves for reuse stop sooner, which leaves mappings for the moves that save a copy.
     pub(crate) fn may_move(&self, reason: Move) -> bool {
-        self.may_replace() && mapping_count() < if reason == Move::Reuse { MAX_MAPPINGS * 2 / 3 } else { MAX_MAPPINGS }
+        let limit = match reason {
+            Move::Reuse => MAX_MAPPINGS * 2 / 3,
+            Move::Resize { blocks } => (MAX_MAPPINGS + 2 * blocks).min(MAX_MAPPINGS_OF_BLOCKS),
+        };
+        self.may_replace() && mapping_count() < limit
     }
 
     /// Maps `len` bytes of whole chunks, at `hint` if that is vacant.
