@@ -3,6 +3,7 @@
 use super::classes::{Class, MAX_BLOCKS};
 use super::{GRANULE, Link, Linked};
 use crate::os::Span;
+use core::iter::Peekable;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Slab {
@@ -110,25 +111,55 @@ impl Slab {
         count
     }
 
+    #[inline]
+    fn index_of(&self, class: &Class, address: usize) -> Option<usize> {
+        let offset = address.wrapping_sub(self.start);
+        Some(class.block_at(offset.min(class.slab_bytes)))
+            .filter(|&block| block < class.blocks && block * class.size == offset)
+    }
+
     /// The index of the block at `address`, which has to be out.
     #[inline]
     pub(crate) fn check(&self, class: &Class, address: usize) -> Result<usize, BadFree> {
-        let offset = address.wrapping_sub(self.start);
-        let block = class.block_at(offset.min(class.slab_bytes));
-        if block >= class.blocks || block * class.size != offset {
-            Err(BadFree::NotABlock)
-        } else if self.free[block / 64] >> (block % 64) & 1 == 1 {
-            Err(BadFree::AlreadyFree)
-        } else {
-            Ok(block)
-        }
+        let block = self.index_of(class, address).ok_or(BadFree::NotABlock)?;
+        if self.free[block / 64] >> (block % 64) & 1 == 1 { Err(BadFree::AlreadyFree) } else { Ok(block) }
     }
 
+    /// Takes back the block at `address`.
     #[inline]
     pub(crate) fn put(&mut self, class: &Class, address: usize) -> Result<(), BadFree> {
         let block = self.check(class, address)?;
         self.free[block / 64] |= 1 << (block % 64);
         self.free_blocks += 1;
+        Ok(())
+    }
+
+    /// The same for the next of `blocks`, which has to be this slab's, and for those after it that are too. Neighbours
+    /// in a batch usually share a word of the bitmap, which then stays in a register. An error names the address.
+    #[inline]
+    pub(crate) fn put_run(
+        &mut self,
+        class: &Class,
+        blocks: &mut Peekable<impl Iterator<Item = usize>>,
+    ) -> Result<(), (BadFree, usize)> {
+        let (start, mut count) = (self.start, 0);
+        let (mut word, mut bits) = (0, self.free[0]);
+        while let Some(address) = blocks.next_if(|address| count == 0 || address.wrapping_sub(start) < class.slab_bytes)
+        {
+            let block = self.index_of(class, address).ok_or((BadFree::NotABlock, address))?;
+            if block / 64 != word {
+                self.free[word] = bits;
+                word = block / 64;
+                bits = self.free[word];
+            }
+            if bits >> (block % 64) & 1 == 1 {
+                return Err((BadFree::AlreadyFree, address));
+            }
+            bits |= 1 << (block % 64);
+            count += 1;
+        }
+        self.free[word] = bits;
+        self.free_blocks += count;
         Ok(())
     }
 

@@ -199,12 +199,9 @@ impl Central {
             let id = self.slab_of(class, first);
             let was_listed = self.belongs_in_partial(id);
             let slab = &mut self.slabs[id];
-            let (span, free_before) = (slab.span(class), slab.free_blocks);
-            // Neighbours in a batch are often of one slab.
-            while let Some(block) = blocks.next_if(|&block| block == first || span.contains(block)) {
-                if let Err(why) = slab.put(class, block) {
-                    bad_free(why, block);
-                }
+            let free_before = slab.free_blocks;
+            if let Err((why, block)) = slab.put_run(class, &mut blocks) {
+                bad_free(why, block);
             }
             let count = slab.free_blocks - free_before;
             self.out -= count as usize;

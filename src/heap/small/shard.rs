@@ -11,8 +11,11 @@ use crate::space::classes::Class;
 pub(in crate::heap) const SHARDS: usize = if cfg!(all(test, loom)) { 2 } else { 8 };
 /// From this size up, every block is whole cache lines.
 const OWN_LINES_FROM: usize = 512;
-const TRANSFER_BYTES: usize = 128 << 10;
-const TRANSFER_BLOCKS: usize = if cfg!(all(test, loom)) { 2 } else { 4096 };
+/// A transfer cache starts with room for this much. Its room doubles each time that it runs empty after it was full, since
+/// the blocks that it turned away were then needed again, and halves at each tick that finds blocks unneeded.
+const FIRST_BYTES: usize = 128 << 10;
+const MAX_DOUBLINGS: u8 = 4;
+const MAX_BLOCKS: usize = if cfg!(all(test, loom)) { 2 } else { 32 << 10 };
 
 pub(super) const PARTIAL: usize = 0;
 
@@ -39,21 +42,23 @@ pub(super) struct TransferCache {
     longest: usize,
     /// How many blocks at the bottom nobody has needed since the last drain.
     unneeded: usize,
+    doublings: u8,
+    was_full: bool,
     /// Mapped outside the lock, once it has been found missing.
     storage: Option<Mapping>,
 }
 
 impl TransferCache {
     pub(super) const fn new() -> Self {
-        Self { len: 0, longest: 0, unneeded: 0, storage: None }
+        Self { len: 0, longest: 0, unneeded: 0, doublings: 0, was_full: false, storage: None }
     }
 
-    fn capacity(class: &Class) -> usize {
-        (TRANSFER_BYTES / class.size).min(TRANSFER_BLOCKS)
+    fn capacity(class: &Class, doublings: u8) -> usize {
+        ((FIRST_BYTES << doublings) / class.size).min(MAX_BLOCKS)
     }
 
     pub(super) fn storage_bytes(class: &Class) -> usize {
-        Self::capacity(class) * size_of::<usize>()
+        Self::capacity(class, MAX_DOUBLINGS) * size_of::<usize>()
     }
 
     pub(super) fn has_storage(&self) -> bool {
@@ -80,13 +85,18 @@ impl TransferCache {
         receive(&self.blocks()[self.len - count..]);
         self.len -= count;
         self.unneeded = self.unneeded.min(self.len);
+        if count == 0 && core::mem::take(&mut self.was_full) {
+            self.doublings = (self.doublings + 1).min(MAX_DOUBLINGS);
+        }
         count
     }
 
     /// Stores all the blocks if they fit.
     pub(super) fn put(&mut self, class: &Class, blocks: impl ExactSizeIterator<Item = usize>) -> bool {
         let len = self.len + blocks.len();
-        let Some(storage) = self.storage.as_mut().filter(|_| len <= Self::capacity(class)) else { return false };
+        let fits = len <= Self::capacity(class, self.doublings);
+        self.was_full |= !fits;
+        let Some(storage) = self.storage.as_mut().filter(|_| fits) else { return false };
         storage.words_mut()[self.len..len].iter_mut().zip(blocks).for_each(|(slot, block)| *slot = block);
         (self.len, self.longest) = (len, self.longest.max(len));
         true
@@ -95,6 +105,7 @@ impl TransferCache {
     /// Hands to `receive` the blocks that nobody needed since the last call, or `all` of them.
     pub(super) fn drain(&mut self, all: bool, receive: impl FnOnce(&[usize])) {
         let count = if all { self.len } else { self.unneeded };
+        self.doublings = self.doublings.saturating_sub((count > 0).into());
         receive(&self.blocks()[..count]);
         self.storage.iter_mut().for_each(|storage| storage.words_mut().copy_within(count..self.len, 0));
         self.len -= count;
