@@ -2,11 +2,11 @@
 
 use std::sync::mpsc::{SyncSender, sync_channel};
 
-const EPOCHS: u64 = 5;
+const EPOCHS: u64 = 3;
 const WORKERS: u64 = 4;
 const IMAGES_PER_WORKER: usize = 400;
 const SHUFFLE_BUFFER: usize = 256;
-const BATCH: usize = 16;
+const BATCH: usize = 32;
 
 struct Sample {
     label: String,
