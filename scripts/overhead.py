@@ -15,10 +15,10 @@ import time
 
 SMALL_OBJECTS = """
 import json
-kept = [None] * 40
-for step in range(160):
+kept = [None] * 20
+for step in range(100):
     rows = [{"id": row, "name": f"row {step}.{row}", "tags": [row / 2, (step, row)]} for row in range(5000)]
-    kept[step % 40] = json.loads(json.dumps(rows)) if step % 4 == 0 else sorted(rows, key=lambda row: row["name"])
+    kept[step % 20] = json.loads(json.dumps(rows)) if step % 4 == 0 else sorted(rows, key=lambda row: row["name"])
 """
 
 
@@ -43,6 +43,7 @@ def main():
         sides = [("--quiet",), ()][:: 1 if number % 2 else -1]
         results = {side: measure([arguments.command, "run", *side, "--", *program]) for side in sides}
         ratios.append([watched / bare for watched, bare in zip(results[()], results["--quiet",], strict=True)])
+        print(f"round {number + 1}:", *(f"{ratio:.3f}" for ratio in ratios[-1]), file=sys.stderr)
     for name, column in zip(["time", "processor time", "memory"], zip(*ratios, strict=True), strict=True):
         print(f"{name:16}{statistics.median(column):.3f} ({min(column):.2f} to {max(column):.2f})")
 

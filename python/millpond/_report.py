@@ -62,7 +62,7 @@ def report() -> Report:
         cells, data, page = (Path(folder, name) for name in ("cells", "json", "html"))
         cells.write_text(json.dumps(_cells()))
         options = [f"--pid={os.getpid()}", f"--cells={cells}", f"--json={data}", f"--html={page}"]
-        done = subprocess.run([command_path(), "report", *options], env=variables, capture_output=True)
+        done = subprocess.run([command_path(), "report", *options], check=False, env=variables, capture_output=True)
         if done.returncode != 0:
             raise NotLoadedError(done.stderr.decode(errors="replace").strip().removeprefix("millpond: "))
         return Report(done.stdout.decode().rstrip(), page.read_bytes().decode(), json.loads(data.read_bytes()))
