@@ -16,8 +16,8 @@ macro_rules! without_helper {
             use super::*;
 
             const NAME: &[u8] = concat!(stringify!($name), "\0").as_bytes();
-            // SAFETY: the name ends with its one zero, and the type is that of the C function.
             pub(super) static NEXT: Symbol<unsafe extern "C" fn($($type),*) -> c_int> =
+                // SAFETY: the name ends with its one zero, and the type is that of the C function.
                 unsafe { Symbol::new(core::ffi::CStr::from_bytes_with_nul_unchecked(NAME), &[Home::Next]) };
 
             #[unsafe(no_mangle)]

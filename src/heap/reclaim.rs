@@ -15,8 +15,9 @@ use crate::space::{State, Tour};
 use crate::sync::Relaxed;
 use core::time::Duration;
 
-/// How long a request that the kernel has refused waits for other threads' releases, at most.
-const WAITS_FOR_RELEASES: usize = 200;
+/// How long a request that the kernel has refused waits for other threads' releases, at most. The tests of sequences
+/// have no thread that would finish meanwhile.
+const WAITS_FOR_RELEASES: usize = if cfg!(any(test, fuzzing)) { 0 } else { 200 };
 const WAIT: Duration = Duration::from_millis(1);
 
 /// Zones are counted through all arenas.
@@ -154,8 +155,7 @@ impl Heap {
                 !arena.ahead.is_empty() || arena.zones().iter().any(|zone| zone.releasing > 0)
             })
         };
-        // The models and the tests of sequences have no thread that would finish meanwhile.
-        for _ in 0..if cfg!(any(test, fuzzing)) { 0 } else { WAITS_FOR_RELEASES } {
+        for _ in core::iter::repeat_n((), WAITS_FOR_RELEASES) {
             if self.is_frozen_here() || !(0..self.arenas.count()).any(is_busy) {
                 return;
             }

@@ -71,6 +71,28 @@ cases! {
         assert!(peak_mib() < 150, "{} MiB", peak_mib());
     }
 
+    fn fresh_pages_come_from_the_threads_own_node() {
+        let cpu_of = |node: usize| (0..1024).find(|cpu| std::fs::exists(format!("/sys/devices/system/node/node{node}/cpu{cpu}")).unwrap());
+        let [Some(first), Some(second)] = [0, 1].map(cpu_of) else { skip("there is one NUMA node") };
+        // Each thread finds idle pages of the other node, which it has to leave alone.
+        for (node, cpu) in [(0, first), (1, second), (0, first)] {
+            let work = move || {
+                let mut set = [0u64; 16];
+                set[cpu / 64] = 1 << (cpu % 64);
+                assert_eq!(c!(sched_setaffinity(0, size_of_val(&set), set.as_ptr().cast())), 0);
+                let blocks = [fill(40 * MIB, 3 * MIB), fill(40 * MIB, 100 * KIB)];
+ let is_remote = |block: &&Block| {
+                    let (page, mut found) = (block.start.wrapping_byte_add(block.len / 2), -1i32);
+                    // SAFETY: without target nodes, the call only writes where the one page is.
+                    unsafe { libc::syscall(libc::SYS_move_pages, 0, 1usize, &page, 0usize, &raw mut found, 0) };
+                    found != node };
+// The kernel may prefer another node to a stall.
+assert!(blocks.iter().flatten().filter(is_remote).count() <= 4);
+            };
+            thread::spawn(work).join().unwrap();
+        }
+    }
+
     fn many_short_threads_take_little() {
         let all_started = std::sync::Barrier::new(500);
         let work = || {

@@ -42,7 +42,7 @@ impl CachedSize {
 
     #[inline]
     pub(super) fn len(self) -> usize {
-        (9 + self.0 % 8) * (MAX_SMALL / 8) << (self.0 / 8)
+        ((9 + self.0 % 8) * (MAX_SMALL / 8)) << (self.0 / 8)
     }
 }
 

@@ -45,8 +45,8 @@ impl Source for HostSource {
         for &donor in donors {
             let may_move = self.check_not_lost(span).is_ok() && self.backing.may_move(Move::Reuse);
             // SAFETY: the caller's promise, and the target is still ours.
-            let (moved, lost) =
-                if may_move { unsafe { self.backing.move_pages(donor, unbacked.start) } } else { (0, None) };
+            let attempt = may_move.then(|| unsafe { self.backing.move_pages(donor, unbacked.start) });
+            let (moved, lost) = attempt.unwrap_or_default();
             self.lost.extend(lost);
             unbacked.start += moved;
             if moved < donor.len() {
