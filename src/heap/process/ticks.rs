@@ -68,6 +68,8 @@ fn stand_in() {
         // SAFETY: rule 1 (one stand-in).
         let pass = unsafe { &mut *STAND_IN.pass.get() };
         if pass.is_done() && ticks() > 0 {
+            // A helper that was ending may have been left some.
+            HEAP.work_ahead();
             *pass = HEAP.pass_time(ticks());
             STAND_IN.last_tick_ms.store(now, Relaxed);
             HEAP.wants_helper.fetch_or(STAND_IN.retries_helper.load(Relaxed), Relaxed);

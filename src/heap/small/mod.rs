@@ -129,7 +129,7 @@ impl Heap {
     }
 
     #[inline(never)]
-    fn alloc_from_new_slab(
+    pub(super) fn alloc_from_new_slab(
         &self,
         cache: Option<OwnCache>,
         class: &Class,
@@ -140,8 +140,12 @@ impl Heap {
         let request = Request::new(Shape::new(class.slab_bytes, GRANULE), Purpose::Slab, Expect::Filled);
         let request = Request { size: class.size, range: SizeRange::of(class.size, false), ..request };
         let mut placed = self.place(cache, &request)?;
-        // A marker must not make a page resident that counts as a hole, and the first block is about to be taken.
         if placed.is_probe {
+            // A hole has to read as zero, so those under the markers are filled, even if their block is never taken.
+            let filled = placed.holes & !(u64::MAX << class.size.div_ceil(GRANULE));
+            let bytes = filled.count_ones() as usize * GRANULE;
+            self.admission.grow(bytes);
+            (placed.holes, placed.growth.bytes) = (placed.holes ^ filled, placed.growth.bytes + bytes);
             // SAFETY: the slab is not listed yet.
             unsafe { self.start_probe(&placed, &request) };
         }

@@ -1,11 +1,13 @@
 //! Seeded random sequences of calls, and some chosen ones.
 
+use super::Held;
 use super::world::{self, Call, World};
 use crate::heap::arena::{ZoneId, ZoneKind};
 use crate::heap::policy::{AGE, HELPER_FROM};
 use crate::heap::{Block, Heap};
 use crate::os::backing::CHUNK;
 use crate::os::memory;
+use crate::space::classes;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -142,6 +144,20 @@ fn without_a_helper_few_pages_stay_idle() {
         world.apply(0, &Call::Burst { size, count: (80 << 20) / size, keep: 1 });
         assert!(world.heap.stats().current.idle <= HELPER_FROM, "{}", world.heap.stats());
     }
+    assert_eq!(world.heap.wind_up(world.live), 0);
+}
+
+/// As when another thread fills the transfer cache while this one is fetching a slab.
+#[test]
+fn a_slab_that_is_never_used_leaves_no_marker_in_released_pages() {
+    let mut world = World::new();
+    let class = classes::all().last().unwrap();
+    assert_eq!(world.heap.alloc_from_new_slab(None, class, 0, &mut |_| None), None);
+    world.heap.tick(AGE.into());
+    let zeros = world.heap.alloc(None, class.slab_bytes, 16, true).unwrap();
+    let block = Held { address: zeros, size: class.slab_bytes, align: 16, tag: 0 };
+    assert!((0..block.size).step_by(8).all(|offset| block.read(offset) == 0));
+    world.live.push(block.painted());
     assert_eq!(world.heap.wind_up(world.live), 0);
 }
 
