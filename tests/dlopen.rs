@@ -39,6 +39,7 @@ fn resident_mib() -> u64 {
 }
 
 #[test]
+#[cfg_attr(target_feature = "crt-static", ignore = "a static program opens no library")]
 fn a_plugin_allocates_returns_memory_and_survives_dlclose() {
     let path = build_plugin();
     let before = resident_mib();

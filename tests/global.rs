@@ -73,6 +73,7 @@ fn an_impossible_request_is_an_error() {
 }
 
 #[test]
+#[cfg_attr(target_feature = "crt-static", ignore = "a static program has no loader to ask")]
 fn malloc_is_still_the_c_librarys() {
     let mut info = std::mem::MaybeUninit::uninit();
     // SAFETY: `info` is valid for writing.
