@@ -22,7 +22,7 @@ fn main() {
     // In turns, since what a fresh page costs depends on what ran just before.
     let mut runs: Vec<Vec<_>> = ALLOCATORS.iter().map(|_| Vec::new()).collect();
     for _ in 0..ROUNDS {
-        ALLOCATORS.iter().zip(&mut runs).for_each(|(allocator, runs)| runs.push(measure::in_child(allocator, &[])));
+        ALLOCATORS.iter().zip(&mut runs).for_each(|(allocator, runs)| runs.push(measure::in_child(allocator, "", &[])));
     }
     assert!(runs.iter().flatten().all(|run| run.checksum == runs[0][0].checksum), "the results differ");
     println!("allocator   seconds   peak MiB   MiB kept 2 s after the end");

@@ -24,9 +24,11 @@ pub fn is_child() -> bool {
     std::env::var_os(variable()).is_some()
 }
 
-/// Runs this program again on `allocator`, and reads what [`report`] prints there.
-pub fn in_child(allocator: &str, arguments: &[&str]) -> Figures {
+/// Runs this program again on `allocator`, and reads what [`report`] prints there. `preload` is a library that replaces the
+/// system's allocator, or empty.
+pub fn in_child(allocator: &str, preload: &str, arguments: &[&str]) -> Figures {
     let mut command = Command::new(std::env::current_exe().expect("the program's path"));
+    command.env("LD_PRELOAD", preload);
     let output = command.args(arguments).env(variable(), allocator).stderr(Stdio::inherit()).output().expect("a child");
     assert!(output.status.success(), "the run on {allocator} failed: {}", output.status);
     let text = String::from_utf8_lossy(&output.stdout);
