@@ -142,7 +142,7 @@ impl<'a> Lines<'a> {
     pub fn growing(&self, frames: &[Frame]) -> Vec<Holder> {
         // What a program builds at its start is no growth.
         let gain =
-            |points: &[Point]| trend::sure_gain(trend::before_last_fall(trend::part(points, 0.12, 1.0))).max(0.0);
+            |points: &[Point]| trend::sure_gain(trend::part(trend::before_last_fall(points), 0.12, 1.0)).max(0.0);
         let seconds = 0.88 * span::seconds(frames);
         let gains =
             self.lines.iter().map(|line| (line, gain(&line.series(frames)))).filter(|_| seconds > 0.0).collect();
