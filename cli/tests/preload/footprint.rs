@@ -153,7 +153,7 @@ cases! {
         let before = resident_mib();
         (0..8).for_each(|_| touch_sparsely(c!(calloc(16, MIB)), 16 * MIB));
         touch_sparsely(c!(malloc(200 * MIB)), 200 * MIB);
-        assert!(resident_mib() - before < 8 + 328 * procfs::page_size() / MIB as u64, "{} MiB", resident_mib() - before);
+        assert!(resident_mib() < before + 8 + 328 * procfs::page_size() / MIB as u64, "{before} MiB, then {}", resident_mib());
     }
 
     /// Or `khugepaged` would fill the holes again.
