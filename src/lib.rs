@@ -61,7 +61,7 @@ pub const __SOURCE_FOLDER: &str = env!("CARGO_MANIFEST_DIR");
 #[cfg(all(native, not(all(test, loom))))]
 pub mod __private {
     pub use crate::heap::process::*;
-    pub use crate::os::{fatal, memory::page_size, now_ms};
+    pub use crate::os::{fatal, memory::page_size, now_ms, stack::run_on_stack};
     #[cfg(feature = "cuda")]
     pub use crate::pool::foreign;
     pub use crate::settings::{SETTINGS, WATCHER, is_mistaken, load_settings};

@@ -13,6 +13,7 @@ mod report;
 pub(crate) mod schedule;
 pub(crate) mod socket;
 mod span;
+pub(crate) mod stack;
 mod table;
 pub(crate) mod thread;
 mod trials;

@@ -1,6 +1,7 @@
 //! Starting a thread, and learning that one has ended.
 
-use super::{Errno, checked};
+use super::stack::run_on_stack;
+use super::{Errno, Mapping, checked};
 use crate::sync::{Futex, keeping_errno};
 use core::ffi::{CStr, c_void};
 use core::mem::MaybeUninit;
@@ -10,11 +11,18 @@ use core::time::Duration;
 /// A thread that ends last runs the program's exit handlers, and static TLS is cut from its stack too.
 const STACK_BYTES: usize = 4 << 20;
 
+/// The first `pthread_create` binds symbols lazily, which saves the vector registers on the stack. So it gets its own.
+const STARTER_STACK_BYTES: usize = 256 << 10;
+
 type Body = extern "C" fn(*mut c_void) -> *mut c_void;
 
 /// Starts a detached thread that receives no signals. It calls `calloc`, and takes glibc's thread-stack lock.
 pub(crate) fn spawn(body: Body) -> bool {
-    create(body, null_mut(), libc::PTHREAD_CREATE_DETACHED).is_ok()
+    let Some(stack) = Mapping::new(STARTER_STACK_BYTES) else { return false };
+    let (top, mut is_started) = (stack.span().as_ptr::<u8>().wrapping_add(stack.span().len()), false);
+    // SAFETY: the mapping is this call's alone.
+    unsafe { run_on_stack(top, || is_started = create(body, null_mut(), libc::PTHREAD_CREATE_DETACHED).is_ok()) };
+    is_started
 }
 
 fn create(body: Body, argument: *mut c_void, detach_state: libc::c_int) -> Result<libc::pthread_t, Errno> {

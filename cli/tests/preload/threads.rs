@@ -3,7 +3,7 @@
 use crate::support::*;
 use std::ffi::c_void;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::Relaxed};
 use std::thread;
 
 static KEY: AtomicU32 = AtomicU32::new(0);
@@ -103,32 +103,34 @@ assert!(blocks.iter().flatten().filter(is_remote).count() <= 4);
         assert!(peak_mib() < 16 + 10 * procfs::page_size() / 4096, "{} MiB", peak_mib());
     }
 
-    /// Coroutines and servers with a thread for each connection run on stacks of 16 KiB.
+    /// Coroutines run on stacks of 16 KiB. This one starts the process's first thread, the helper, and the setting makes
+    /// the loader's lazy binding take as much stack as it does with AVX-512.
+    #[set(GLIBC_TUNABLES = "glibc.cpu.hwcaps=-XSAVEC")]
     fn malloc_and_free_need_little_stack() {
-        static TOP: AtomicUsize = AtomicUsize::new(0);
         const PAINT: u8 = 0x5a;
-        extern "C" fn work(blocks: *mut c_void) -> *mut c_void {
-            // SAFETY: the case passes an array of this type, and waits.
-            let blocks = unsafe { &mut *blocks.cast::<[*mut c_void; 2000]>() };
-            TOP.store((&raw const blocks).addr(), Relaxed);
+        static BLOCKS: [AtomicPtr<c_void>; 2000] = [const { AtomicPtr::new(std::ptr::null_mut()) }; _];
+        extern "C" fn work() {
             for round in 0..2 {
-                for (index, block) in blocks.iter_mut().enumerate() {
+                for (index, slot) in BLOCKS.iter().enumerate() {
                     let len = 17 + index * 7919 % (1 << (6 + index % 16));
-                    *block = c!(memset(if index % 3 == round { c!(calloc(1, len)) } else { c!(malloc(len)) }, 1, len));
-                    *block = if index % 7 == 0 { c!(realloc(*block, 6 * len)) } else { *block };
+                    let block = c!(memset(if index % 3 == round { c!(calloc(1, len)) } else { c!(malloc(len)) }, 1, len));
+                    slot.store(if index % 7 == 0 { c!(realloc(block, 6 * len)) } else { block }, Relaxed);
                 }
-                blocks.iter().for_each(|&block| c!(free(block)));
+                BLOCKS.iter().for_each(|slot| c!(free(slot.load(Relaxed))));
                 c!(usleep(300_000));
             }
-            std::ptr::null_mut()
         }
-        let (mut stack, mut blocks) = (vec![PAINT; MIB], [std::ptr::null_mut::<c_void>(); 2000]);
-        let (mut attributes, mut id) = (std::mem::MaybeUninit::uninit(), 0);
-        c!(pthread_attr_init(attributes.as_mut_ptr()));
-        c!(pthread_attr_setstack(attributes.as_mut_ptr(), stack.as_mut_ptr().cast(), MIB));
-        assert_eq!(c!(pthread_create(&raw mut id, attributes.as_ptr(), work, (&raw mut blocks).cast())), 0);
-        c!(pthread_join(id, std::ptr::null_mut()));
-        let used = TOP.load(Relaxed) - stack.as_ptr().addr() - stack.iter().take_while(|&&byte| byte == PAINT).count();
+        let mut stack = vec![PAINT; MIB];
+        // SAFETY: a context is valid when zeroed. Both, and the stack, outlive the coroutine, which returns here.
+        unsafe {
+            let [mut caller, mut coroutine]: [libc::ucontext_t; 2] = std::mem::zeroed();
+            libc::getcontext(&raw mut coroutine);
+            coroutine.uc_stack = libc::stack_t { ss_sp: stack.as_mut_ptr().cast(), ss_flags: 0, ss_size: MIB };
+            coroutine.uc_link = &raw mut caller;
+            libc::makecontext(&raw mut coroutine, work, 0);
+            libc::swapcontext(&raw mut caller, &raw const coroutine);
+        }
+        let used = MIB - stack.iter().take_while(|&&byte| byte == PAINT).count();
         assert!(used <= 4 * KIB, "{used} bytes");
     }
 }
