@@ -278,7 +278,7 @@ impl<'a> Bin<'a> {
             return false;
         }
         let count = misses.load(Relaxed) + 1;
-        misses.store(count % EARN_MISSES, Relaxed);
+        misses.store(if count == EARN_MISSES { 0 } else { count }, Relaxed);
         if count != 1 && count != EARN_MISSES {
             return false;
         }
