@@ -17,6 +17,9 @@ mod os;
 #[cfg_attr(not(native), path = "portable/settings.rs")]
 mod settings;
 
+#[cfg(native)]
+mod limit;
+
 mod space;
 
 mod metrics;
@@ -42,9 +45,9 @@ mod pool;
 pub use error::{Error, ErrorKind};
 
 #[cfg(all(native, not(all(test, loom))))]
-pub use heap::process::{Millpond, stats, trim};
+pub use heap::process::{Millpond, set_memory_limit, spill_to, stats, trim};
 #[cfg(not(native))]
-pub use heap::{Millpond, stats, trim};
+pub use heap::{Millpond, set_memory_limit, spill_to, stats, trim};
 pub use metrics::{Budget, ClassStats, PoolStats, Stats, Usage};
 pub use pool::{Buffer, Builder, Frozen, Host, Memory, Pool, Row, Token};
 #[cfg(feature = "cuda")]
@@ -61,10 +64,11 @@ pub const __SOURCE_FOLDER: &str = env!("CARGO_MANIFEST_DIR");
 #[cfg(all(native, not(all(test, loom))))]
 pub mod __private {
     pub use crate::heap::process::*;
+    pub use crate::limit::{JobBoard, JobSample};
     pub use crate::os::{fatal, memory::page_size, now_ms, stack::run_on_stack};
     #[cfg(feature = "cuda")]
     pub use crate::pool::foreign;
-    pub use crate::settings::{SETTINGS, WATCHER, is_mistaken, load_settings};
+    pub use crate::settings::{SETTINGS, SIZE_FORMS, WATCHER, is_mistaken, load_settings, parse_size};
     pub use crate::space::GRANULE;
     pub use crate::space::classes::{MAX_MEDIUM, MIN_ALIGN, index_for};
     pub use crate::sync::keeping_errno;

@@ -23,13 +23,16 @@ pub struct Usage {
     pub idle: usize,
     /// The allocator's own tables.
     pub metadata: usize,
+    /// The part of `committed` that lies in [spill files](crate::spill_to), and needs no RAM. It is no term of the sum.
+    pub spilled: usize,
 }
 
 impl Usage {
-    pub(crate) const ZERO: Self = Self { committed: 0, live: 0, cached: 0, stranded: 0, idle: 0, metadata: 0 };
+    pub(crate) const ZERO: Self =
+        Self { committed: 0, live: 0, cached: 0, stranded: 0, idle: 0, metadata: 0, spilled: 0 };
 
-    pub(crate) fn terms(self) -> [usize; 6] {
-        [self.committed, self.live, self.cached, self.stranded, self.idle, self.metadata]
+    pub(crate) fn terms(self) -> [usize; 7] {
+        [self.committed, self.live, self.cached, self.stranded, self.idle, self.metadata, self.spilled]
     }
 
     pub(crate) fn max(self, other: Self) -> Self {
@@ -40,6 +43,7 @@ impl Usage {
             stranded: self.stranded.max(other.stranded),
             idle: self.idle.max(other.idle),
             metadata: self.metadata.max(other.metadata),
+            spilled: self.spilled.max(other.spilled),
         }
     }
 }
@@ -128,7 +132,7 @@ impl fmt::Debug for Stats {
 
 impl Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "MiB       committed      live    cached  stranded      idle  metadata")?;
+        writeln!(f, "MiB       committed      live    cached  stranded      idle  metadata   spilled")?;
         for (name, usage) in [("current", self.current), ("peak", self.peak)] {
             write!(f, "{name:9}")?;
             for bytes in usage.terms() {

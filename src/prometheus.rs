@@ -3,13 +3,14 @@
 use crate::metrics::{PoolStats, Stats, Usage};
 use core::fmt::{self, Display, Write};
 
-const TERMS: [(&str, &str); 6] = [
+const TERMS: [(&str, &str); 7] = [
     ("committed", "in all"),
     ("live", "in blocks that the program holds"),
     ("cached", "in free blocks in caches"),
     ("stranded", "free in slabs that hold other blocks"),
     ("idle", "in free resident pages"),
     ("metadata", "in the allocator's tables"),
+    ("spilled", "of the others that lie in spill files"),
 ];
 
 /// A page of metrics in Prometheus' text format, version 0.0.4. `Display` writes it.

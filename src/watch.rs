@@ -12,9 +12,9 @@ use crate::sync::Relaxed;
 use core::time::Duration;
 
 /// The first message of a board of counters. Its number changes with the layout.
-pub const COUNTERS: &[u8] = b"counters 1";
+pub const COUNTERS: &[u8] = b"counters 2";
 /// The length of a board of counters.
-pub const WORDS: usize = 27 + 5 * (ROWS - 1);
+pub const WORDS: usize = 30 + 5 * (ROWS - 1);
 
 /// The abstract socket name of the watcher with this key.
 pub fn address(key: u64) -> [u8; 25] {
@@ -162,10 +162,10 @@ impl Reading {
         let [sum, hits, misses, waits, waited, sizes @ ..] = *words;
         (sum == checksum(&words[1..]) && sizes.iter().all(|&size| size < 1 << 48)).then_some(())?;
         let [origin, dip, unwritten, class_count, rest @ ..] = sizes.map(|size| size as usize);
-        let (usages, rows) = rest.split_at(18);
+        let (usages, rows) = rest.split_at(21);
         let [current, peak, inherited] = core::array::from_fn(|index| {
-            let [committed, live, cached, stranded, idle, metadata] = usages.as_chunks().0[index];
-            Usage { committed, live, cached, stranded, idle, metadata }
+            let [committed, live, cached, stranded, idle, metadata, spilled] = usages.as_chunks().0[index];
+            Usage { committed, live, cached, stranded, idle, metadata, spilled }
         });
         let row =
             |&[size, slabs, live, cached, stranded]: &[usize; 5]| ClassStats { size, slabs, live, cached, stranded };
@@ -188,7 +188,15 @@ mod tests {
 
     #[test]
     fn a_reading_comes_back_whole_or_not_at_all() {
-        let usage = |n| Usage { committed: n, live: n + 1, cached: n + 2, stranded: n + 3, idle: n + 4, metadata: 5 };
+        let usage = |n| Usage {
+            committed: n,
+            live: n + 1,
+            cached: n + 2,
+            stranded: n + 3,
+            idle: n + 4,
+            metadata: 5,
+            spilled: 6,
+        };
         let rows: Vec<_> =
             (1..ROWS).map(|size| ClassStats { size, slabs: 1, live: 2, cached: 3, stranded: 4 * size }).collect();
         let memory = Stats::new(usage(10), usage(20), &rows);

@@ -39,7 +39,8 @@ pub fn compare(Options { runs, command: words }: &Options) -> Result<c_int> {
             inherited.restore_in(&mut command);
             let running = Running::start(command).with_context(|| format!("cannot run {:?}", words[0]))?;
             let recorder = Recorder::new(Header::new(Vec::new(), true, false), Vec::new());
-            let observer = Observer::start(running.id, running.started, recorder, None, None, Box::new(drop));
+            let observer =
+                Observer::start(running.id, running.started, recorder, None, Default::default(), None, Box::new(drop));
             let outcome = running.wait();
             let end = observer.finish(None, outcome.high_water).recording.ending();
             if matches!(outcome.status.signal(), Some(libc::SIGINT | libc::SIGTERM)) {

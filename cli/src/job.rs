@@ -1,6 +1,6 @@
 //! What `run` and `watch` share: following a job, and delivering what was found.
 
-use crate::observe::{Boards, Observer, OnNearLimit};
+use crate::observe::{Boards, Observer, OnNearLimit, Rules};
 use crate::outputs::{self, Output, Outputs};
 use crate::recording::{Exit, Header, Recorder, Recording};
 use crate::report::Report;
@@ -76,7 +76,15 @@ fn warner() -> OnNearLimit {
 
 impl Prepared {
     /// Starts threads, so the signals that they must not take are blocked by now.
-    pub fn follow(self, root: i32, started: Instant, header: Header, boards: Option<Boards>, warns: bool) -> Followed {
+    pub fn follow(
+        self,
+        root: i32,
+        started: Instant,
+        header: Header,
+        boards: Option<Boards>,
+        rules: Rules,
+        warns: bool,
+    ) -> Followed {
         let asked = self.record.and_then(|output| {
             let file = output.begin();
             // It tells a reader that the run goes on.
@@ -86,8 +94,15 @@ impl Prepared {
         let stored = self.is_stored.then(|| outputs::write_behind(store::create, false)).flatten();
         let (senders, writers) = stored.into_iter().chain(asked).unzip();
         let (recorder, latest) = (Recorder::new(header, senders), self.listener.map(metrics::serve));
-        let observer =
-            Observer::start(root, started, recorder, boards, latest, if warns { warner() } else { Box::new(drop) });
+        let observer = Observer::start(
+            root,
+            started,
+            recorder,
+            boards,
+            rules,
+            latest,
+            if warns { warner() } else { Box::new(drop) },
+        );
         let _ = live::serve(observer.progress());
         Followed { observer, writers, outputs: self.outputs }
     }

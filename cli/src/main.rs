@@ -25,6 +25,7 @@ mod pprof;
 mod symbols;
 
 mod library;
+mod limits;
 mod metrics;
 mod outputs;
 mod preloadable;
@@ -53,6 +54,7 @@ const EXAMPLES: &str = "Examples:
   millpond report --html report.html
   millpond report --pid 4242
   millpond run --fail-on leak,spike --max-peak 2GiB -- pytest
+  millpond run --memory-limit 8GiB --spill /scratch -- python predict.py
   millpond watch 4242
   millpond compare -- python train.py
   millpond lib --install /opt/millpond
@@ -86,7 +88,8 @@ enum Action {
 }
 
 fn settings_help() -> String {
-    let rows = SETTINGS.iter().map(|row| format!("\n  {:24}{} [default: {}]", row.name, row.about, row.default));
+    let default = |text: &str| if text.is_empty() { String::new() } else { format!(" [default: {text}]") };
+    let rows = SETTINGS.iter().map(|row| format!("\n  {:24}{}{}", row.name, row.about, default(row.default)));
     rows.fold("Environment:".to_owned(), |help, row| help + &row)
 }
 

@@ -43,7 +43,8 @@ pub fn serve(listener: TcpListener) -> Latest {
 
 fn page(Snapshot { total, processes, readings }: &Snapshot) -> String {
     let mut page = Prometheus::new();
-    let others = [(Gauge::Resident, "resident", "resident memory"), (Gauge::Device, "device", "GPU memory")];
+    let others =
+        [(Gauge::Resident, "resident", "resident memory"), (Gauge::Device, "device", "GPU memory"), Gauge::SPILLED];
     for (term, name, about) in others.into_iter().chain(Gauge::TERMS) {
         let about = format!("Bytes of {about}, with shared pages counted once.");
         page.__sample(&format!("tree_{name}_bytes"), &about, &[], total.get(term));

@@ -1,11 +1,11 @@
 //! `millpond run`.
 
-use crate::observe::Boards;
+use crate::observe::{Boards, Rules};
 use crate::recording::Header;
 use crate::signals::Inherited;
 use crate::supervise::{self, Running};
 use crate::terminal::{self, say};
-use crate::{job, library, preloadable};
+use crate::{job, library, limits, preloadable};
 use anyhow::{Result, bail};
 use std::ffi::{OsString, c_int};
 use std::fs::File;
@@ -29,6 +29,8 @@ pub struct Options {
     #[arg(long)]
     stacks: bool,
     #[command(flatten)]
+    limits: limits::Options,
+    #[command(flatten)]
     job: job::Options,
     /// The program and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
@@ -48,12 +50,15 @@ pub fn run(options: &Options) -> Result<c_int> {
         say(format_args!("warning: {path:?} {obstacle}, so it cannot be preloaded and runs on its own allocator"));
     }
 
-    let is_watched = !options.quiet || options.job.is_any();
+    let is_watched = !options.quiet || options.job.is_any() || options.limits.is_any();
     let mut command = Command::new(program);
     command.args(&options.command[1..]);
+    let rules = options.limits.apply(&mut command)?;
     let mut has_stacks = false;
     if !obstacle.is_some_and(|(_, obstacle)| obstacle.trips_loader()) {
-        let sampling = (is_watched && !options.no_stacks).then(library::locate_with_stacks).transpose();
+        let sampling = ((!options.quiet || options.job.is_any()) && !options.no_stacks)
+            .then(library::locate_with_stacks)
+            .transpose();
         let library = match sampling {
             Ok(Some(path)) => {
                 has_stacks = true;
@@ -63,11 +68,12 @@ pub fn run(options: &Options) -> Result<c_int> {
             Err(error) => library::locate().inspect(|_| say(format_args!("warning: no line can be named: {error}")))?,
         };
         library::preload(&mut command, Some(&library));
-        command.envs((is_watched && std::env::var_os(ARROW_POOL).is_none()).then_some((ARROW_POOL, "system")));
+        let wants_arrow = is_watched || rules.spill.is_some();
+        command.envs((wants_arrow && std::env::var_os(ARROW_POOL).is_none()).then_some((ARROW_POOL, "system")));
     }
     Inherited::capture().restore_in(&mut command);
     // With nothing to report, the program takes over this process.
-    if is_watched { watch(command, options, has_stacks) } else { Ok(cannot_run(program, &command.exec())) }
+    if is_watched { watch(command, options, rules, has_stacks) } else { Ok(cannot_run(program, &command.exec())) }
 }
 
 fn cannot_run(program: &OsString, error: &io::Error) -> c_int {
@@ -75,7 +81,7 @@ fn cannot_run(program: &OsString, error: &io::Error) -> c_int {
     if error.kind() == ErrorKind::NotFound { 127 } else { 126 }
 }
 
-fn watch(mut command: Command, options: &Options, has_stacks: bool) -> Result<c_int> {
+fn watch(mut command: Command, options: &Options, mut rules: Rules, has_stacks: bool) -> Result<c_int> {
     // Keeps our own files off the numbers of closed standard streams. The program still finds those closed.
     let nulls = std::iter::from_fn(|| File::open("/dev/null").ok());
     let _placeholders: Vec<_> = nulls.take_while(|null| null.as_raw_fd() <= libc::STDERR_FILENO).collect();
@@ -83,6 +89,10 @@ fn watch(mut command: Command, options: &Options, has_stacks: bool) -> Result<c_
     let boards =
         Boards::listen().inspect_err(|error| say(format_args!("warning: the heap cannot be watched: {error}"))).ok();
     command.envs(boards.as_ref().map(|boards| (millpond::__private::WATCHER, boards.key.to_string())));
+    match boards.as_ref().map(|boards| rules.open_board(boards.key, options.quiet)).transpose() {
+        Ok(variable) => _ = command.envs(variable.flatten()),
+        Err(error) => say(format_args!("warning: each process has to measure the limit by itself: {error}")),
+    }
 
     let running = match Running::start(command) {
         Ok(running) => running,
@@ -94,7 +104,7 @@ fn watch(mut command: Command, options: &Options, has_stacks: bool) -> Result<c_
     }
     let words = options.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     let header = Header::new(words, boards.is_none(), has_stacks);
-    let followed = prepared.follow(running.id, running.started, header, boards, !options.quiet);
+    let followed = prepared.follow(running.id, running.started, header, boards, rules, !options.quiet);
 
     let outcome = running.wait();
     supervise::end_if_blocked(outcome.ending);

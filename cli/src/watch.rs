@@ -45,7 +45,14 @@ pub fn watch(&Options { pid, duration, ref job }: &Options) -> Result<c_int> {
     }
 
     let started = Instant::now();
-    let followed = prepared.follow(pid, started, Header::new(observe::arguments(pid), true, false), None, true);
+    let followed = prepared.follow(
+        pid,
+        started,
+        Header::new(observe::arguments(pid), true, false),
+        None,
+        Default::default(),
+        true,
+    );
     let mut ending = None;
     while ending.is_none() && is_running(&process) && duration.is_none_or(|end| started.elapsed() < end) {
         ending = endings.take(POLL_TIME);

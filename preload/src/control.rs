@@ -14,7 +14,7 @@ extern "C" fn malloc_trim(_keep: usize) -> c_int {
 /// Private to the Python package, which may be of another release: the number changes with the layout. False unless
 /// `probe`, a block from `malloc`, is ours, as it is not behind another allocator in `LD_PRELOAD`.
 #[unsafe(no_mangle)]
-extern "C" fn millpond_counters_1(probe: *mut u8, words: &mut [u64; WORDS]) -> bool {
+extern "C" fn millpond_counters_2(probe: *mut u8, words: &mut [u64; WORDS]) -> bool {
     *words = Reading::of_heap(heap::stats()).encode();
     heap::__private::owns(probe)
 }

@@ -3,7 +3,9 @@
 use crate::malloc::fail;
 use crate::symbol::{Home, Symbol};
 use core::ffi::{c_char, c_int, c_void};
-use heap::__private::intercepted::{promise_to_report_changes, report_advice, report_protection, stop_helper};
+use heap::__private::intercepted::{
+    follow_advice, promise_to_report_changes, report_advice, report_protection, stop_helper,
+};
 use libc::{gid_t, uid_t};
 
 /// Defines functions that end the helper thread first, and `find_ahead`, which looks up their next definitions.
@@ -83,6 +85,10 @@ unsafe extern "C" fn mprotect(start: *mut c_void, len: usize, protection: c_int)
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn madvise(start: *mut c_void, len: usize, advice: c_int) -> c_int {
+    // SAFETY: the arguments are our caller's.
+    if unsafe { follow_advice(start.addr(), len, advice) } {
+        return 0;
+    }
     report_advice(start.addr(), len, advice);
     // SAFETY: the arguments are our caller's.
     unsafe { pass_on(&MADVISE, libc::SYS_madvise, start, len, advice) }

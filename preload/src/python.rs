@@ -1,4 +1,4 @@
-//! The process's CPython, if it has one. Under `millpond run` its small objects are put on the heap.
+//! The process's CPython, if it has one. Its small objects are put on the heap under `millpond run`, and if it may spill.
 //!
 //! `PYTHONMALLOC=malloc` would do that too, but children inherit it, and a free-threaded interpreter refuses to start
 //! with it. An allocator that is set before the interpreter starts gives way to that variable and to `-X dev`.
@@ -35,7 +35,7 @@ extern "C" fn at_load() {
     }
 }
 
-/// `None` also in a process that is not watched.
+/// `None` also in a process that is not watched and may not spill.
 ///
 /// # Safety
 /// `T` is as wide as a pointer, and is the type of the address of `name`.

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Usage:
-    """Memory by what it is used for: `committed` is the sum of the others."""
+    """Memory by what it is used for: `committed` is the sum of the next five."""
 
     committed: int
     live: int
@@ -23,6 +23,8 @@ class Usage:
     idle: int
     """Free pages, which any request can use and which go back when they stay unused."""
     metadata: int
+    spilled: int = 0
+    """The part of `committed` that lies in spill files, and needs no RAM."""
 
 
 @dataclass(frozen=True)
@@ -79,4 +81,4 @@ def pool_stats_from(values: _PoolStatsFields) -> PoolStats:
     return PoolStats(stats_from(values[0]), *values[1:])
 
 
-NO_POOL = pool_stats_from((([0] * 6, [0] * 6, []), 0, 0, 0, 0.0))
+NO_POOL = pool_stats_from((([0] * 7, [0] * 7, []), 0, 0, 0, 0.0))

@@ -6,7 +6,7 @@ use pyo3::exceptions::{PyConnectionError, PyMemoryError, PyRuntimeError, PyTimeo
 use pyo3::prelude::*;
 
 /// The current terms, the peaks and the classes.
-pub type StatsFields = ([usize; 6], [usize; 6], Vec<[usize; 5]>);
+pub type StatsFields = ([usize; 7], [usize; 7], Vec<[usize; 5]>);
 /// Then hits, misses, waits and the seconds waited.
 pub type PoolStatsFields = (StatsFields, u64, u64, u64, f64);
 
@@ -22,7 +22,7 @@ pub fn exception(error: Error) -> PyErr {
 }
 
 pub fn stats_fields(stats: &Stats) -> StatsFields {
-    let terms = |all: Usage| [all.committed, all.live, all.cached, all.stranded, all.idle, all.metadata];
+    let terms = |all: Usage| [all.committed, all.live, all.cached, all.stranded, all.idle, all.metadata, all.spilled];
     let classes = stats.classes().iter().map(|row| [row.size, row.slabs, row.live, row.cached, row.stranded]);
     (terms(stats.current), terms(stats.peak), classes.collect())
 }

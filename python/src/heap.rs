@@ -17,7 +17,7 @@ unsafe fn preloaded<F>(name: &CStr) -> Option<F> {
 #[pyfunction]
 pub fn heap_stats() -> Option<StatsFields> {
     // SAFETY: that is its type, and its name changes with `WORDS`.
-    let read = unsafe { preloaded::<extern "C" fn(*const u8, &mut [u64; WORDS]) -> bool>(c"millpond_counters_1") }?;
+    let read = unsafe { preloaded::<extern "C" fn(*const u8, &mut [u64; WORDS]) -> bool>(c"millpond_counters_2") }?;
     let (probe, mut words) = (Box::new(0), [0; WORDS]);
     read(&raw const *probe, &mut words).then(|| Reading::decode(&words))?.map(|read| stats_fields(&read.stats.memory))
 }
@@ -33,4 +33,9 @@ pub fn heap_trim(py: Python<'_>) -> Option<usize> {
 #[pyfunction]
 pub fn mark(label: &str) {
     Mark::send(label);
+}
+
+#[pyfunction]
+pub fn check_spill_folder(folder: std::path::PathBuf) -> std::io::Result<()> {
+    millpond::__private::check_spill_folder(&folder)
 }

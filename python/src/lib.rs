@@ -18,7 +18,7 @@ mod _native {
     #[pymodule_export]
     use super::convert::parse_size;
     #[pymodule_export]
-    use super::heap::{heap_stats, heap_trim, mark};
+    use super::heap::{check_spill_folder, heap_stats, heap_trim, mark};
     #[pymodule_export]
     use super::memory::Memory;
     #[pymodule_export]

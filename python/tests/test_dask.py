@@ -48,3 +48,29 @@ def run_a_cluster():
 
 def test_workers_start_on_millpond_report_and_shrink():
     apart(run_a_cluster, under=["env", "-u", "LD_PRELOAD"], timeout=200)
+
+
+def leak_and_check():
+    kept = vars(numpy).setdefault("kept", [])
+    kept.extend(numpy.full(MIB, number, "u1") for number in range(250))
+    return all((block == number).all() for number, block in enumerate(kept)), millpond.stats().current.spilled
+
+
+def spill_in_a_cluster():
+    import pytest
+    from distributed import Client, LocalCluster
+
+    with pytest.raises(ValueError, match="2GiB"):
+        millpond.dask.Plugin(memory_limit="plenty")
+    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    with LocalCluster(n_workers=1, **options) as cluster, Client(cluster) as client:
+        with pytest.raises(FileNotFoundError, match="the folder does not exist"):
+            client.register_plugin(millpond.dask.Plugin(spill="/no/such/folder"))
+        client.register_plugin(millpond.dask.Plugin(memory_limit="200MiB", spill=os.path.dirname(__file__)))
+        is_whole, spilled = client.submit(leak_and_check).result()
+        assert is_whole and spilled > 100 * MIB
+    assert not {"MILLPOND_SPILL", "MILLPOND_MEMORY_LIMIT"} & set(os.environ)
+
+
+def test_workers_spill_near_their_limit():
+    apart(spill_in_a_cluster, under=["env", "-u", "LD_PRELOAD"], timeout=200)

@@ -17,7 +17,10 @@ impl Heap {
         self.large_stacks.freeze();
         self.classes.iter().for_each(|class| class.central.freeze());
         self.arenas.iter().for_each(|arena| arena.lock.freeze());
+        self.spill.space.freeze();
         self.peak.freeze();
+        // SAFETY: this thread has just frozen it.
+        unsafe { self.seal_spill_files() };
     }
 
     pub(super) fn is_frozen_here(&self) -> bool {
@@ -33,6 +36,7 @@ impl Heap {
         // SAFETY: the caller's promise. No arena was added meanwhile.
         unsafe {
             self.peak.thaw();
+            self.spill.space.thaw();
             self.arenas.iter().for_each(|arena| arena.lock.thaw());
             self.classes.iter().for_each(|class| class.central.thaw());
             self.large_stacks.thaw();
@@ -47,6 +51,11 @@ impl Heap {
     /// # Safety
     /// The caller is the only thread, and no other `OwnCache` is used again.
     pub(super) unsafe fn become_child(&self, cache: Option<OwnCache>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.inherit_spill_files();
+            self.restart_pressure();
+        }
         // So that what is freed on the way waits for the sweep.
         let reclaimer = self.reclaimer();
         self.reclaimer.store(Reclaimer::Callers as u8, Relaxed);

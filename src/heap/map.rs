@@ -18,6 +18,9 @@ const IS_LARGE: u32 = 1 << 31;
 pub(super) const MAX_LARGE: usize = (IS_LARGE as usize - 1) * GRANULE;
 /// The owner of a chunk that the heap has unmapped, and that may be someone else's by now.
 pub(super) const FORMER: u8 = u8::MAX;
+/// The owners of the chunks of spill files, before and after a `fork`. All zones have lower numbers.
+pub(super) const SPILLED: u8 = FORMER - 1;
+pub(super) const SEALED: u8 = FORMER - 2;
 
 const LEAF_SPAN: usize = 1 << 30;
 const GRANULES: usize = LEAF_SPAN / GRANULE;
@@ -148,6 +151,16 @@ impl PageMap {
     #[inline]
     pub(super) fn owner(&self, address: usize) -> u8 {
         self.leaf(address).map_or(0, |leaf| leaf.owners[chunk(address)].load(Relaxed))
+    }
+
+    #[inline]
+    pub(super) fn is_spilled(&self, address: usize) -> bool {
+        matches!(self.owner(address), SPILLED | SEALED)
+    }
+
+    #[inline]
+    pub(super) fn is_sealed(&self, address: usize) -> bool {
+        self.owner(address) == SEALED
     }
 
     pub(super) fn set_owner(&self, chunks: Span, owner: u8) {

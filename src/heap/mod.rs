@@ -18,7 +18,10 @@ mod map;
 mod arena;
 
 mod caches;
+mod pressure;
+
 mod pages;
+mod spill;
 
 mod large;
 mod small;
@@ -47,7 +50,9 @@ use crossbeam_utils::CachePadded;
 use large::SharedStacks;
 use map::MAP;
 use pages::Arenas;
+use pressure::Pressure;
 use small::SharedClass;
+use spill::Spill;
 use watched::Watched;
 
 /// Who gives back the pages that stay unused.
@@ -73,6 +78,7 @@ pub(crate) struct Heap {
     clock: Clock,
     backing: Backing,
     admission: CachePadded<Admission>,
+    pressure: CachePadded<Pressure>,
     /// Wakes the helper between two ticks, to work ahead of growth.
     work_waiting: Activity,
     /// Counts the bins that have been closed.
@@ -83,6 +89,7 @@ pub(crate) struct Heap {
     classes: [SharedClass; CLASS_ROWS],
     arenas: Arenas,
     large_stacks: Lock<SharedStacks>,
+    spill: Spill,
 }
 
 /// What an address is the start of.
@@ -134,6 +141,7 @@ impl Heap {
                 clock: Clock::new(),
                 backing: Backing::new(),
                 admission: CachePadded::new(Admission::new()),
+                pressure: CachePadded::new(Pressure::new()),
                 work_waiting: Activity::new(),
                 closings: CachePadded::new(AtomicU32::new(0)),
                 caches: Caches::new(),
@@ -142,6 +150,7 @@ impl Heap {
                 classes: array_of![SharedClass::new(); CLASS_ROWS],
                 arenas: Arenas::new(),
                 large_stacks: Lock::new(SharedStacks::new()),
+                spill: Spill::new(),
             }
         }
     }

@@ -29,6 +29,7 @@ enum Stage {
     IdlePages { zone: u8, sweep: Sweep },
     SplitHugePages { arena: u8 },
     Addresses { zone: u8, tour: Tour },
+    SpillFiles,
     Done,
 }
 
@@ -69,7 +70,14 @@ impl Heap {
         let now = self.tick.fetch_add(ticks, Relaxed).wrapping_add(ticks);
         let refilled = &self.admission.refilled;
         refilled.store(policy::fade(refilled.load(Relaxed), self.in_use(), ticks), Relaxed);
-        self.new_pass(AGE, (now % u32::from(AGE) < ticks).then_some(UNMAP_FROM))
+        if self.level().limit > 0 {
+            // Other processes may have grown.
+            self.pressure.expire();
+        }
+        self.new_pass(
+            if self.level().is_tight() { 1 } else { AGE },
+            (now % u32::from(AGE) < ticks).then_some(UNMAP_FROM),
+        )
     }
 
     /// Makes the next step of a pass. Each takes a bounded time.
@@ -120,8 +128,10 @@ impl Heap {
                     Stage::Addresses { zone, tour: current }
                 }
                 Some(_) => Stage::Addresses { zone: zone + 1, tour },
-                None => Stage::Done,
+                None => Stage::SpillFiles,
             },
+            Stage::SpillFiles if self.release_spilled(pass.age) => Stage::SpillFiles,
+            Stage::SpillFiles => Stage::Done,
             Stage::Done => Stage::Done,
         };
         if pass.released > before {

@@ -46,12 +46,20 @@ impl Heap {
                     dense.extents.footprint() + sparse.extents.footprint() + described * BYTES_PER_GRANULE;
             });
         }
+        if self.spill.has_files() {
+            self.spill.with_space(|space| {
+                large += space.large();
+                (current.spilled, current.idle) = (space.held(), current.idle + space.idle());
+                current.metadata += space.footprint() + space.held() / GRANULE * BYTES_PER_GRANULE;
+            });
+        }
         let in_caches =
             self.caches.iter().take(if counts_caches { usize::MAX } else { 0 }).map(|cache| cache.cached_large_bytes());
         let cached_large = (in_caches.sum::<usize>() + self.large_stacks.lock().bytes()).min(large);
         current.live += large - cached_large;
         current.cached += cached_large;
         current.committed = current.live + current.cached + current.stranded + current.idle + current.metadata;
+        current.spilled = current.spilled.min(current.committed);
 
         let mut peak = self.peak.lock();
         *peak = peak.max(current).max(Usage { idle: peak_idle, ..Usage::ZERO });

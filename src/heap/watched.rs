@@ -114,7 +114,8 @@ impl Heap {
             }
             let small = classes::all().iter().map(|class| self.classes[class.index].central.lock().take_dip(class));
             let large = (0..self.arenas.count()).map(|index| self.with_arena(index, |arena| arena.take_dip()));
-            let dip: usize = small.chain(large).sum();
+            let spilled = self.spill.has_files().then(|| self.spill.with_space(|space| space.take_dip()));
+            let dip: usize = small.chain(large).chain(spilled).sum();
             let stats = &mut state.reading.stats.memory;
             self.fill_stats(effort, stats);
             state.floor = stats.current.live.saturating_sub(if is_recent { dip } else { 0 });
@@ -134,7 +135,7 @@ impl Heap {
     fn count_unwritten(&self) -> usize {
         let accounted = || {
             let [current, _] = self.usage(Effort::Bounded, &mut |_, _| ());
-            current.committed - current.metadata
+            (current.committed - current.metadata).saturating_sub(current.spilled)
         };
         let (before, mut resident) = (accounted(), 0);
         for id in (0..2 * self.arenas.count()).map(ZoneId::from_index) {

@@ -1,38 +1,20 @@
 //! The calls that serve `millpond run`: shared pages that this process writes and the command reads, and reading a
 //! process's memory.
 //!
-//! They are made from inside `malloc`, so they are raw system calls: libc's are cancellation points, and other
-//! preloaded libraries replace them. No descriptor stays open.
+//! They are made from inside `malloc`, so they are bare system calls. No descriptor stays open there.
 
+use super::raw::{RawDescriptor, address_of, call, open_at, resource_limit};
 use super::socket::{self, Rights};
-use super::{Errno, Span, checked, descriptor, memory};
+use super::{Errno, Span, memory};
 use crate::sync::plain::AtomicU64;
-use core::ffi::{CStr, c_long, c_void};
+use core::ffi::{CStr, c_void};
+use std::io::Write;
+use std::os::fd::{FromRawFd, OwnedFd};
 
 /// A mapping of a file that only this process and its watcher hold.
 pub struct Board {
     span: Span,
     process: usize,
-}
-
-struct RawDescriptor(usize);
-
-impl Drop for RawDescriptor {
-    fn drop(&mut self) {
-        // SAFETY: the descriptor is ours.
-        unsafe { descriptor::close(self.0 as _) };
-    }
-}
-
-/// # Safety
-/// The arguments suit the call.
-unsafe fn call(number: c_long, [a, b, c, d, e]: [usize; 5]) -> Result<usize, Errno> {
-    // SAFETY: the caller's promise.
-    checked(|| unsafe { libc::syscall(number, a, b, c, d, e, 0usize) } as isize)
-}
-
-fn address_of<T>(value: *const T) -> usize {
-    value.expose_provenance()
 }
 
 fn process_id() -> usize {
@@ -67,10 +49,11 @@ pub(crate) fn read_memory(process: i32, pieces: &[[usize; 2]], room: &mut [u8]) 
     unsafe { call(libc::SYS_process_vm_readv, arguments) }.unwrap_or(0)
 }
 
-/// The address of a symbol, or null. For a constructor, which runs before the settings are read.
+/// The address of a symbol in a process that is watched or may spill, or null. For a constructor, which runs before the
+/// settings are read.
 pub fn symbol_if_watched(name: &CStr) -> *mut c_void {
     // SAFETY: the name is a C string. The loader, which runs constructors, reads the environment too.
-    if unsafe { libc::getenv(c"MILLPOND_WATCHER".as_ptr()) }.is_null() {
+    if [c"MILLPOND_WATCHER", c"MILLPOND_SPILL"].iter().all(|name| unsafe { libc::getenv(name.as_ptr()) }.is_null()) {
         return core::ptr::null_mut();
     }
     // SAFETY: the name is a C string. `dlerror` clears the error that a failed search leaves.
@@ -78,11 +61,8 @@ pub fn symbol_if_watched(name: &CStr) -> *mut c_void {
 }
 
 fn create_file(len: usize) -> Result<RawDescriptor, Errno> {
-    let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: `limit` is valid for writing.
-    unsafe { call(libc::SYS_prlimit64, [0, libc::RLIMIT_FSIZE as _, 0, address_of(&raw mut limit), 0]) }?;
     // Going past `ulimit -f` would raise a signal.
-    (len as u64 <= limit.rlim_cur).then_some(()).ok_or(libc::EFBIG)?;
+    (len as u64 <= resource_limit(libc::RLIMIT_FSIZE as _)?).then_some(()).ok_or(libc::EFBIG)?;
     let (name, flags) = (address_of(c"millpond-board".as_ptr()), libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING);
     // SAFETY: the name is a C string.
     let file = RawDescriptor(unsafe { call(libc::SYS_memfd_create, [name, flags as _, 0, 0, 0]) }?);
@@ -94,15 +74,50 @@ fn create_file(len: usize) -> Result<RawDescriptor, Errno> {
     Ok(file)
 }
 
+fn bytes_for(words: usize) -> usize {
+    (words * size_of::<u64>()).next_multiple_of(memory::page_size())
+}
+
 impl Board {
-    /// Maps `words` zeroed words, and sends them with `greeting` to the listener at the abstract `name`.
-    pub(crate) fn open(name: &[u8], greeting: &[u8], words: usize) -> Result<Self, Errno> {
-        let len = (words * size_of::<u64>()).next_multiple_of(memory::page_size());
-        let (line, file) = (connect(name)?, create_file(len)?);
-        let access = libc::PROT_READ | libc::PROT_WRITE;
+    fn map(file: &RawDescriptor, words: usize) -> Result<Self, Errno> {
+        let (len, access) = (bytes_for(words), libc::PROT_READ | libc::PROT_WRITE);
         // SAFETY: without `MAP_FIXED` nothing is replaced.
         let start = unsafe { call(libc::SYS_mmap, [0, len, access as _, libc::MAP_SHARED as _, file.0]) }?;
-        let board = Self { span: Span::at(start, len), process: process_id() };
+        Ok(Self { span: Span::at(start, len), process: process_id() })
+    }
+
+    /// For the watcher: maps `words` zeroed words, which others can [`Self::attach`] while the file is open.
+    pub(crate) fn create(words: usize) -> Result<(Self, OwnedFd), Errno> {
+        let file = create_file(bytes_for(words))?;
+        let board = Self::map(&file, words)?;
+        // SAFETY: the descriptor is open, and has no other owner from now on.
+        Ok((board, unsafe { OwnedFd::from_raw_fd(core::mem::ManuallyDrop::new(file).0 as _) }))
+    }
+
+    /// Maps a board that another process has open, if its first word is `key`. That process may have ended, and its id
+    /// may be another's, so nothing else is opened.
+    #[inline(never)]
+    pub(crate) fn attach(process: u32, descriptor: u32, key: u64, words: usize) -> Result<Self, Errno> {
+        const TARGET: &[u8] = b"/memfd:millpond-board";
+        let (mut path, mut target, mut first) = ([0; 40], [0u8; TARGET.len()], [0; 8]);
+        let _ = write!(&mut path[..39], "/proc/{process}/fd/{descriptor}");
+        let path = CStr::from_bytes_until_nul(&path).unwrap_or_default();
+        let room = target.as_mut_ptr().expose_provenance();
+        // SAFETY: the path is a C string, and `target` is valid for writing its length.
+        unsafe { call(libc::SYS_readlinkat, [libc::AT_FDCWD as _, address_of(path.as_ptr()), room, TARGET.len(), 0]) }?;
+        (target == TARGET).then_some(()).ok_or(libc::ENOENT)?;
+        let file = open_at(libc::AT_FDCWD, path, libc::O_RDWR)?;
+        file.read(&mut first)?;
+        // SAFETY: the call takes no pointers.
+        let len = unsafe { call(libc::SYS_lseek, [file.0, 0, libc::SEEK_END as _, 0, 0]) }?;
+        (first == key.to_ne_bytes() && len == bytes_for(words)).then_some(()).ok_or(libc::ENOENT)?;
+        Self::map(&file, words)
+    }
+
+    /// Maps `words` zeroed words, and sends them with `greeting` to the listener at the abstract `name`.
+    pub(crate) fn open(name: &[u8], greeting: &[u8], words: usize) -> Result<Self, Errno> {
+        let (line, file) = (connect(name)?, create_file(bytes_for(words))?);
+        let board = Self::map(&file, words)?;
 
         let mut part = libc::iovec { iov_base: greeting.as_ptr().cast_mut().cast(), iov_len: greeting.len() };
         let mut rights = Rights::new([file.0 as _]);
@@ -112,7 +127,7 @@ impl Board {
         Ok(board)
     }
 
-    /// They are for storing to: anything may have written there, so no decision rests on what they hold.
+    /// Anything may have written there, so safety never rests on what they hold.
     pub fn words(&self) -> &[AtomicU64] {
         // SAFETY: the mapping lives as long as `self`, cannot shrink, and any bytes are valid atomics.
         unsafe { core::slice::from_raw_parts(self.span.as_ptr(), self.span.len() / size_of::<u64>()) }

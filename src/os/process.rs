@@ -1,4 +1,4 @@
-//! The process as the loader hands it over: its environment, its `fork` hooks and this copy of the code.
+//! The process: its environment, its size, its `fork` hooks and this copy of the code.
 
 use crate::sync::keeping_errno;
 use core::cell::UnsafeCell;
@@ -22,6 +22,23 @@ pub(crate) unsafe fn for_each_variable(mut visit: impl FnMut(&[u8])) -> bool {
         entry = entry.wrapping_add(1);
     }
     !entry.is_null()
+}
+
+/// This process's resident bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Resident {
+    pub(crate) anonymous: usize,
+    pub(crate) shared: usize,
+    pub(crate) files: usize,
+}
+
+impl Resident {
+    pub(crate) fn read() -> Option<Self> {
+        let [all, anonymous, shared, files] =
+            super::raw::read_numbers(c"/proc/self/status", ["VmRSS:", "RssAnon:", "RssShmem:", "RssFile:"]);
+        let [shared, files] = [shared, files].map(|kib| kib.unwrap_or(0) << 10);
+        Some(Self { anonymous: anonymous.or(all)? << 10, shared, files })
+    }
 }
 
 #[cfg(feature = "cuda")]
@@ -100,4 +117,14 @@ impl Library {
 pub(crate) fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the handler is a safe function, and `stay_loaded` keeps it mapped.
     unsafe { libc::atexit(handler) };
+}
+
+/// How many page faults this process's threads have had, or 0 if that cannot be told.
+pub(crate) fn page_faults() -> usize {
+    let mut usage = core::mem::MaybeUninit::<libc::rusage>::zeroed();
+    // SAFETY: `usage` is valid for writing.
+    let _ = super::checked(|| unsafe { libc::getrusage(libc::RUSAGE_SELF, usage.as_mut_ptr()) } as isize);
+    // SAFETY: it is all integers, and was zeroed.
+    let usage = unsafe { usage.assume_init() };
+    (usage.ru_minflt + usage.ru_majflt) as usize
 }

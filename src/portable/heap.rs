@@ -43,3 +43,11 @@ pub fn stats() -> Stats {
 pub fn trim() -> usize {
     0
 }
+
+/// Does nothing on this system.
+pub fn set_memory_limit(_bytes: usize) {}
+
+/// Fails on this system, whose own allocator cannot spill.
+pub fn spill_to(_folder: impl AsRef<std::path::Path>) -> std::io::Result<()> {
+    Err(std::io::Error::new(std::io::ErrorKind::Unsupported, "millpond can spill only on Linux"))
+}

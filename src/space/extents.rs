@@ -65,7 +65,7 @@ pub(crate) struct Pieces {
 }
 
 impl Pieces {
-    pub(super) const MAX: usize = 8;
+    pub(crate) const MAX: usize = 8;
 
     #[inline]
     pub(crate) fn spans(&self, state: State) -> impl Iterator<Item = Span> {

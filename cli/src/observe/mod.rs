@@ -24,6 +24,7 @@ mod sites;
 mod sampler;
 
 pub use boards::Boards;
+pub use limit::Rules;
 pub use tree::{ancestors, arguments};
 
 use crate::recording::{Exit, Gauges, Program, Recorder, Recording};
@@ -83,6 +84,7 @@ impl Observer {
         started: Instant,
         recorder: Recorder,
         boards: Option<Boards>,
+        rules: Rules,
         latest: Option<Latest>,
         mut on_near_limit: OnNearLimit,
     ) -> Self {
@@ -92,7 +94,7 @@ impl Observer {
             let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
         }
 
-        let sampler = Arc::new(Mutex::new(Some(Sampler::new(root, started, recorder, boards, latest))));
+        let sampler = Arc::new(Mutex::new(Some(Sampler::new(root, started, recorder, boards, rules, latest))));
         let ((stop, stopped), shared) = (mpsc::channel(), sampler.clone());
         let work = move || {
             let (mut pause, mut quiet_until) = (Duration::ZERO, started);

@@ -29,6 +29,7 @@ pub struct Peaks {
     highest: Peak,
     is_unwritten: bool,
     written_bytes: u64,
+    most_spilled: u64,
     recent: Snapshot,
     fullest: Snapshot,
     /// The last samples.
@@ -56,8 +57,14 @@ impl Peaks {
         self.sizes.push_back(Size { ms, resident, kept });
         // A size that creeps up long after the blocks behind it were freed is still theirs.
         let is_new = peak > self.highest.bytes + self.highest.bytes / 100;
-        if is_new {
-            (self.highest, self.is_unwritten) = (Peak { ms, bytes: peak, sites: self.recent.sites.clone() }, true);
+        // A job that spills has its peak where it has spilled most.
+        let has_spilled_more = now.get(Gauge::Spilled) > self.most_spilled + self.most_spilled / 100;
+        if has_spilled_more {
+            self.most_spilled = now.get(Gauge::Spilled);
+        }
+        if is_new || has_spilled_more {
+            let bytes = peak.max(self.highest.bytes);
+            (self.highest, self.is_unwritten) = (Peak { ms, bytes, sites: self.recent.sites.clone() }, true);
         }
         let has_stopped = ms > self.highest.ms + RECENT_MS;
         if self.highest.bytes as f64 > (1.0 + WRITE_STEP) * self.written_bytes as f64 || has_stopped {

@@ -4,7 +4,7 @@ use super::boards::Boards;
 use super::budget::thread_seconds;
 use super::code::Code;
 use super::device::Devices;
-use super::limit::Limits;
+use super::limit::{Enforcer, Limits, Rules};
 use super::outside::Outside;
 use super::owners::Owners;
 use super::peak::Peaks;
@@ -16,8 +16,8 @@ use super::terms::ProcessTerms;
 use super::tree::{self, Tree};
 use super::{Latest, Snapshot};
 use crate::recording::{
-    Class, End, Exit, Frame, Gauge, Gauges, Limit, MAX_PROCESSES, Mark, Owner, Peak, Program, Record, Recorder, Row,
-    kib,
+    Class, End, Exit, Frame, Gauge, Gauges, Limit, Limiter, MAX_PROCESSES, Mark, Owner, Peak, Program, Record,
+    Recorder, Row, kib,
 };
 use millpond::__private::{Origin, now_ms};
 use std::cmp::Reverse;
@@ -44,6 +44,7 @@ pub struct Sampler {
     polled: Vec<(i32, u64)>,
     tree: Tree,
     limits: Limits,
+    enforcer: Enforcer,
     boards: Option<Boards>,
     sharing: Sharing,
     terms: HashMap<i32, ProcessTerms>,
@@ -74,6 +75,7 @@ impl Sampler {
         started: Instant,
         recorder: Recorder,
         boards: Option<Boards>,
+        rules: Rules,
         latest: Option<Latest>,
     ) -> Self {
         Self {
@@ -84,7 +86,8 @@ impl Sampler {
             cost: 0.0,
             polled: Vec::new(),
             tree: Tree::new(root),
-            limits: Limits::of(root),
+            limits: Limits::of(root, rules),
+            enforcer: Enforcer::default(),
             boards,
             sharing: Sharing::new(),
             terms: HashMap::new(),
@@ -126,7 +129,7 @@ impl Sampler {
 
     /// The limit that the job is about to reach, if any.
     pub fn near_limit(&self) -> Option<Limit> {
-        self.limits.near()
+        self.limits.near().filter(|_| !self.enforcer.has_killed)
     }
 
     /// Brings the recording up to this moment.
@@ -143,6 +146,7 @@ impl Sampler {
     /// Does nothing once the root is ending. Returns the seconds of the work that has budgets of its own.
     fn sample(&mut self) -> f64 {
         let senders = self.accept_boards();
+        self.limits.begin_sample();
         if !self.tree.refresh(senders.into_iter()) {
             return 0.0;
         }
@@ -161,6 +165,8 @@ impl Sampler {
         let mut dear = thread_seconds() - began;
 
         let mut accounts = self.accounts();
+        let charges = self.sharing.charges(&self.tree).map(|(_, _, charge)| [charge.anonymous, charge.shared]);
+        let [anonymous, mapped_shared] = charges.fold([0; 2], |sum, own| [sum[0] + own[0], sum[1] + own[1]]);
         self.add_segments(&mut accounts);
         let device_limit = self.add_devices(&mut accounts);
         let total = |which: usize| {
@@ -188,7 +194,8 @@ impl Sampler {
         let peak = resident + self.tree.members.values().map(|member| member.missed_peak).max().unwrap_or(0);
         self.peaks.offer_size(ms, peak, &now, &mut self.recorder);
         let allocated = self.readers.iter().fold(0, |sum, reader| reader.total.saturating_add(sum));
-        self.limits.update(resident.saturating_sub(now.get(Gauge::FileCache)), allocated);
+        let held = anonymous + now.get(Gauge::SharedMemory);
+        self.limits.update(held, allocated);
 
         let began = thread_seconds();
         if !self.limits.is_closing_in() {
@@ -207,9 +214,19 @@ impl Sampler {
             low: total(1),
             processes,
             sites,
-            limits: self.limits.nearest().into_iter().chain(device_limit).collect(),
+            limits: [self.limits.nearest(), device_limit, self.limits.disk()].into_iter().flatten().collect(),
         });
+        self.enforce_limit([held, anonymous + mapped_shared, now.get(Gauge::Idle)]);
         dear
+    }
+
+    /// `sizes` are as for [`Enforcer::is_over`].
+    fn enforce_limit(&mut self, sizes: [u64; 3]) {
+        let Some(bytes) = self.limits.rules.stated.filter(|_| self.limits.rules.spill.is_none()) else { return };
+        if self.enforcer.is_over(&self.tree, bytes, sizes) {
+            self.enforcer.kill(&mut self.tree);
+            self.record_near_limit(Limit { of: Limiter::Stated, bytes, free_bytes: 0 });
+        }
     }
 
     /// Returns the processes that have sent some.
@@ -245,7 +262,10 @@ impl Sampler {
                 continue;
             };
             // The heap's counters lag behind its growth, and its samples leave out its free pages.
-            self.outside.update(python, terms.last_outside().min(member.anonymous.saturating_sub(reader.total)));
+            self.outside.update(
+                python,
+                terms.last_outside().min(member.anonymous.saturating_sub(reader.total.saturating_sub(terms.spilled))),
+            );
         }
         self.outside.holdings()
     }
@@ -378,7 +398,7 @@ impl Sampler {
         fullest.extend(self.outside.holdings());
         self.offer_to_peak(self.elapsed_ms(), &fullest);
         self.recorder.flush();
-        let oom_kills = self.limits.oom_kills();
+        let oom_kills = self.limits.oom_kills() + u64::from(self.enforcer.has_killed);
         let was_killed = oom_kills > 0 || exit.is_some_and(|exit| exit.is_by_sigkill());
         self.peaks.finish(high_water, was_killed, &mut self.recorder);
         if self.sharing.is_refused {

@@ -8,21 +8,26 @@ use std::collections::VecDeque;
 
 /// The two views are taken at different moments, so their difference is the median of this many samples.
 const SMOOTHING: usize = 7;
-const HEAP_TERMS: [Gauge; 5] = [Gauge::Live, Gauge::Cached, Gauge::Stranded, Gauge::Idle, Gauge::Metadata];
+/// The last is a part of the others.
+const HEAP_TERMS: [Gauge; 6] =
+    [Gauge::Live, Gauge::Cached, Gauge::Stranded, Gauge::Idle, Gauge::Metadata, Gauge::Spilled];
 
 #[derive(Default)]
 pub struct ProcessTerms {
     /// `None` until its command line has been read.
     pub program: Option<u32>,
     /// For each board and term: how much of what a forked child inherited is left. Its parent accounts for that.
-    inherited: Vec<(u64, [usize; 5])>,
+    inherited: Vec<(u64, [usize; 6])>,
+    /// What its heaps have in spill files, inherited or not, and its other files' resident bytes from before that.
+    pub spilled: u64,
+    other_files: u64,
     outside: VecDeque<u64>,
     /// Which count of the heaps' unwritten pages was the last, and what was outside the heaps then.
     counted: (usize, u64),
 }
 
-fn heap_terms(usage: millpond::Usage) -> [usize; 5] {
-    [usage.live, usage.cached, usage.stranded, usage.idle, usage.metadata]
+fn heap_terms(usage: millpond::Usage) -> [usize; 6] {
+    [usage.live, usage.cached, usage.stranded, usage.idle, usage.metadata, usage.spilled]
 }
 
 impl ProcessTerms {
@@ -58,7 +63,8 @@ impl ProcessTerms {
         }
         // The heap counts a page in swap as one that is not there.
         now.set(Gauge::Unwritten, now.get(Gauge::Unwritten).saturating_sub(member.swapped));
-        let committed: u64 = HEAP_TERMS.iter().map(|&term| now.get(term)).sum();
+        let committed: u64 = HEAP_TERMS[..5].iter().map(|&term| now.get(term)).sum();
+        let committed = committed.saturating_sub(now.get(Gauge::Spilled));
         let rest = charge.anonymous.saturating_sub(committed.saturating_sub(now.get(Gauge::Unwritten)));
         // Counts can be seconds apart. Until the next, growth is taken for the filling of those pages.
         if count != self.counted.0 {
@@ -79,7 +85,10 @@ impl ProcessTerms {
         now.set(Gauge::CopyOnWrite, copied);
         now.set(Gauge::OutsideHeap, recent[recent.len() / 2]);
         now.set(Gauge::SharedMemory, charge.shared);
-        now.set(Gauge::FileCache, charge.files);
+        // The kernel does not count the spill files' pages apart.
+        self.spilled = readings.iter().map(|(_, reading)| reading.stats.memory.current.spilled as u64).sum();
+        self.other_files = charge.files.min(self.other_files).max(charge.files.saturating_sub(self.spilled));
+        now.set(Gauge::FileCache, self.other_files);
         now.set(Gauge::Threads, member.threads);
         now.set(Gauge::Descriptors, member.descriptors);
         let mut low = now;

@@ -4,7 +4,7 @@ use super::gauges::{Gauge, Gauges};
 use serde::{Deserialize, Serialize};
 
 pub const FORMAT: &str = "millpond-recording";
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// The first line.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -133,6 +133,16 @@ pub enum Limiter {
     Cgroup,
     Machine,
     Device,
+    /// By `--memory-limit`. This and the next are from version 4.
+    Stated,
+    /// The spill folder's. Only a job that may spill has it.
+    Disk,
+}
+
+impl Limiter {
+    pub fn is_host_memory(self) -> bool {
+        !matches!(self, Self::Device | Self::Disk)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -233,7 +243,7 @@ pub struct End {
     pub seconds: f64,
     /// Known for a program that millpond started.
     pub exit: Option<Exit>,
-    /// The processes that the kernel killed for memory in the job's cgroup.
+    /// The processes that the kernel killed for memory in the job's cgroup, and one more for a kill at the stated limit.
     pub oom_kills: u64,
     pub peak_bytes: u64,
     pub final_bytes: Option<u64>,

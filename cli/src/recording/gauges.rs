@@ -22,6 +22,8 @@ pub enum Gauge {
     Threads,
     Descriptors,
     SharedDescriptors,
+    /// The part of the heap's terms that lies in spill files. From version 4.
+    Spilled,
 }
 
 impl Gauge {
@@ -38,14 +40,27 @@ impl Gauge {
         (Self::Metadata, "metadata", "the heap's tables"),
     ];
 
+    pub const SPILLED: (Self, &str, &str) = (Self::Spilled, "spilled", "the heap's memory that lies in spill files");
+
     fn unit(self) -> u64 {
-        if self as usize >= Self::Threads as usize { 1 } else { 1024 }
+        if matches!(self, Self::Threads | Self::Descriptors | Self::SharedDescriptors) { 1 } else { 1024 }
     }
 }
 
 /// Sizes in KiB, and counts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Gauges([u32; 15]);
+#[serde(try_from = "Vec<u32>")]
+pub struct Gauges([u32; 16]);
+
+/// Versions before 4 lack the last.
+impl TryFrom<Vec<u32>> for Gauges {
+    type Error = &'static str;
+
+    fn try_from(mut values: Vec<u32>) -> Result<Self, Self::Error> {
+        values.extend((values.len() == Gauge::Spilled as usize).then_some(0));
+        values.try_into().map(Self).map_err(|_| "a list of gauges has the wrong length")
+    }
+}
 
 pub fn kib(bytes: u64) -> u32 {
     (bytes / 1024).try_into().unwrap_or(u32::MAX)

@@ -112,6 +112,10 @@ impl Recording {
         format!("{}+{offset:#x}", self.modules[module as usize].path)
     }
 
+    pub fn most_spilled(&self) -> u64 {
+        self.frames.iter().map(|frame| frame.mean.get(Gauge::Spilled)).max().unwrap_or(0)
+    }
+
     /// The recorded end, or the same figures from the frames.
     pub fn ending(&self) -> End {
         self.end.clone().unwrap_or_else(|| End {

@@ -21,6 +21,7 @@ pub struct Report<'a> {
     command: &'a [String],
     #[serde(flatten)]
     pub end: End,
+    peak_spilled_bytes: u64,
     /// False if the recording was cut off.
     complete: bool,
     pub verdict: Verdict,
@@ -50,7 +51,7 @@ struct Label<'a> {
 impl<'a> Report<'a> {
     pub fn new(recording: &'a Recording) -> Self {
         let timeline = recording.frames.iter().map(|frame| {
-            let sizes = Gauge::TERMS.iter().map(|&(term, name, _)| (term, name));
+            let sizes = Gauge::TERMS.into_iter().chain([Gauge::SPILLED]).map(|(term, name, _)| (term, name));
             let sizes = sizes.chain([(Gauge::Resident, "resident"), (Gauge::Device, "device")]);
             let sizes = sizes.map(|(gauge, name)| (gauge, format!("{name}_bytes")));
             let counts = [(Gauge::Threads, "threads".into()), (Gauge::Descriptors, "descriptors".into())];
@@ -76,6 +77,7 @@ impl<'a> Report<'a> {
             version: JSON_VERSION,
             command: &recording.header.command,
             end,
+            peak_spilled_bytes: recording.most_spilled(),
             complete: recording.end.is_some(),
             verdict,
             sites,

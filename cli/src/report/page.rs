@@ -46,6 +46,7 @@ impl Report<'_> {
                         p {
                             (words::duration(self.end.seconds)) " · peak " (ByteSize(self.end.peak_bytes))
                             @if let Some(bytes) = self.end.final_bytes { " · final " (ByteSize(bytes)) }
+                            @if let Some(spilled) = self.spilled() { " · spilled " (spilled) }
                             @if let Some(ending) = self.ending() { " · " (ending) }
                         }
                     }
@@ -91,10 +92,18 @@ impl Report<'_> {
         let terms: Vec<_> = terms.filter(has_values).collect();
         let resident = mean("resident", "as the kernel counts it", REST, Gauge::Resident);
         let device = [mean("device", "in use by the job", 0, Gauge::Device)];
+        let (gauge, name, about) = Gauge::SPILLED;
+        let spilled = [mean(name, about, 0, gauge)];
         html! {
             section #terms {
                 h2 { "Memory by term" }
                 (chart::stacked("Memory over time, by term", &times, &self.marks, &self.events(), &terms, Some(&resident)))
+            }
+            @if has_values(&spilled[0]) {
+                section #spilled {
+                    h2 { "Spilled to disk" }
+                    (chart::stacked("Spilled memory over time", &times, &self.marks, &[], &spilled, None))
+                }
             }
             section #sites {
                 h2 { "What grew" }

@@ -134,6 +134,10 @@ impl Report<'_> {
         ))
     }
 
+    pub(super) fn spilled(&self) -> Option<String> {
+        (self.peak_spilled_bytes > 0).then(|| format!("{} at most", ByteSize(self.peak_spilled_bytes)))
+    }
+
     pub(super) fn outlook(&self) -> Option<String> {
         Some(words::outlook(self.verdict.limit?, self.verdict.seconds_to_limit?))
     }
@@ -193,6 +197,7 @@ impl Report<'_> {
                 last.unwrap_or("not sampled: the program ended too soon".into()),
             ),
         ]);
+        rows.extend(self.spilled().map(|spilled| ("spilled", spilled)));
         rows.extend(finding_rows("verdict", &verdict.first));
         rows.extend(verdict.second.iter().flat_map(|second| finding_rows("second cause", second)));
         rows.extend(self.outlook().map(|outlook| ("limit", outlook)));

@@ -13,7 +13,7 @@ const LEAST_SUSPECT_BYTES: u64 = 64 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Fate {
-    /// The kernel has counted a kill for memory.
+    /// The kernel has counted a kill for memory, or the job has passed its stated limit.
     OomKill,
     /// It was near its limit when it got `SIGKILL`, or when the recording ends.
     LikelyOomKill,
@@ -32,7 +32,7 @@ pub struct OutOfMemory {
 
 pub fn find(recording: &Recording) -> Option<OutOfMemory> {
     let last = recording.frames.last();
-    let now = last.and_then(|frame| frame.limits.iter().copied().find(|limit| limit.of != Limiter::Device));
+    let now = last.and_then(|frame| frame.limits.iter().copied().find(|limit| limit.of.is_host_memory()));
     let is_recent = |&(ms, _): &(u64, Limit)| last.is_none_or(|last| ms.saturating_add(RECENT_MS) >= last.ms);
     let is_close = |limit: &Limit| recording.near_limit.is_some() && limit.free_bytes < limit.bytes / NEAR_SHARE;
     let near = recording.near_limit.filter(is_recent).map(|(_, limit)| limit).or(now.filter(is_close));
@@ -51,6 +51,9 @@ pub fn find(recording: &Recording) -> Option<OutOfMemory> {
     let limit = near.or(now).filter(|_| how != Fate::Sigkill);
     let at = limit.map_or("its limit".to_owned(), words::limit);
     let summary = match how {
+        Fate::OomKill if limit.is_some_and(|limit| limit.of == Limiter::Stated && limit.free_bytes == 0) => {
+            format!("millpond killed the job for memory, at {at}, as a cgroup would have.")
+        }
         Fate::OomKill if is_killed => format!("The kernel killed the job for memory, at {at}."),
         Fate::OomKill => format!("The kernel killed {} of the job's processes for memory, at {at}.", end.oom_kills),
         Fate::LikelyOomKill if is_killed => format!("The job was killed close to {at}, most likely for memory."),

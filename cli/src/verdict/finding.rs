@@ -91,7 +91,7 @@ impl Finding {
     }
 
     pub(super) fn of_spike(usual: Option<Spike>, recording: &Recording, lines: &Lines) -> Self {
-        let (bytes, usual) = (recording.ending().peak_bytes, usual.map(|spike| spike.usual_bytes));
+        let (bytes, usual) = (super::spike::height(recording), usual.map(|spike| spike.usual_bytes));
         let when = recording.peak.as_ref().map(|peak| format!(" after {}", words::duration(peak.ms as f64 / 1000.0)));
         let from = usual.map(|usual| format!(", from a usual {}", words::size(usual as f64)));
         let summary = format!(

@@ -8,6 +8,7 @@ pub mod lines;
 mod remedies;
 mod span;
 mod spike;
+mod spilling;
 #[cfg(test)]
 mod tests;
 mod trend;
@@ -48,10 +49,13 @@ pub struct Verdict {
 /// The limit that the causes reach first, and in how many seconds from the end of their frames.
 fn outlook(causes: &[&Cause]) -> Option<(Limit, f64)> {
     let frames = causes.first()?.frames;
-    let each = frames.last()?.limits.iter().filter_map(|&limit| {
+    let last = frames.last()?;
+    let each = last.limits.iter().filter_map(|&limit| {
         let counts = |cause: &&&Cause| match cause.term {
             Gauge::FileCache | Gauge::Threads => false,
-            term => (term == Gauge::Device) == (limit.of == Limiter::Device),
+            Gauge::Device => limit.of == Limiter::Device,
+            term if spilling::goes_to_disk(last, term) => limit.of == Limiter::Disk,
+            _ => limit.of.is_host_memory(),
         };
         let rate: f64 = causes.iter().filter(counts).filter_map(|cause| cause.rate).sum();
         (rate > 0.0).then(|| (limit, limit.free_bytes as f64 / rate))
@@ -79,6 +83,7 @@ fn circumstances(recording: &Recording, fate: Option<Fate>) -> impl Iterator<Ite
                  or call sites.";
     let is_cut_off = recording.end.is_none() && !recording.is_running;
     let notes = [
+        spilling::what_cannot_spill(recording),
         (kills > 0 && fate != Some(Fate::OomKill)).then_some(killed),
         is_cut_off.then(|| "The recording is cut off, so the run may have gone on.".into()),
         recording.is_running.then(|| "The job is still running.".into()),
@@ -129,7 +134,7 @@ fn find_spike(recording: &Recording, all: &[Frame], causes: &[Cause], is_out_of_
     let is_fatal = is_out_of_memory && all.last()?.seconds() - seconds <= FATAL_SECONDS.max(0.02 * end.seconds);
     // Beside steady growth, only a large spike is a cause of its own.
     let peak = Height {
-        bytes: end.peak_bytes as f64,
+        bytes: spike::height(recording) as f64,
         is_fatal: is_fatal && growing().all(|cause| cause.term == Gauge::FileCache),
         growth: (growing().filter_map(|cause| cause.rate).sum(), until),
     };

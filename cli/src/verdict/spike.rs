@@ -2,7 +2,7 @@
 
 use super::span;
 use super::trend::{self, Point};
-use crate::recording::{Frame, Gauge};
+use crate::recording::{Frame, Gauge, Recording};
 
 const MIB: f64 = (1 << 20) as f64;
 /// A peak counts from this many times the usual size, and from this many bytes above it. The second pair is for a job
@@ -33,7 +33,19 @@ pub struct Height {
 }
 
 fn highest(frame: &Frame) -> f64 {
-    f64::from(frame.peak_kib) * 1024.0
+    f64::from(frame.peak_kib) * 1024.0 + on_disk(frame) as f64
+}
+
+/// About what has spilled and is not resident.
+fn on_disk(frame: &Frame) -> u64 {
+    let terms: u64 = Gauge::TERMS.iter().map(|&(term, ..)| frame.mean.get(term)).sum();
+    let absent = terms.saturating_sub(frame.mean.get(Gauge::Resident) + frame.mean.get(Gauge::Unwritten));
+    absent.min(frame.mean.get(Gauge::Spilled))
+}
+
+/// The job's peak, with what had spilled then.
+pub fn height(recording: &Recording) -> u64 {
+    recording.frames.iter().map(|frame| highest(frame) as u64).fold(recording.ending().peak_bytes, u64::max)
 }
 
 /// Whether visits that start at these times recur through a run, as epochs do.
@@ -66,8 +78,9 @@ fn stands_out(all: &[Frame], frames: &[Frame], peak: &Height, most_share: [f64; 
     let visits = sizes.chunk_by(|a, b| (a.1 > high) == (b.1 > high)).filter(|run| run[0].1 > high);
     let starts: Vec<_> = visits.map(|run| run[0].0).collect();
     // The heap keeps freed pages for a second, which would make every visit seem long.
-    let is_busy_high =
-        |frame: &&Frame| frame.mean.get(Gauge::Resident).saturating_sub(frame.mean.get(Gauge::Idle)) as f64 > high;
+    let is_busy_high = |frame: &&Frame| {
+        (frame.mean.get(Gauge::Resident) + on_disk(frame)).saturating_sub(frame.mean.get(Gauge::Idle)) as f64 > high
+    };
     let share = span::evenly(frames).filter(is_busy_high).count() as f64 / span::evenly(frames).count() as f64;
     let run = [frames.first()?.seconds(), frames.last()?.seconds()];
     (share <= most_share[usize::from(starts.len() > 1)] && !is_even(&starts, run))

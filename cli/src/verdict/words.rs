@@ -27,6 +27,8 @@ pub fn limit(limit: Limit) -> String {
         Limiter::Cgroup => "the cgroup's limit",
         Limiter::Machine => "the machine's memory",
         Limiter::Device => "the GPU's memory",
+        Limiter::Stated => "the stated limit",
+        Limiter::Disk => "the spill folder's disk",
     };
     format!("{what} ({})", ByteSize(limit.bytes))
 }

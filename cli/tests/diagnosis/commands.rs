@@ -54,6 +54,13 @@ pub fn the_third_format_still_opens() {
     );
 }
 
+pub fn the_fourth_format_still_opens() {
+    let bench = Bench::new();
+    let said = bench.finish(bench.millpond("report --json out.json").arg(fixture("version-4.jsonl")));
+    said.is("leak").has("leak at causes.c:31").has("spilled       ").has("disk");
+    assert!(said.json["peak_spilled_bytes"].as_u64().unwrap() > 10 << 20);
+}
+
 pub fn the_latest_run_is_kept_in_a_bounded_private_store() {
     let bench = Bench::new();
     let (cache, temporary) = (bench.path("cache"), bench.path("temporary"));

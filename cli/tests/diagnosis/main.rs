@@ -3,6 +3,7 @@
 mod causes;
 mod commands;
 mod exposure;
+mod limits;
 mod python;
 mod support;
 
@@ -65,6 +66,9 @@ fn main() {
     if std::env::args_os().nth(1).is_some_and(|word| word == "--be-the-job") {
         return be_the_job();
     }
+    if std::env::args_os().nth(1).is_some_and(|word| word == "--spill") {
+        return limits::spill_from_code();
+    }
     let mut trials = trials! {
         causes: [
             flat_and_swinging_programs_are_steady,
@@ -94,6 +98,7 @@ fn main() {
             the_first_format_still_opens,
             the_second_format_still_opens,
             the_third_format_still_opens,
+            the_fourth_format_still_opens,
             the_latest_run_is_kept_in_a_bounded_private_store,
             a_running_job_gives_its_verdict_so_far,
             the_gate_turns_a_verdict_into_a_status,
@@ -103,6 +108,18 @@ fn main() {
             a_mistake_loses_no_file_and_no_run,
             watch_judges_a_job_on_another_allocator_and_leaves_it_running,
             compare_takes_turns,
+        ],
+        limits: [
+            a_job_that_passes_its_stated_limit_is_killed_with_a_verdict,
+            shared_pages_count_once_against_the_limit,
+            a_leak_that_spills_finishes_and_is_still_named,
+            a_spike_that_spills_finishes_and_is_still_named,
+            workers_share_one_limit,
+            far_from_the_limit_nothing_spills,
+            memory_that_cannot_spill_is_named,
+            a_wrong_folder_or_size_is_refused_before_the_job_starts,
+            a_variable_steers_the_heap_and_kills_nothing,
+            a_rust_program_sets_both_from_code,
         ],
         exposure: [
             hostile_text_stays_text_in_json_and_on_the_terminal,

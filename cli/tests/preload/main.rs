@@ -11,13 +11,14 @@ mod misuse;
 mod programs;
 mod soak;
 mod sparse;
+mod spill;
 mod support;
 mod threads;
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
-use support::{CASE_VARIABLE, Case, LIBRARY, SKIPPED};
+use support::{CASE_VARIABLE, Case, LIBRARY, SCRATCH, SKIPPED};
 
 /// A case that hangs is ended by `SIGALRM`.
 const TIME_LIMIT_SECONDS: u32 = 120;
@@ -34,6 +35,7 @@ fn cases() -> impl Iterator<Item = &'static Case> {
         programs::CASES,
         soak::CASES,
         sparse::CASES,
+        spill::CASES,
         threads::CASES,
     ];
     topics.into_iter().flatten()
@@ -53,14 +55,35 @@ fn sampled_cases() -> impl Iterator<Item = &'static Case> {
     cases().filter(move |case| topics.iter().any(|topic| case.name.contains(topic)))
 }
 
-fn run_apart(case: &Case, is_sampled: bool) -> Result<Completion, Failed> {
+/// These run again with every block on a file. The others are about resident sizes, or about where blocks lie.
+fn spilled_cases() -> impl Iterator<Item = &'static Case> {
+    let topics = [
+        "interface::",
+        "misuse::",
+        "no_child_deadlocks",
+        "programs::fork_",
+        "soak::",
+        "blocks_change_threads",
+        "little_stack",
+    ];
+    cases().filter(move |case| topics.iter().any(|topic| case.name.contains(topic)))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Plain,
+    Sampled,
+    Spilled,
+}
+
+fn run_apart(case: &Case, mode: Mode) -> Result<Completion, Failed> {
     let mut command = Command::new(std::env::current_exe()?);
-    if is_sampled {
+    if mode == Mode::Sampled {
         command = Command::new(env!("CARGO_BIN_EXE_millpond"));
-        command
-            .args(["run", "--stacks"])
-            .arg(std::env::current_exe()?)
-            .env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"));
+        command.args(["run", "--stacks"]).arg(std::env::current_exe()?).env("XDG_CACHE_HOME", SCRATCH);
+    }
+    if mode == Mode::Spilled || case.name.contains("::spill::") {
+        command.env("MILLPOND_MEMORY_LIMIT", "1").env("MILLPOND_SPILL", SCRATCH);
     }
     command.env(CASE_VARIABLE, case.name).env("LD_PRELOAD", LIBRARY).envs(case.settings.iter().copied());
     let output = command.stdin(Stdio::null()).output()?;
@@ -83,9 +106,13 @@ fn main() {
         unsafe { libc::alarm(TIME_LIMIT_SECONDS) };
         return (cases().find(|case| case.name == name).unwrap().body)();
     }
-    let trials = cases().map(|case| Trial::ignorable_test(case.name, move || run_apart(case, false)));
-    let sampled =
-        |case: &'static Case| Trial::ignorable_test(format!("stacks::{}", case.name), || run_apart(case, true));
-    let trials = trials.chain(sampled_cases().map(sampled));
+    let trial = |prefix: &'static str, mode| {
+        move |case: &'static Case| {
+            Trial::ignorable_test(format!("{prefix}{}", case.name), move || run_apart(case, mode))
+        }
+    };
+    let trials = (cases().map(trial("", Mode::Plain)))
+        .chain(sampled_cases().map(trial("stacks::", Mode::Sampled)))
+        .chain(spilled_cases().map(trial("spilled::", Mode::Spilled)));
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit();
 }

@@ -9,6 +9,7 @@ use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 pub const LIBRARY: &str = env!("EMBEDDED_LIBRARY");
+pub const SCRATCH: &str = env!("CARGO_TARGET_TMPDIR");
 pub const CASE_VARIABLE: &str = "PRELOAD_TEST_CASE";
 pub const SKIPPED: i32 = 77;
 pub const KIB: usize = 1 << 10;

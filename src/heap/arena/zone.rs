@@ -1,7 +1,7 @@
 //! A zone: one address range of an arena, with its free extents.
 
 use super::addresses::Addresses;
-use crate::heap::map::{FORMER, MAP, MapTags};
+use crate::heap::map::{FORMER, MAP, MapTags, SEALED};
 use crate::heap::policy;
 use crate::os::Span;
 use crate::os::backing::CHUNK;
@@ -44,7 +44,7 @@ impl ZoneId {
     /// The zone that has mapped `address`.
     #[inline]
     pub(in crate::heap) fn at(address: usize) -> Option<Self> {
-        let index = Some(MAP.owner(address)).filter(|&owner| owner != FORMER)?.checked_sub(1)?;
+        let index = Some(MAP.owner(address)).filter(|&owner| owner < SEALED)?.checked_sub(1)?;
         Some(Self::from_index(index))
     }
 

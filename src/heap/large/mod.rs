@@ -3,18 +3,21 @@
 mod cache;
 mod contents;
 mod resize;
+mod spilled;
 
 pub(super) use cache::{LargeCache, LargeSlots, SharedStacks};
 
 use super::arena::{Purpose, ReleaseBatch, Request, ZoneId, ZoneKind};
 use super::map::{MAP, MAX_LARGE};
 use super::policy::{Expect, GLIBC_UNMAPS_ABOVE, RESET_FROM, SizeRange, WORTH_RELEASING};
+use super::spill::Home;
 use super::{Heap, OwnCache, bad_free};
 use crate::os::backing::CHUNK;
 use crate::os::{Span, memory};
 use crate::settings;
 use crate::space::{BadFree, GRANULE, Shape, State};
 use crate::sync::Relaxed;
+use cache::CachedSize;
 
 /// `None` for a request that can never be met.
 pub(super) fn shape(size: usize, align: usize) -> Option<Shape> {
@@ -89,6 +92,21 @@ impl Heap {
         if let block @ Some(_) = cached.and_then(|(cache, size)| self.refill_large(cache, size)) {
             return block;
         }
+        let home = self.choose_home(exact.len, exact.len, exact.len);
+        let spilled = if let Home::File = home { self.alloc_spilled(exact, zeroed) } else { None };
+        spilled.or_else(|| self.alloc_in_ram(cache, cached, exact, size, zeroed))
+    }
+
+    /// `cached` is the size that the thread's cache would round it to.
+    #[inline(always)]
+    fn alloc_in_ram(
+        &self,
+        cache: Option<OwnCache>,
+        cached: Option<(OwnCache, CachedSize)>,
+        exact: Shape,
+        size: usize,
+        zeroed: bool,
+    ) -> Option<usize> {
         let purpose = if zeroed { Purpose::Zeroed } else { Purpose::Block };
         self.with_room(cache, |is_first_try| {
             let cached = cached.filter(|_| is_first_try);
@@ -148,8 +166,15 @@ impl Heap {
     /// `block` is a large block of this heap that the caller gives up.
     #[inline(never)]
     unsafe fn free_to_arena(&self, block: Span) {
+        self.note_freed_size(block.len(), block.len());
         // SAFETY: the caller's promise.
-        unsafe { self.cut_back(Large::of(block), 0) };
+        unsafe {
+            if MAP.is_spilled(block.start) {
+                self.cut_back_spilled(block, 0)
+            } else {
+                self.cut_back(Large::of(block), 0)
+            }
+        }
     }
 
     /// Shortens a block to `len` bytes, or with 0 frees it. Its prediction ends here.

@@ -6,6 +6,7 @@ use crate::heap::arena::{Purpose, Request, ZoneKind};
 use crate::heap::map::{MAP, MAX_LARGE};
 use crate::heap::pages::{Placed, looks_filled};
 use crate::heap::policy::{self, Expect, GLIBC_UNMAPS_ABOVE, MOVE_FILLED_FROM, MOVE_SPARSE_FROM, RESET_FROM, spare};
+use crate::heap::spill::Home;
 use crate::heap::{Heap, OwnCache};
 use crate::os::backing::{self, CHUNK, Move};
 use crate::os::{Span, memory};
@@ -46,10 +47,18 @@ impl Heap {
         size: usize,
         align: usize,
     ) -> Option<usize> {
+        if MAP.is_spilled(block.start) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.resize_spilled(cache, block, size, align) };
+        }
         let shape = shape(size, align)?;
         if shape.len > block.len() {
+            let home = self.choose_home(shape.len, shape.len, shape.len - block.len());
             // SAFETY: the caller's promise.
-            return unsafe { self.grow(cache, block, shape) };
+            return unsafe {
+                let spilled = if let Home::File = home { self.relocate_to_file(cache, block, shape) } else { None };
+                spilled.or_else(|| self.grow(cache, block, shape))
+            };
         }
         let kept = Span::at(block.start, size);
         if policy::shrinks_by_copying(block.len(), size)

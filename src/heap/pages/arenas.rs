@@ -216,7 +216,7 @@ impl Heap {
     }
 
     pub(in crate::heap) fn in_use(&self) -> usize {
-        self.admission.committed().saturating_sub(self.idle(ZoneKind::Dense) + self.idle(ZoneKind::Sparse))
+        self.admission.committed().saturating_sub(self.all_idle())
     }
 
     pub(in crate::heap) fn slack(&self) -> usize {

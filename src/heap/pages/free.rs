@@ -39,6 +39,10 @@ impl Heap {
         if idle > HELPER_FROM && self.reclaimer() == Reclaimer::Nobody {
             self.limit_idle_pages(index, len);
         }
+        if idle > self.pressure.max_idle() {
+            self.measure_if_stale();
+            self.shed_idle_pages();
+        }
     }
 
     /// Takes back a slab that was last used `age` ticks ago.

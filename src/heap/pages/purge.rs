@@ -1,9 +1,9 @@
-//! Releasing idle pages: to make room for growth, because they stayed unused, or because no helper would do it later.
+//! Releasing idle pages: to make room for growth, because they stayed unused, near the limit, or because no helper would do it later.
 
 use super::Growth;
 use crate::heap::arena::{Arena, Purge, ReleaseBatch, Sweep, ZoneId, ZoneKind};
 use crate::heap::map::{FORMER, MAP};
-use crate::heap::policy::{self, Expect, KEPT_WITHOUT_HELPER, MAX_BATCH};
+use crate::heap::policy::{self, Expect, KEPT_WITHOUT_HELPER, MAX_BATCH, WORTH_RELEASING};
 use crate::heap::{Heap, Reclaimer};
 use crate::os::backing::{self, CHUNK, Outcome};
 use crate::os::{Span, memory};
@@ -48,6 +48,7 @@ impl Heap {
             }
         }
         self.admission.grow(batch.bytes() - released.bytes);
+        self.report_size();
         self.with_arena(id.arena, |arena| {
             batch.spans().iter().for_each(|&(span, outcome)| arena.finish(id.kind, span, outcome))
         });
@@ -78,6 +79,10 @@ impl Heap {
         self.admission.raise_ceiling(unpaid);
         if self.reclaimer() == Reclaimer::Nobody && self.admission.deserves_helper() {
             self.wants_helper.store(true, Relaxed);
+        }
+        self.report_size();
+        if self.measure_if_grown() {
+            self.shed_idle_pages();
         }
         if self.admission.take_sample() || growth.is_new_peak {
             self.note_growth();
@@ -140,6 +145,20 @@ impl Heap {
         }
         // A program that goes on allocating is better served by keeping them for a while.
         self.wants_helper.store(true, Relaxed);
+    }
+
+    /// Releases the idle pages that the job cannot afford so near its limit.
+    #[inline(never)]
+    pub(in crate::heap) fn shed_idle_pages(&self) {
+        let mut wanted = self.level().idle_excess(self.all_idle());
+        for id in (0..2 * self.arenas.count()).map(ZoneId::from_index) {
+            while wanted >= WORTH_RELEASING / 2 && self.arenas.get(id.arena).idle(id.kind) > 0 {
+                let mut choose = |arena: &mut Arena, batch: &mut _| arena.choose(id.kind, Purge::Gaps, wanted, batch);
+                let Released { bytes: released @ 1.., .. } = self.release_batch(id, false, &mut choose) else { break };
+                self.admission.lower_ceiling(released);
+                wanted = wanted.saturating_sub(released);
+            }
+        }
     }
 
     /// Releases the next batch of a sweep, and returns its bytes.

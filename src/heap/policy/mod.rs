@@ -5,11 +5,14 @@
 mod churn;
 mod costs;
 mod fill;
+mod spill;
 
 pub(super) use churn::{ChurnMeter, Contention};
 pub(super) use costs::FaultCosts;
 pub(super) use fill::{Expect, Fill, FillPredictor, Load, PROBES, Probe, SizeRange};
+pub(super) use spill::{Stage, Trends, file_len, kept_in_files, resident_in_files};
 
+use crate::limit::Level;
 use crate::os::backing::CHUNK;
 use crate::space::GRANULE;
 
@@ -55,6 +58,27 @@ pub(super) const UNMAP_FROM: usize = 64 << 20;
 /// The heads of blocks that come and go make every page of the sparse zone resident in time, and blocks that stay would keep
 /// those. So each byte that the zone grows by lets this many bytes of such blocks be released when they are freed.
 pub(super) const CLEANED_PER_BYTE: usize = 16;
+
+// The memory limit.
+
+/// A smaller heap that cannot spill does not look for a limit.
+pub(super) const LIMIT_FROM: usize = 4 << 20;
+/// Growth from this size is shown to other threads and processes before it is committed.
+pub(super) const PROMISED_FROM: usize = 1 << 20;
+
+/// After how many bytes of growth, or how many milliseconds, a measurement is out of date.
+pub(super) fn next_measurement(level: &Level) -> (usize, u64) {
+    let bytes = (level.room().max(0).cast_unsigned() / 32).max(HEADROOM);
+    match level.limit {
+        0 => (usize::MAX, u64::MAX),
+        limit => (bytes, if level.promised < limit / 3 { 200 } else { 10 }),
+    }
+}
+
+/// How long the helper may leave idle pages unwatched, while other processes of the job may grow at a few GiB a second.
+pub(super) fn limit_pause_ms(level: &Level) -> u64 {
+    (level.spare(level.resident).max(0).cast_unsigned() as u64 >> 23).clamp(10, 200)
+}
 
 // Large blocks.
 

@@ -2,7 +2,7 @@
 
 use super::{HEAP, ticks};
 use crate::heap::activity::Activity;
-use crate::heap::policy::{AGE, HELPER_FROM};
+use crate::heap::policy::{self, AGE, HELPER_FROM};
 use crate::heap::stats::Effort;
 use crate::heap::{Reclaimer, watched};
 use crate::os::thread::{self, ThreadId};
@@ -21,6 +21,8 @@ const UNANCHORED_MS: u64 = 1500;
 const PAUSE_AFTER_FORK_MS: u64 = 50;
 /// How long a thread waits for the helper to end. It may itself have been interrupted while it held one of the locks.
 const MAX_WAIT_MS: u64 = 5000;
+/// The pause between looks at the spill files' resident pages: near their allowance, and well below it.
+const PAGING_MS: [u64; 2] = [4, 20];
 const POLL: Duration = Duration::from_micros(50);
 
 /// Reported to by every slow path.
@@ -94,6 +96,7 @@ pub(super) fn before_fork() {
 }
 
 pub(super) fn after_fork() {
+    HEAP.wants_helper.fetch_or(HEAP.spill.has_files() && HEAP.reclaimer() == Reclaimer::Nobody, Relaxed);
     NOT_BEFORE_MS.store(os::now_ms() + PAUSE_AFTER_FORK_MS, Relaxed);
 }
 
@@ -111,12 +114,14 @@ pub(super) fn set_anchored(is_anchored: bool) {
 struct Work {
     seen_ms: u64,
     ticks_left: u8,
+    /// When it next has to look at the limit.
+    follow_at_ms: Option<u64>,
 }
 
 impl Work {
     fn note_activity(&mut self) {
         if ACTIVITY.take() {
-            *self = Self { seen_ms: os::now_ms(), ticks_left: TICKS_TO_FINISH };
+            (self.seen_ms, self.ticks_left) = (os::now_ms(), TICKS_TO_FINISH);
         }
     }
 
@@ -130,7 +135,24 @@ impl Work {
 
     /// How long it may sleep without looking, if there is a limit.
     fn longest_sleep(&self, must_post: bool) -> Option<Duration> {
-        (must_post || !IS_ANCHORED.load(Acquire)).then_some(Duration::from_millis(watched::PERIOD_MS))
+        let posting = (must_post || !IS_ANCHORED.load(Acquire)).then_some(watched::PERIOD_MS);
+        let following = self.follow_at_ms.map(|at| at.saturating_sub(os::now_ms()).max(1));
+        posting.into_iter().chain(following).min().map(Duration::from_millis)
+    }
+
+    /// Does what the limit asks for while the program makes no call: another process may be growing into the room that
+    /// our idle pages take, and this one may be filling its spilled blocks.
+    fn follow_limit(&mut self) {
+        let (level, must_page) = (HEAP.level(), HEAP.must_page());
+        let must_shed = level.limit > 0 && HEAP.all_idle() > level.limit / 64 && HEAP.helper_may_measure();
+        if !must_shed && !must_page {
+            self.follow_at_ms = None;
+        } else if self.follow_at_ms.is_none_or(|at| os::now_ms() >= at) {
+            HEAP.measure_if_stale();
+            HEAP.shed_idle_pages();
+            let paging = must_page.then(|| PAGING_MS[usize::from(!(HEAP.page_out() | HEAP.write_out()))]);
+            self.follow_at_ms = Some(os::now_ms() + paging.unwrap_or_else(|| policy::limit_pause_ms(&HEAP.level())));
+        }
     }
 
     /// Lets a tick go by, working ahead of growth when asked, and then makes its pass.
@@ -143,6 +165,7 @@ impl Work {
                 return;
             }
             HEAP.work_ahead();
+            self.follow_limit();
             let now = os::now_ms();
             HEAP.post_if_due(now, Effort::Exact);
             let left = Duration::from_millis(end.saturating_sub(now));
@@ -159,8 +182,11 @@ impl Work {
             if HEAP.work_waiting.take() {
                 HEAP.work_ahead();
             }
+            if self.follow_at_ms.is_some() {
+                self.follow_limit();
+            }
         }
-        if pass.has_open_cache {
+        if pass.has_open_cache || HEAP.waits_for_children() {
             ACTIVITY.report();
         }
         self.ticks_left -= 1;
@@ -171,11 +197,12 @@ extern "C" fn run(_: *mut c_void) -> *mut c_void {
     THREAD.store(ThreadId::current().0, Release);
     schedule::become_ordinary();
     thread::set_name(c"millpond");
-    let mut work = Work { seen_ms: os::now_ms(), ticks_left: TICKS_TO_FINISH };
+    let mut work = Work { seen_ms: os::now_ms(), ticks_left: TICKS_TO_FINISH, follow_at_ms: None };
     while !work.is_over() {
         if work.ticks_left > 0 {
             work.tick();
         } else {
+            work.follow_limit();
             ACTIVITY.sleep(work.longest_sleep(HEAP.has_unwritten()));
             HEAP.post_if_due(os::now_ms(), Effort::Exact);
         }

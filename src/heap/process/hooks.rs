@@ -1,6 +1,6 @@
 //! What runs when this code is loaded, and around `fork`. The heap works before either, without thread caches.
 
-use super::{HEAP, helper, thread, ticks};
+use super::{HEAP, helper, limits, thread, ticks};
 use crate::os::{process, schedule};
 use crate::sync::{Relaxed, plain::AtomicBool};
 use crate::{sampling, settings};
@@ -30,6 +30,7 @@ extern "C" fn at_load() {
     }
     sampling::connect();
     settings::load_settings();
+    limits::apply_settings();
     schedule::note_first_nice();
     process::stay_loaded();
     register_fork_handlers();
@@ -61,10 +62,12 @@ unsafe extern "C" fn in_parent() {
 unsafe extern "C" fn in_child() {
     // SAFETY: `fork` calls this on the copy of the thread that ran `before_fork`.
     unsafe { HEAP.thaw() };
+    crate::os::spill::children::forget();
     // SAFETY: that is the child's only thread.
     unsafe {
         ticks::restart_in_child();
         HEAP.become_child(thread::own_cache());
     }
+    HEAP.wants_helper.fetch_or(HEAP.must_page(), Relaxed);
     thread::watch_main_thread();
 }

@@ -4,16 +4,18 @@ mod changes;
 mod global;
 mod helper;
 mod hooks;
+mod limits;
 mod thread;
 mod ticks;
 
 pub use global::Millpond;
 pub use hooks::register_fork_handlers;
+pub use limits::{check_spill_folder, set_memory_limit, spill_to};
 pub use thread::Slot;
 
 /// For the calls that the preloaded library intercepts.
 pub mod intercepted {
-    pub use super::changes::{promise_to_report_changes, report_advice, report_protection};
+    pub use super::changes::{follow_advice, promise_to_report_changes, report_advice, report_protection};
     pub use super::helper::stop_helper;
 }
 

@@ -70,6 +70,7 @@ fn stand_in() {
         if pass.is_done() && ticks() > 0 {
             // A helper that was ending may have been left some.
             HEAP.work_ahead();
+            HEAP.page_out();
             *pass = HEAP.pass_time(ticks());
             STAND_IN.last_tick_ms.store(now, Relaxed);
             HEAP.wants_helper.fetch_or(STAND_IN.retries_helper.load(Relaxed), Relaxed);

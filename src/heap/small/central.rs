@@ -139,6 +139,12 @@ impl Central {
             let Some(id) = self.shards[shard].partial.front().or_else(|| self.adopt_slab(class, shard, now)) else {
                 break;
             };
+            // A write to a sealed slab would take anonymous memory. A new one is used all the same, to serve its maker.
+            if MAP.is_sealed(self.slabs[id].start) && !self.slabs[id].is_unused(class) {
+                self.unlist(id);
+                self.slabs[id].generation = self.generation.wrapping_sub(1);
+                continue;
+            }
             let slab = &mut self.slabs[id];
             let holes = slab.holes;
             taken += slab.take(class, count - taken, &mut receive);

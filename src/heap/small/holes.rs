@@ -3,6 +3,7 @@
 use super::central::Central;
 use crate::heap::Heap;
 use crate::heap::arena::ZoneId;
+use crate::heap::map::MAP;
 use crate::heap::policy::SizeRange;
 use crate::os::backing::{self, Outcome};
 use crate::os::{Span, memory};
@@ -35,7 +36,8 @@ impl Central {
             return None;
         }
         self.touched.remove(&mut self.slabs, id);
-        let slab = &self.slabs[id];
+        // The kernel takes a file's pages out of memory by itself.
+        let slab = Some(&self.slabs[id]).filter(|slab| !MAP.is_spilled(slab.start))?;
         let page = memory::page_size();
         let resident = granule_runs(slab.start, slab.vacant(class, page) & !slab.holes);
         let granules = resident.fold(0u64, |mask, run| mask | slab.mask(run.outer(page)));
@@ -90,6 +92,11 @@ impl Heap {
         }
         for holes in &mut slabs[..found] {
             let arena = ZoneId::at(holes.start).map_or(0, |zone| zone.arena);
+            // The helper is about to bring those pages in.
+            let slab = Span::at(holes.start, class.slab_bytes);
+            if !self.with_arena(arena, |arena| arena.ahead.overlap(slab).is_empty()) {
+                holes.granules = 0;
+            }
             // A hole would erase a probe's markers.
             if let range @ Some(_) = SizeRange::of(class.size, false) {
                 self.end_prediction(arena, range, Span::at(holes.start, 0), |_| ());

@@ -14,10 +14,12 @@ pub(super) use holes::SLABS_PER_STEP;
 pub(super) use shard::SHARDS;
 
 use super::arena::{Purpose, Request};
+use super::map::MAP;
 use super::pages::Growth;
 use super::policy::{AGE, Expect, SizeRange};
+use super::spill::Home;
 use super::{Heap, OwnCache, bad_free};
-use crate::os::{Mapping, schedule};
+use crate::os::{Mapping, Span, schedule};
 use crate::space::classes::Class;
 use crate::space::{BadFree, GRANULE, Shape};
 use crate::sync::{AtomicUsize, Lock, Relaxed, const_fn, plain};
@@ -90,9 +92,23 @@ impl Heap {
             drop(central);
             let age = self.now().wrapping_sub(used_at).cast_signed().clamp(0, AGE.into()) as u8;
             // SAFETY: the slab was emptied, and has just left its class.
-            unsafe { self.free_slab(class, span, holes, age) };
+            unsafe { self.give_back_slab(class, span, holes, age) };
             if is_last {
                 return;
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::free_slab`].
+    unsafe fn give_back_slab(&self, class: &Class, span: Span, holes: u64, age: u8) {
+        self.note_freed_size(class.size, span.len());
+        // SAFETY: the caller's promise.
+        unsafe {
+            if MAP.is_spilled(span.start) {
+                self.free_spilled(span, true, &|_| ())
+            } else {
+                self.free_slab(class, span, holes, age)
             }
         }
     }
@@ -136,8 +152,17 @@ impl Heap {
         shard: usize,
         take: &mut dyn FnMut(&mut Central) -> Option<usize>,
     ) -> Option<usize> {
+        let shape = Shape::new(class.slab_bytes, GRANULE);
+        if let Home::File = self.choose_home(class.size, shape.len, shape.len)
+            && let Some((span, _)) = self.place_spilled(shape, false, &|_, _| ())
+        {
+            let mut growth = Growth::NONE;
+            let block = self.list_slab(class, shard, span, 0, &mut growth, take);
+            self.finish_growth(&growth);
+            return block;
+        }
         // Blocks of up to a page are packed densely whatever the program does.
-        let request = Request::new(Shape::new(class.slab_bytes, GRANULE), Purpose::Slab, Expect::Filled);
+        let request = Request::new(shape, Purpose::Slab, Expect::Filled);
         let request = Request { size: class.size, range: SizeRange::of(class.size, false), ..request };
         let mut placed = self.place(cache, &request)?;
         if placed.is_probe {
@@ -149,32 +174,45 @@ impl Heap {
             // SAFETY: the slab is not listed yet.
             unsafe { self.start_probe(&placed, &request) };
         }
-        let block = loop {
+        let block = self.list_slab(class, shard, placed.span, placed.holes, &mut placed.growth, take);
+        if block.is_some() {
+            self.finish_growth(&placed.growth);
+        }
+        block
+    }
+
+    /// Adds a new slab to its class, and takes a block. Holes that this fills are added to `growth`.
+    fn list_slab(
+        &self,
+        class: &Class,
+        shard: usize,
+        span: Span,
+        holes: u64,
+        growth: &mut Growth,
+        take: &mut dyn FnMut(&mut Central) -> Option<usize>,
+    ) -> Option<usize> {
+        loop {
             let (added, filled) = self.with_central_growing(class, |central| {
                 if central.slabs.room() == 0 {
                     return Err(central.slabs.table().next_segment_bytes());
                 }
-                central.add_slab(class, shard, placed.span, placed.holes);
+                central.add_slab(class, shard, span, holes);
                 Ok(take(central))
             });
-            placed.growth.bytes += filled;
+            growth.bytes += filled;
             match added.map_err(Mapping::new) {
                 Ok(block) => break block,
                 Err(Some(segment)) => {
                     drop(self.with_central(class, |central| central.slabs.table().add_segment(segment)))
                 }
                 Err(None) => {
-                    self.admission.grow(placed.holes.count_ones() as usize * GRANULE);
+                    self.admission.grow(holes.count_ones() as usize * GRANULE);
                     // SAFETY: the slab was never listed.
-                    unsafe { self.free_slab(class, placed.span, 0, 0) };
+                    unsafe { self.give_back_slab(class, span, 0, 0) };
                     break None;
                 }
             }
-        };
-        if block.is_some() {
-            self.finish_growth(&placed.growth);
         }
-        block
     }
 
     /// Fills an empty bin part way, and pops a block.

@@ -11,7 +11,7 @@ fn magnitude(bits: u8, fraction: u8, most_bits: u8) -> usize {
 
 fn call([kind, a, b, c]: [u8; 4], with_children: bool) -> (usize, Call) {
     let size = magnitude(a, b, if a == u8::MAX { 30 } else { 24 }).max(usize::from(a == u8::MAX) << (24 + c % 7));
-    let call = match kind / 3 % 19 {
+    let call = match kind / 3 % 20 {
         0..=3 => Call::Alloc { size, align: 1 << if c < 128 { 4 } else { c / 2 % 31 }, zeroed: c % 2 == 1 },
         4 => {
             let (size, keep) = (magnitude(a, b, 14) * 16, 4 << (c % 7));
@@ -28,6 +28,7 @@ fn call([kind, a, b, c]: [u8; 4], with_children: bool) -> (usize, Call) {
         16 => Call::ChangeArena,
         17 if c % 2 == 0 => Call::SwitchHelper,
         17 => Call::Pace(1 << (c / 2 % 24)),
+        18 => Call::Limit([0, 1, magnitude(a, b, 8) << 20][usize::from(c % 3)]),
         _ if with_children && c % 2 == 1 => Call::ForkAsChild,
         _ => Call::ForkAsParent,
     };

@@ -109,6 +109,9 @@ impl Heap {
         let classes = classes::all().iter().map(|class| self.scan_class(class, &small[class.index]));
         let (slabs, holes): (Vec<_>, Vec<_>) = classes.unzip();
         let (slabs, holes) = (slabs.concat(), holes.concat());
+        let split = |spans: Vec<Span>| spans.into_iter().partition::<Vec<_>, _>(|span| MAP.is_spilled(span.start));
+        let ((spilled_large, large), (spilled_slabs, slabs)) = (split(large), split(slabs));
+        self.spill.with_space(|space| space.scan(&spilled_large, &spilled_slabs));
         let arenas = 0..self.arenas.count();
         let released = arenas.flat_map(|index| self.with_arena(index, |arena| arena.scan(index, &large, &slabs)));
 
@@ -116,13 +119,13 @@ impl Heap {
         assert_eq!(usage.live, live.iter().map(|held| Block::at(held.address).size()).sum());
         let padding = |&block: &Span| ZoneId::at(block.start).unwrap().kind.padded(block).len() - block.len();
         assert_eq!(
-            usage.committed - usage.metadata + large.iter().map(padding).sum::<usize>(),
+            usage.committed - usage.metadata - usage.spilled + large.iter().map(padding).sum::<usize>(),
             self.admission.committed()
         );
         released.chain(holes).collect()
     }
 
-    /// Frees the last blocks and gives back all that can go. Returns the bytes that are still mapped.
+    /// Frees the last blocks and gives back all that can go. Returns the bytes that are still mapped or on disk.
     fn wind_up(&self, live: Vec<Held>) -> usize {
         self.scan(&live);
         self.work_ahead();
@@ -130,6 +133,7 @@ impl Heap {
         self.with_room(None, |_| None::<()>);
         self.scan(&[]);
         let mapped = |arena: &mut Arena| arena.zones().iter().map(|zone| zone.mapped).sum::<usize>();
-        (0..self.arenas.count()).map(|index| self.with_arena(index, mapped)).sum()
+        let on_disk = self.spill.with_space(|space| space.held());
+        (0..self.arenas.count()).map(|index| self.with_arena(index, mapped)).sum::<usize>() + on_disk
     }
 }

@@ -39,6 +39,14 @@ fn calls(with_children: bool) -> impl Strategy<Value = Vec<(usize, Call)>> {
     prop::collection::vec((0..3usize, call(with_children)), 1..80)
 }
 
+/// The same with a limit from the start, which changes now and then.
+fn calls_near_a_limit(with_children: bool) -> impl Strategy<Value = Vec<(usize, Call)>> {
+    let limit = || prop_oneof![2 => Just(1), 3 => magnitude(22..=27), 1 => Just(0)].prop_map(Call::Limit);
+    let call = prop_oneof![20 => call(with_children), 2 => limit(), 1 => Just(Call::ForkAsParent)];
+    let rest = prop::collection::vec((0..3usize, call), 1..60);
+    (limit(), rest).prop_map(|(first, rest)| [vec![(0, first)], rest].concat())
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 200, ..ProptestConfig::default() })]
 
@@ -51,6 +59,34 @@ proptest! {
     fn any_system_call_may_fail(calls in calls(true), seed: u64, percent in 1..60u32) {
         world::run_with_faults(&calls, seed, percent);
     }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 200, ..ProptestConfig::default() })]
+
+    #[test]
+    fn any_sequence_that_spills_keeps_contents_and_gives_the_disk_back(calls in calls_near_a_limit(false)) {
+        world::run(&calls);
+    }
+
+    #[test]
+    fn any_system_call_may_fail_while_spilling(calls in calls_near_a_limit(true), seed: u64, percent in 1..30u32) {
+        world::run_with_faults(&calls, seed, percent);
+    }
+}
+
+#[test]
+fn fewer_pages_stay_idle_near_a_limit() {
+    let idle_under = |limit: usize| {
+        let mut world = World::new();
+        world.heap.set_level(crate::limit::Level { limit, resident: 0, promised: 0, is_stated: false }, 0);
+        world.apply(0, &Call::Burst { size: 4 << 20, count: 16, keep: 1 });
+        let idle = world.heap.stats().current.idle;
+        assert_eq!(world.heap.wind_up(world.live), 0);
+        idle >> 20
+    };
+    let [far, near] = [1 << 30, 70 << 20].map(idle_under);
+    assert!(far >= 60 && near <= 36, "{far} MiB, and {near} near the limit");
 }
 
 #[test]

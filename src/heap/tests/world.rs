@@ -3,10 +3,20 @@
 
 use super::Held;
 use crate::heap::{Block, Heap, OwnCache, Reclaimer};
+use crate::limit::{Level, Notice};
 use crate::os::backing::CHUNK;
+use crate::os::spill::{Folder, children};
 use crate::os::{faults, memory};
 use crate::space::classes;
 use crate::sync::Relaxed;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::LazyLock;
+
+/// The folder of the test's program, since the temporary one may be in memory.
+static FOLDER: LazyLock<Folder> = LazyLock::new(|| {
+    children::start_counting();
+    Folder::new(std::env::current_exe().unwrap().parent().unwrap().as_os_str().as_bytes()).unwrap()
+});
 
 #[derive(Clone, Debug)]
 pub(super) enum Call {
@@ -33,6 +43,8 @@ pub(super) enum Call {
     Pace(u64),
     /// Ends the helper thread, or starts it again.
     SwitchHelper,
+    /// States a limit of this many bytes, or with 0 none, and lets the heap spill.
+    Limit(usize),
     WorkAhead,
     Trim,
     ThreadExit,
@@ -50,6 +62,7 @@ pub(super) struct World {
 
 impl World {
     pub(super) fn new() -> Self {
+        LazyLock::force(&FOLDER);
         faults::forbid_calls_under_locks();
         let heap = Heap::for_test();
         Self { caches: [heap.new_cache(), heap.new_cache(), None], heap, live: Vec::new(), refusals: 0 }
@@ -140,6 +153,13 @@ impl World {
                     if self.heap.reclaimer() == Reclaimer::Helper { Reclaimer::Nobody } else { Reclaimer::Helper };
                 self.heap.reclaimer.store(reclaimer as u8, Relaxed);
             }
+            Call::Limit(limit) => {
+                self.heap.spill.set_folder(*FOLDER);
+                // Keeps the lines off the tests' output.
+                _ = [Notice::Spilling, Notice::CannotSpill].map(|notice| self.heap.pressure.gauge.is_first(notice));
+                let size = self.heap.admission.committed();
+                self.heap.set_level(Level { limit, resident: size, promised: size, is_stated: true }, size);
+            }
             Call::Wait(ticks) => self.heap.tick(ticks),
             Call::WorkAhead => self.heap.work_ahead(),
             Call::Trim => _ = self.heap.trim(self.caches[thread]),
@@ -149,7 +169,12 @@ impl World {
                 None => self.caches[thread] = self.heap.new_cache(),
             },
             Call::ForkAsParent | Call::ForkAsChild => {
-                self.heap.freeze();
+                // A child whose files could not be sealed ends the process.
+                if self.heap.spill.has_files() {
+                    faults::with(0, 0, || self.heap.freeze())
+                } else {
+                    self.heap.freeze()
+                }
                 self.apply(thread, &Call::Burst { size: 100, count: 10, keep: 4 });
                 // SAFETY: this thread froze it.
                 unsafe { self.heap.thaw() };

@@ -124,7 +124,21 @@ impl Engine {
                 quiet_for > AGE && state.unfinished_bytes == 0 && state.unreachable_caches.is_empty();
             quiet_for
         });
-        self.sweep(if quiet_for >= AGE { AGE } else { BUSY_AGE });
+        self.sweep(self.age_near_limit().unwrap_or(if quiet_for >= AGE { AGE } else { BUSY_AGE }));
+    }
+
+    /// The ticks for which idle pages may stay, if the job is too near its memory limit to keep them all.
+    #[cfg(native)]
+    fn age_near_limit(&self) -> Option<u32> {
+        const WORTH_MEASURING: usize = 1 << 20;
+        let idle = self.state.lock().stock.pages.idle();
+        (idle >= WORTH_MEASURING && self.origin != watch::Origin::DevicePool).then_some(())?;
+        Some(crate::limit::idle_excess(idle)).filter(|&excess| excess > 0).map(|excess| u32::from(excess < idle / 2))
+    }
+
+    #[cfg(not(native))]
+    fn age_near_limit(&self) -> Option<u32> {
+        None
     }
 
     /// The first fence of a process takes milliseconds.

@@ -155,7 +155,7 @@ pub(super) fn decode_stats(words: &[u64]) -> Option<PoolStats> {
         cached,
         stranded,
         idle,
-        metadata: 0,
+        ..Usage::ZERO
     };
     let (current, peak) = (usage(rows.next()?), usage(rows.next()?));
     let class = |[size, slabs, live, cached, stranded]: [usize; 5]| ClassStats { size, slabs, live, cached, stranded };

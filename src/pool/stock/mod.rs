@@ -106,7 +106,7 @@ impl Stock {
     pub(super) fn usage(&self, cached: usize) -> Usage {
         let (committed, in_use, stranded) = (self.pages.committed, self.pages.in_use, self.slabs.stranded());
         let cached = cached + self.transfer_bytes + self.spare_bytes();
-        Usage { committed, live: in_use - stranded - cached, cached, stranded, idle: committed - in_use, metadata: 0 }
+        Usage { committed, live: in_use - stranded - cached, cached, stranded, idle: committed - in_use, ..Usage::ZERO }
     }
 
     pub(super) fn class_stats(&self) -> Vec<ClassStats> {

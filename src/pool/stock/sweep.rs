@@ -19,9 +19,14 @@ pub(in crate::pool) struct Sweep {
 }
 
 impl Pages {
+    /// The bytes that a sweep could release.
+    pub(in crate::pool) fn idle(&self) -> usize {
+        self.committed - self.held
+    }
+
     pub(in crate::pool) fn begin_sweep(&self, age: u32) -> Sweep {
         let age = if self.committed > self.limit { 0 } else { age };
-        Sweep { tour: Tour::down_to(self.traits.page), age, bytes_left: self.committed - self.held }
+        Sweep { tour: Tour::down_to(self.traits.page), age, bytes_left: self.idle() }
     }
 
     /// Takes out the next spans to release, if the sweep has not ended.

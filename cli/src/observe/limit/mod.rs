@@ -1,9 +1,15 @@
 //! The limit that a job will meet first, and whether it is about to. All that concerns the host's limit is here.
 
 mod cgroup;
+mod enforce;
+mod rules;
+
+pub use enforce::Enforcer;
+pub use rules::Rules;
 
 use crate::recording::{Limit, Limiter};
 use cgroup::Cgroups;
+use millpond::__private::JobSample;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
@@ -28,7 +34,11 @@ struct Sizes {
 }
 
 pub struct Limits {
+    pub rules: Rules,
     cgroups: Cgroups,
+    /// The heaps' growth, as read before the sample that is being taken.
+    growth: Option<JobSample>,
+    disk: Option<Limit>,
     /// As last read, with the job's sizes then.
     nearest: Option<(Limit, Sizes)>,
     recent: VecDeque<Sizes>,
@@ -42,33 +52,49 @@ fn machine() -> Option<[u64; 4]> {
     Some([field("MemTotal")?, field("MemAvailable")?, swap, free_swap])
 }
 
+/// For a job that has `resident` bytes.
+fn nearest(cgroups: &Cgroups, stated: Option<u64>, resident: u64) -> Option<Limit> {
+    let [memory, available, swap, free_swap] = machine()?;
+    let machine = Limit { of: Limiter::Machine, bytes: memory + swap, free_bytes: available + free_swap };
+    let stated = stated.map(|bytes| Limit { of: Limiter::Stated, bytes, free_bytes: bytes.saturating_sub(resident) });
+    stated.into_iter().chain(cgroups.limits(memory, free_swap)).chain([machine]).min_by_key(|limit| limit.free_bytes)
+}
+
 impl Limits {
-    pub fn of(id: i32) -> Self {
-        Self { cgroups: Cgroups::of(id), nearest: None, recent: VecDeque::new() }
+    pub fn of(id: i32, rules: Rules) -> Self {
+        Self { rules, cgroups: Cgroups::of(id), growth: None, disk: None, nearest: None, recent: VecDeque::new() }
     }
 
     pub fn oom_kills(&self) -> u64 {
         self.cgroups.oom_kills()
     }
 
-    fn read(&self) -> Option<Limit> {
-        let [memory, available, swap, free_swap] = machine()?;
-        let machine = Limit { of: Limiter::Machine, bytes: memory + swap, free_bytes: available + free_swap };
-        self.cgroups.limits(memory, free_swap).chain([machine]).min_by_key(|limit| limit.free_bytes)
-    }
-
     pub fn nearest(&self) -> Option<Limit> {
         self.nearest.map(|(limit, _)| limit)
     }
 
-    /// Takes in a sample. `resident` leaves out mapped files, and `allocated` is what sampled blocks add up to.
+    /// That of the spill folder's disk.
+    pub fn disk(&self) -> Option<Limit> {
+        self.disk
+    }
+
+    pub fn begin_sample(&mut self) {
+        self.growth = self.rules.sample();
+    }
+
+    /// Takes in a sample, and tells the job's heaps. `resident` leaves out mapped files, and `allocated` is what sampled blocks add up to.
     pub fn update(&mut self, resident: u64, allocated: u64) {
         let now = Sizes { time: Instant::now(), resident, allocated };
         let is_stale = |(limit, then): (Limit, Sizes)| {
             then.time.elapsed() > MAX_AGE || then.resident.abs_diff(resident) > limit.free_bytes / 32
         };
         if self.nearest.is_none_or(is_stale) {
-            self.nearest = self.read().map(|limit| (limit, now));
+            self.nearest = nearest(&self.cgroups, self.rules.stated, resident).map(|limit| (limit, now));
+            self.disk = self.rules.disk();
+        }
+        if let Some((limit, then)) = self.nearest {
+            let free_bytes = (limit.free_bytes + then.resident).saturating_sub(resident);
+            self.rules.publish(self.growth.take(), Limit { free_bytes, ..limit }, resident);
         }
         self.recent.retain(|sizes| sizes.time.elapsed() < RECENT);
         self.recent.push_back(now);
@@ -92,7 +118,10 @@ impl Limits {
 
     /// The limit, if the job is about to reach it.
     pub fn near(&self) -> Option<Limit> {
-        self.nearest().filter(|&limit| is_near(limit, &self.recent).unwrap_or(false))
+        // A job that spills is expected to come closer, and to allocate more than fits.
+        let is_left_room =
+            |limit: &Limit| self.disk.is_some() && limit.free_bytes as f64 >= NEAR_SHARES[0] * limit.bytes as f64;
+        self.nearest().filter(|limit| !is_left_room(limit) && is_near(*limit, &self.recent).unwrap_or(false))
     }
 }
 

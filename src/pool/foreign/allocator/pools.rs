@@ -151,7 +151,7 @@ impl DevicePools {
 fn add_usage(one: Usage, other: Usage) -> Usage {
     let [committed, live, cached, stranded, idle, metadata] =
         core::array::from_fn(|term| one.terms()[term] + other.terms()[term]);
-    Usage { committed, live, cached, stranded, idle, metadata }
+    Usage { committed, live, cached, stranded, idle, metadata, spilled: 0 }
 }
 
 fn add_stats(mut sum: PoolStats, other: PoolStats) -> PoolStats {

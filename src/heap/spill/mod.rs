@@ -1,0 +1,78 @@
+//! Blocks and slabs on unnamed files, for a job that is near its memory limit. They are born there: nothing is moved.
+//!
+//! At a `fork`, all of the files that has been handed out is *sealed*. It is then a snapshot that both sides map privately,
+//! so it is never handed out again, and its disk space goes back only when no child is left. New blocks go above it in the
+//! same file, so that the sealed parts join into one mapping.
+
+mod choose;
+mod files;
+mod fork;
+mod paging;
+mod place;
+mod release;
+mod space;
+
+pub(super) use choose::Home;
+pub(super) use space::Space;
+
+use crate::os::spill::Folder;
+use crate::sync::plain::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use crate::sync::{Acquire, Lock, Relaxed, Release, const_fn};
+use core::ffi::c_char;
+use paging::Pager;
+
+pub(super) struct Spill {
+    /// Null while spilling is off.
+    folder: AtomicPtr<c_char>,
+    /// Whether frees are counted for the trends.
+    is_learning: AtomicBool,
+    /// After a refusal, no more disk space is asked for until then.
+    retry_at_ns: AtomicU64,
+    /// How many files there are, for threads that would rather not lock.
+    file_count: AtomicUsize,
+    pager: Pager,
+    pub(super) space: Lock<Space>,
+}
+
+impl Spill {
+    const_fn! {
+        pub(super) fn new() -> Self {
+            Self {
+                folder: AtomicPtr::new(core::ptr::null_mut()),
+                is_learning: AtomicBool::new(false),
+                retry_at_ns: AtomicU64::new(0),
+                file_count: AtomicUsize::new(0),
+                pager: Pager::new(),
+                space: Lock::new(Space::new()),
+            }
+        }
+    }
+
+    /// Later files are made there.
+    pub(super) fn set_folder(&self, folder: Folder) {
+        self.folder.store(folder.as_ptr(), Release);
+    }
+
+    fn folder(&self) -> Option<Folder> {
+        // SAFETY: it is null, or came from a folder.
+        unsafe { Folder::from_ptr(self.folder.load(Acquire)) }
+    }
+
+    #[inline]
+    pub(super) fn is_on(&self) -> bool {
+        !self.folder.load(Relaxed).is_null()
+    }
+
+    #[inline]
+    pub(super) fn has_files(&self) -> bool {
+        self.file_count.load(Relaxed) > 0
+    }
+
+    /// Runs `work` under the lock.
+    pub(super) fn with_space<T>(&self, work: impl FnOnce(&mut Space) -> T) -> T {
+        let mut space = self.space.lock();
+        let result = work(&mut space);
+        self.file_count.store(space.files.all().len(), Relaxed);
+        result
+    }
+}

@@ -1,0 +1,173 @@
+//! Keeping the spill files' resident pages within a stated limit. Under the kernel's own limits, the kernel does that.
+//!
+//! A hand goes round the files and takes pages out of the process. What it has passed is written in the next period, and
+//! dropped in the one after that, so that a page which is soon used again is still in memory. None of this changes contents,
+//! so it does not matter whose a span is.
+//!
+//! Rule 1 (shared while unmapping): the fast way to take pages out would empty a private mapping. So `is_unmapping` is set
+//! under the lock under which its span is chosen, and whoever seals or closes a file afterwards waits for it.
+
+use super::Space;
+use super::files::File;
+use crate::heap::Heap;
+use crate::heap::policy;
+use crate::os::backing::CHUNK;
+use crate::os::process::{self, Resident};
+use crate::os::{Span, now_ms, spill, thread};
+use crate::sync::plain::{AtomicBool, AtomicUsize};
+use crate::sync::{Acquire, Relaxed, Release};
+use core::time::Duration;
+
+const MIN_STEP: usize = CHUNK;
+/// The steps in a round of the hand, where those are longer than [`MIN_STEP`].
+const STEPS: usize = 256;
+const WRITE_PERIOD_MS: u64 = 1000;
+/// The kernel maps the neighbours of a page that is read.
+const MAPPED_BY_FAULT: usize = 128 << 10;
+
+pub(super) struct Pager {
+    /// One thread pages at a time, and no other waits for it.
+    is_busy: AtomicBool,
+    is_unmapping: AtomicBool,
+    /// The resident bytes of the program's other files.
+    other_files: AtomicUsize,
+}
+
+/// A stretch of the used parts of the files, which goes on from the last file to the first.
+#[derive(Clone, Copy)]
+struct Stretch {
+    start: usize,
+    len: usize,
+}
+
+/// It is kept under the lock.
+pub(super) struct Hand {
+    at: usize,
+    /// What it has passed in the last period, and in this one.
+    passed: [Stretch; 2],
+    /// What is left to be written or dropped in this period.
+    unwritten: Stretch,
+    period_ends_ms: u64,
+}
+
+impl Hand {
+    pub(super) const fn new() -> Self {
+        let none = Stretch { start: 0, len: 0 };
+        Self { at: 0, passed: [none; 2], unwritten: none, period_ends_ms: 0 }
+    }
+}
+
+impl Space {
+    fn round(&self) -> usize {
+        self.files.all().iter().map(|file| file.used().len()).sum()
+    }
+
+    fn next_in_round(&self, address: usize, len: usize) -> Option<(File, Span)> {
+        self.files.next_used(address, len).or_else(|| self.files.next_used(0, len))
+    }
+
+    fn move_hand(&mut self) -> Option<(File, Span)> {
+        let step = (self.round() / STEPS).next_multiple_of(CHUNK).max(MIN_STEP);
+        let (file, span) = self.next_in_round(self.hand.at, step)?;
+        self.hand.at = span.end;
+        self.hand.passed[1].len = self.hand.passed[1].len.saturating_add(span.len());
+        Some((file, span))
+    }
+
+    /// Pages that are still mapped are left alone, since writing each would interrupt the program's threads.
+    fn next_to_write(&mut self, now_ms: u64) -> Option<(File, Span)> {
+        if self.hand.unwritten.len == 0 && now_ms >= self.hand.period_ends_ms {
+            let [earlier, later] = self.hand.passed;
+            self.hand.unwritten = Stretch { len: earlier.len.saturating_add(later.len).min(self.round()), ..earlier };
+            self.hand.passed = [later, Stretch { start: self.hand.at, len: 0 }];
+            self.hand.period_ends_ms = now_ms + WRITE_PERIOD_MS;
+        }
+        let Stretch { start, len } = self.hand.unwritten;
+        let next = self.next_in_round(start, len.min(2 * MIN_STEP)).filter(|_| len > 0);
+        let rest = |(_, span): (File, Span)| Stretch { start: span.end, len: len - span.len() };
+        self.hand.unwritten = next.map_or(Stretch { start, len: 0 }, rest);
+        next
+    }
+}
+
+impl Pager {
+    pub(super) const fn new() -> Self {
+        Self { is_busy: AtomicBool::new(false), is_unmapping: AtomicBool::new(false), other_files: AtomicUsize::new(0) }
+    }
+
+    /// Takes all resident file pages for the program's own, if the spill files `have_none`.
+    pub(super) fn note_other_files(&self, have_none: bool) {
+        have_none.then(Resident::read).flatten().inspect(|own| self.other_files.store(own.files, Relaxed));
+    }
+
+    /// The thread that it waits for needs no lock.
+    pub(super) fn wait_for_unmapping(&self) {
+        while self.is_unmapping.load(Acquire) {
+            thread::nap(Duration::from_micros(50));
+        }
+    }
+
+    pub(super) fn restart_in_child(&self) {
+        self.is_busy.store(false, Relaxed);
+    }
+}
+
+impl Heap {
+    pub(in crate::heap) fn must_page(&self) -> bool {
+        self.spill.has_files() && self.level().is_stated
+    }
+
+    /// Pages out this process's share of what the job has too much. Returns whether the files are near their allowance.
+    #[inline(never)]
+    pub(in crate::heap) fn page_out(&self) -> bool {
+        let pager = &self.spill.pager;
+        if !self.must_page() || pager.is_busy.swap(true, Acquire) {
+            return false;
+        }
+        let is_near = Resident::read().is_some_and(|own| {
+            let other_files = pager.other_files.fetch_min(own.files, Relaxed).min(own.files);
+            let mapped = own.files - other_files;
+            let all = self.pressure.gauge.job.report_mapped(mapped);
+            let allowed = policy::resident_in_files(&self.level(), other_files);
+            if all > allowed {
+                // Somewhat below the allowance, so that one call serves many faults.
+                let kept = mapped as f64 * (allowed - allowed / 8) as f64 / all as f64;
+                self.page_out_until(other_files + kept as usize);
+            }
+            all > allowed / 2
+        });
+        pager.is_busy.store(false, Release);
+        is_near
+    }
+
+    /// Goes on until no more than `files` bytes of all files are resident, but for one round at most.
+    fn page_out_until(&self, files: usize) {
+        let pager = &self.spill.pager;
+        let (mut left, faults) = (self.spill.with_space(|space| space.round()), process::page_faults());
+        while let Some(own) = Resident::read().filter(|own| own.files > files) {
+            let next = |space: &mut Space| space.move_hand().inspect(|_| pager.is_unmapping.store(true, Relaxed));
+            let Some((file, span)) = (left > 0).then(|| self.spill.with_space(next)).flatten() else {
+                // What a whole round has left is other files', unless the program has brought it back meanwhile.
+                let brought_back = process::page_faults().saturating_sub(faults).saturating_mul(MAPPED_BY_FAULT);
+                pager.other_files.fetch_max(own.files.saturating_sub(brought_back), Relaxed);
+                return;
+            };
+            let open = Span::between(span.start.max(file.sealed_to), span.end);
+            let is_shared = !open.is_empty() && file.disk.is_intact_from(file.sealed_to);
+            if is_shared {
+                // SAFETY: rule 1 (shared while unmapping).
+                unsafe { spill::unmap_pages(open) };
+            }
+            pager.is_unmapping.store(false, Release);
+            spill::page_out(if is_shared { Span { end: open.start, ..span } } else { span });
+            left = left.saturating_sub(span.len());
+        }
+    }
+
+    /// For the helper: makes one step of writing and dropping what was paged out. Returns whether there was one.
+    pub(in crate::heap) fn write_out(&self) -> bool {
+        let now = now_ms();
+        let next = self.spill.with_space(|space| space.next_to_write(now));
+        next.inspect(|(file, span)| file.disk.write_and_drop(*span)).is_some()
+    }
+}
