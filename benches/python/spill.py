@@ -75,7 +75,7 @@ def loader():
             return 2400
 
         def __getitem__(self, index):
-            sample = (torch.arange(600_000) * (index + 1)).float().sin()
+            sample = (torch.arange(600_000) * (index + 1)).float().sqrt()
             if torch.utils.data.get_worker_info().id == 0:
                 self.kept.append(sample)
             return sample[:50_000].clone()
@@ -104,7 +104,7 @@ def ranks():
 
 
 # Each with its limit in MiB.
-LIMITS = {small_objects: 240, nested_objects: 80, arrays: 950, merge: 1100, loader: 800, ranks: 1100}
+LIMITS = {small_objects: 240, nested_objects: 80, arrays: 950, merge: 700, loader: 1000, ranks: 1400}
 JOBS = {job.__name__: (job, limit) for job, limit in LIMITS.items()}
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29617"]
 

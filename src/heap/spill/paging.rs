@@ -74,7 +74,6 @@ impl Space {
         Some((file, span))
     }
 
-    /// Pages that are still mapped are left alone, since writing each would interrupt the program's threads.
     fn next_to_write(&mut self, now_ms: u64) -> Option<(File, Span)> {
         if self.hand.unwritten.len == 0 && now_ms >= self.hand.period_ends_ms {
             let [earlier, later] = self.hand.passed;
@@ -167,7 +166,9 @@ impl Heap {
     /// For the helper: makes one step of writing and dropping what was paged out. Returns whether there was one.
     pub(in crate::heap) fn write_out(&self) -> bool {
         let now = now_ms();
-        let next = self.spill.with_space(|space| space.next_to_write(now));
-        next.inspect(|(file, span)| file.disk.write_and_drop(*span)).is_some()
+        let Some((file, span)) = self.spill.with_space(|space| space.next_to_write(now)) else { return false };
+        // Writing a page that is mapped again would interrupt the program's threads, so it waits for the next round.
+        span.pieces(CHUNK).filter(|&chunk| !spill::is_in_use(chunk)).for_each(|chunk| file.disk.write_and_drop(chunk));
+        true
     }
 }

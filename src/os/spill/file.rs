@@ -11,7 +11,7 @@
 
 use super::folder::{Folder, file_system};
 use crate::os::backing::CHUNK;
-use crate::os::raw::{RawDescriptor, address_of, call, for_each_line, resource_limit};
+use crate::os::raw::{RawDescriptor, address_of, call, for_each_line, open_at, resource_limit};
 use crate::os::{Errno, Span, checked, descriptor, memory};
 use core::ffi::c_int;
 use core::mem::MaybeUninit;
@@ -62,6 +62,19 @@ pub(crate) fn page_out(span: Span) {
 pub(crate) unsafe fn unmap_pages(span: Span) {
     // SAFETY: the caller's promise.
     let _ = unsafe { on_pages(libc::SYS_madvise, span.inner(memory::page_size()), libc::MADV_DONTNEED) };
+}
+
+/// Whether this process has more than a sixteenth of a chunk's pages in its page tables. False if that cannot be told.
+pub(crate) fn is_in_use(chunk: Span) -> bool {
+    const IS_PRESENT: u64 = 1 << 63;
+    let (mut entries, page) = ([0u64; CHUNK >> 12], memory::page_size());
+    let count = (chunk.len() / page).min(entries.len());
+    let _ = open_at(libc::AT_FDCWD, c"/proc/self/pagemap", libc::O_RDONLY).and_then(|table| {
+        let arguments = [table.0, address_of(entries.as_mut_ptr()), 8 * count, 8 * (chunk.start / page), 0];
+        // SAFETY: `entries` is valid for writing that much.
+        unsafe { call(libc::SYS_pread64, arguments) }
+    });
+    entries.iter().filter(|&entry| entry & IS_PRESENT != 0).count() > count / 16
 }
 
 impl SpillFile {

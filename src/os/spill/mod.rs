@@ -4,5 +4,5 @@ pub(crate) mod children;
 mod file;
 mod folder;
 
-pub(crate) use file::{SpillFile, page_out, unmap_pages};
+pub(crate) use file::{SpillFile, is_in_use, page_out, unmap_pages};
 pub(crate) use folder::{Folder, Reason};
