@@ -68,8 +68,10 @@ fn set_allocator() -> Option<()> {
             symbol::<extern "C" fn() -> c_int>(c"Py_IsInitialized")?,
         )
     };
+    // A function whose address a program without PIE takes is found in that program, as `malloc` is in Debian's Python.
     // SAFETY: any address is a valid `usize`.
-    let is_our_malloc = unsafe { symbol(c"malloc") }.is_some_and(crate::symbol::is_ours);
+    let is_ours = |name| unsafe { symbol(name) }.is_some_and(crate::symbol::is_ours);
+    let is_our_malloc = [c"malloc", c"calloc", c"posix_memalign"].into_iter().any(is_ours);
     // Behind another allocator, the user has chosen that one. And objects that exist already must not change theirs.
     (choice.is_none_or(|&first| first == 0) && is_our_malloc && is_initialised() == 0).then_some(())?;
     DOMAINS.into_iter().for_each(|domain| set(domain, &Allocator { context: 0, malloc, calloc, realloc, free }));

@@ -132,6 +132,9 @@ fn main() {
         let title = format!("python::a_line_is_found_above_a_deep_library::{name}");
         trials.push(with_program(&title, python(&name), python::a_line_is_found_above_a_deep_library));
     }
+    // Distributions link theirs statically and without PIE.
+    let title = "python::small_objects_are_on_the_heap::system";
+    trials.push(with_program(title, python("/usr/bin/python3"), python::small_objects_are_on_the_heap));
     let any_python = python("python3");
     macro_rules! on_python {
         ($($test:ident),* $(,)?) => {
