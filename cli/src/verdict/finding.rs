@@ -146,7 +146,7 @@ impl Finding {
         let least_rise = causes::least_rise(frames);
         let written = span::series(frames, |frame| frame.low.held().saturating_sub(frame.low.get(Gauge::Unwritten)));
         let unwritten = frames.last().map_or(0, |frame| frame.low.get(Gauge::Unwritten));
-        let resident = span::series(frames, |frame| u64::from(frame.peak_kib) * 1024);
+        let resident = span::series(frames, |frame| super::spike::highest(frame) as u64);
         let level = |from| trend::highest(trend::part(&resident, from, 1.0)).unwrap_or(0.0);
         let (kind, level, summary) = match (cycles.growth(&written, least_rise), trend::shape(&written, least_rise)) {
             (Some(rate), _) if unwritten as f64 > least_rise => {

@@ -101,7 +101,7 @@ fn find_causes<'a>(
     is_out_of_memory: bool,
 ) -> Vec<Cause<'a>> {
     let (working, loaded) = (span::working(all), span::after_loading(all));
-    let last = is_out_of_memory.then(|| span::after_last_load(all));
+    let last = if is_out_of_memory { Some(all) } else { spilling::climb_past_limit(all) }.map(span::after_last_load);
     let is_harmful = |causes: &Vec<Cause>| causes.iter().any(|cause| cause.term != Gauge::FileCache);
     let causes = working.map(|frames| causes::find(frames, cycles)).unwrap_or_default();
     let released = working.and(span::before_release(loaded));
@@ -165,7 +165,9 @@ pub fn judge(recording: &Recording) -> Verdict {
         let calm = frames
             .map_or(Finding::plain(Kind::TooShort, summary, None), |frames| Finding::without_cause(frames, &cycles));
         findings.push(match calm.kind {
-            Kind::TooShort if out_of_memory.is_some() => Finding::of_spike(None, recording, &lines),
+            Kind::TooShort if out_of_memory.is_some() || spilling::climb_past_limit(all).is_some() => {
+                Finding::of_spike(None, recording, &lines)
+            }
             Kind::Steady => calm,
             _ => calm.blaming(growing.iter().filter(|holder| holder.memory != Memory::Threads).cloned().collect()),
         });

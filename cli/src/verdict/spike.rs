@@ -32,7 +32,7 @@ pub struct Height {
     pub growth: (f64, f64),
 }
 
-fn highest(frame: &Frame) -> f64 {
+pub fn highest(frame: &Frame) -> f64 {
     f64::from(frame.peak_kib) * 1024.0 + on_disk(frame) as f64
 }
 

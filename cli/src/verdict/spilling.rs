@@ -1,14 +1,25 @@
 //! What a job that may spill is limited by.
 
-use super::words;
+use super::{span, words};
 use crate::recording::{Frame, Gauge, Limit, Limiter, Recording};
 use bytesize::ByteSize;
 
 /// Heaps leave up to this much of a disk free.
 const FULL_DISK_BYTES: u64 = 300 << 20;
+const LEAST_CLIMBING_SHARE: f64 = 0.6;
 
 fn disk(frame: &Frame) -> Option<&Limit> {
     frame.limits.iter().find(|limit| limit.of == Limiter::Disk)
+}
+
+/// The run up to its top, if only spilling took the job there and it did not stay for long. Its end may be slow, so that
+/// it seems to have levelled off.
+pub fn climb_past_limit(frames: &[Frame]) -> Option<&[Frame]> {
+    let most = frames.iter().map(|frame| frame.low.held()).max()?;
+    let climb = &frames[..=frames.iter().position(|frame| frame.low.held() >= most - most / 50)?];
+    let top = climb.last().filter(|top| top.low.get(Gauge::Spilled) > 0)?;
+    let is_past = top.limits.iter().any(|limit| limit.of.is_host_memory() && most > limit.bytes);
+    (is_past && span::seconds(climb) >= LEAST_CLIMBING_SHARE * span::seconds(frames)).then_some(climb)
 }
 
 /// Whether the growth of `term` goes to the disk, once the job is near its limit.

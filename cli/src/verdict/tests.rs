@@ -289,6 +289,17 @@ fn a_job_that_was_killed_is_never_too_short() {
 }
 
 #[test]
+fn a_job_that_outlived_its_limit_is_judged_by_its_climb() {
+    let spill = |frame: &mut Frame| frame.low.set(Gauge::Spilled, frame.low.get(Gauge::Live).saturating_sub(600 << 20));
+    let rising_until = |end: f64| move |time: f64| 3000.0 * (time / end).min(1.0);
+    assert_eq!(kind(30, rising_until(20.0), |_| ()), Kind::Converged);
+    assert_eq!(kind(30, rising_until(20.0), spill), Kind::Leak);
+    assert_eq!(kind(30, rising_until(6.0), spill), Kind::Converged);
+    assert_eq!(kind(2, rising_until(2.0), spill), Kind::Leak);
+    assert_eq!(kind(2, |time| 20.0 + during(time, 1.5, 2.0, 3000.0), spill), Kind::Spike);
+}
+
+#[test]
 fn a_fatal_spike_comes_before_a_leak_and_another_after_it() {
     let kinds = |recording| judge(&recording).kinds;
     let with_spike =

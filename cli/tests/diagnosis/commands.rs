@@ -57,7 +57,7 @@ pub fn the_third_format_still_opens() {
 pub fn the_fourth_format_still_opens() {
     let bench = Bench::new();
     let said = bench.finish(bench.millpond("report --json out.json").arg(fixture("version-4.jsonl")));
-    said.is("leak").has("leak at causes.c:31").has("spilled       ").has("disk");
+    said.is("leak").has("leak at /job/causes.c:31").has("spilled       ").has("disk");
     assert!(said.json["peak_spilled_bytes"].as_u64().unwrap() > 10 << 20);
 }
 
