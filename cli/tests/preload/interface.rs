@@ -38,9 +38,12 @@ cases! {
         assert!((0..blocks.len()).all(|index| !blocks[index].is_null() && !blocks[..index].contains(&blocks[index])));
         c!(free(null_mut()));
         assert_eq!(c!(malloc_usable_size(null_mut())), 0);
-        let before = live_bytes();
-        assert!(SIZES.iter().all(|&size| c!(realloc(c!(malloc(size)), 0)).is_null()));
-        assert_eq!(live_bytes(), before);
+        let round = || {
+            assert!(SIZES.iter().all(|&size| c!(realloc(c!(malloc(size)), 0)).is_null()));
+            live_bytes()
+        };
+        // The first may start the helper thread, for which glibc allocates.
+        assert_eq!(round(), round());
     }
 
     fn impossible_sizes_leave_blocks_alone() {

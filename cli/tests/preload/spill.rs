@@ -233,6 +233,40 @@ cases! {
         goes_on_in_ram("quota");
     }
 
+    fn limits_on_addresses_hold_and_leave_most_of_their_room() {
+        for resource in [Resource::As, Resource::Data] {
+            // A child makes files of its own, and so makes them under the limit.
+            in_child(|| {
+                limit(resource, Some(600 << 20));
+                let mut first = spilled(3 * MIB);
+                in_child(|| first.resize(3 * MIB));
+                let given = (0..100).take_while(|_| !c!(malloc(7 * MIB)).is_null()).count();
+                assert!((300..600).contains(&(7 * given)), "{resource:?}: {} MiB", 7 * given);
+            });
+        }
+    }
+
+    fn locking_all_memory_does_not_turn_a_block_back_at_a_fork() {
+        if c!(mlockall(libc::MCL_CURRENT | libc::MCL_ONFAULT)) != 0 {
+            skip("this user may not lock so much");
+        }
+        c!(munlockall());
+        in_child(|| {
+            limit(Resource::Data, Some(400 << 20));
+            let mut block = spilled(3 * MIB);
+            assert_eq!(c!(mlockall(libc::MCL_CURRENT)), 0);
+            block.resize(3 * MIB);
+            in_child(|| block.check());
+            block.check();
+        });
+    }
+
+    fn a_process_that_spills_little_has_one_thread() {
+        let _block = spilled(MIB);
+        churn(500, 14);
+        assert_eq!(status().threads, 1);
+    }
+
     fn dropped_pages_read_as_zero_before_and_after_a_fork() {
         for is_sealed in [false, true] {
             let block = spilled(5 * MIB);

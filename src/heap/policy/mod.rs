@@ -10,7 +10,7 @@ mod spill;
 pub(super) use churn::{ChurnMeter, Contention};
 pub(super) use costs::FaultCosts;
 pub(super) use fill::{Expect, Fill, FillPredictor, Load, PROBES, Probe, SizeRange};
-pub(super) use spill::{Stage, Trends, file_len, kept_in_files, resident_in_files};
+pub(super) use spill::{HELPED_FROM_SPILLED, Stage, Trends, file_len, kept_in_files, resident_in_files};
 
 use crate::limit::Level;
 use crate::os::backing::CHUNK;

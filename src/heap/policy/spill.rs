@@ -75,9 +75,13 @@ impl Trends {
     }
 }
 
-/// The length of the next file, for a process whose files have `total` bytes. Doubling keeps the mappings few.
-pub(in crate::heap) fn file_len(total: usize) -> usize {
-    total.clamp(1 << 30, 256 << 30).next_multiple_of(CHUNK)
+/// With less in its files, a process needs no helper thread to page them out or to give their space back.
+pub(in crate::heap) const HELPED_FROM_SPILLED: usize = 6 * CHUNK;
+
+/// The length of the next file, for a process whose files have `total` bytes and may have `most`. Doubling keeps the
+/// mappings few.
+pub(in crate::heap) fn file_len(total: usize, most: usize) -> usize {
+    total.clamp((most / 16).min(1 << 30), 256 << 30).next_multiple_of(CHUNK)
 }
 
 /// How much free space the files keep for reuse. More of it would be on disk by now, and be read only to be overwritten.

@@ -96,7 +96,7 @@ pub(super) fn before_fork() {
 }
 
 pub(super) fn after_fork() {
-    HEAP.wants_helper.fetch_or(HEAP.spill.has_files() && HEAP.reclaimer() == Reclaimer::Nobody, Relaxed);
+    HEAP.wants_helper.fetch_or(HEAP.spill.needs_helper() && HEAP.reclaimer() == Reclaimer::Nobody, Relaxed);
     NOT_BEFORE_MS.store(os::now_ms() + PAUSE_AFTER_FORK_MS, Relaxed);
 }
 

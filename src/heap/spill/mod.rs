@@ -15,6 +15,7 @@ mod space;
 pub(super) use choose::Home;
 pub(super) use space::Space;
 
+use crate::heap::policy::HELPED_FROM_SPILLED;
 use crate::os::spill::Folder;
 use crate::sync::plain::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use crate::sync::{Acquire, Lock, Relaxed, Release, const_fn};
@@ -30,6 +31,7 @@ pub(super) struct Spill {
     retry_at_ns: AtomicU64,
     /// How many files there are, for threads that would rather not lock.
     file_count: AtomicUsize,
+    needs_helper: AtomicBool,
     pager: Pager,
     pub(super) space: Lock<Space>,
 }
@@ -42,6 +44,7 @@ impl Spill {
                 is_learning: AtomicBool::new(false),
                 retry_at_ns: AtomicU64::new(0),
                 file_count: AtomicUsize::new(0),
+                needs_helper: AtomicBool::new(false),
                 pager: Pager::new(),
                 space: Lock::new(Space::new()),
             }
@@ -68,11 +71,16 @@ impl Spill {
         self.file_count.load(Relaxed) > 0
     }
 
+    pub(super) fn needs_helper(&self) -> bool {
+        self.needs_helper.load(Relaxed)
+    }
+
     /// Runs `work` under the lock.
     pub(super) fn with_space<T>(&self, work: impl FnOnce(&mut Space) -> T) -> T {
         let mut space = self.space.lock();
         let result = work(&mut space);
         self.file_count.store(space.files.all().len(), Relaxed);
+        self.needs_helper.store(space.held() >= HELPED_FROM_SPILLED, Relaxed);
         result
     }
 }

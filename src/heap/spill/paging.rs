@@ -113,7 +113,7 @@ impl Pager {
 
 impl Heap {
     pub(in crate::heap) fn must_page(&self) -> bool {
-        self.spill.has_files() && self.level().is_stated
+        self.spill.needs_helper() && self.level().is_stated
     }
 
     /// Pages out this process's share of what the job has too much. Returns whether the files are near their allowance.

@@ -97,9 +97,12 @@ impl Heap {
         let (total, needed) = (self.spill.with_space(own), len.next_multiple_of(CHUNK));
         let most = SpillFile::size_limit()?.saturating_sub(total) / CHUNK * CHUNK;
         (needed <= most).then_some(()).ok_or(libc::EFBIG)?;
+        let addresses = SpillFile::address_limit()?;
+        let most = most.min(addresses.saturating_sub(total) / CHUNK * CHUNK);
+        (needed <= most).then_some(()).ok_or(libc::ENOMEM)?;
         children::start_counting();
         self.spill.pager.note_other_files(!self.spill.has_files());
-        let mut len = policy::file_len(total).max(2 * needed).min(most);
+        let mut len = policy::file_len(total, addresses).max(2 * needed).min(most);
         let mut disk = loop {
             match SpillFile::create(folder, len) {
                 // Addresses are limited, or the file system's files are.
@@ -136,7 +139,7 @@ impl Heap {
             let limit = self.level().limit >> 20;
             os::report(format_args!("near the memory limit of {limit} MiB: spilling to unnamed files in {folder}"));
         }
-        if self.reclaimer() == Reclaimer::Nobody {
+        if self.spill.needs_helper() && self.reclaimer() == Reclaimer::Nobody {
             self.wants_helper.store(true, Relaxed);
         }
         // The helper may be short of processor time.

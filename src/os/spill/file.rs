@@ -85,6 +85,12 @@ impl SpillFile {
         resource_limit(libc::RLIMIT_FSIZE as _).map(|bytes| bytes as usize)
     }
 
+    /// How long a process's files may be together, so that they take at most half of `ulimit -v` and of `ulimit -d`.
+    pub(crate) fn address_limit() -> Result<usize, Errno> {
+        let (all, data) = (resource_limit(libc::RLIMIT_AS as _)?, resource_limit(libc::RLIMIT_DATA as _)?);
+        Ok(((all / 3).min(data) / 2) as usize)
+    }
+
     /// Makes a file of `len` bytes, whole chunks within the size limit. It takes no disk space yet.
     pub(crate) fn create(folder: Folder, len: usize) -> Result<Self, Errno> {
         let low = folder.create_file()?;
@@ -119,12 +125,14 @@ impl SpillFile {
             // SAFETY: the caller's promise.
             unsafe { call(libc::SYS_mmap, [view.start, view.len(), 0, flags as _, self.descriptor]) }?;
         }
+        // `ulimit -d` counts only private pages that may be written. So it holds for the file too, and cannot refuse a seal.
+        let writable = if resource_limit(libc::RLIMIT_DATA as _)? == libc::RLIM64_INFINITY { second } else { private };
         // SAFETY: none of these changes contents. Unlocked first, or `mlockall` would read the whole file in.
         unsafe {
             let _ = on_pages(libc::SYS_munlock, Span { end: private.end, ..main }, 0);
             let _ = on_pages(libc::SYS_madvise, Span { end: private.end, ..main }, libc::MADV_NOHUGEPAGE);
             let _ = on_pages(libc::SYS_madvise, second, libc::MADV_DONTDUMP);
-            on_pages(libc::SYS_mprotect, Span { end: second.end, ..main }, READ_WRITE)
+            on_pages(libc::SYS_mprotect, Span { end: writable.end, ..main }, READ_WRITE)
         }
     }
 
@@ -230,9 +238,10 @@ impl SpillFile {
             return Ok(());
         }
         let (from, flags) = (self.private(span), libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED);
-        // SAFETY: the private view has no pages of its own, so it shows what the main one does. Locked, it would get some.
+        // SAFETY: without the pages that `mlockall` may have given it, the private view shows what the main one does.
         unsafe {
             let _ = on_pages(libc::SYS_munlock, from, 0);
+            let _ = on_pages(libc::SYS_madvise, from, libc::MADV_DONTNEED);
             on_pages(libc::SYS_mprotect, from, protection)?;
             call(libc::SYS_mremap, [from.start, from.len(), from.len(), flags as _, span.start]).map(drop)
         }
