@@ -31,11 +31,14 @@ pub(in crate::heap) struct Request {
     pub(in crate::heap) only: Option<State>,
     /// The offsets that other pages will be moved to.
     pub(in crate::heap) moving_in: Span,
+    /// The addresses to leave free on each side, for the block and the one below it to grow into. Only on released pages.
+    pub(in crate::heap) margin: usize,
 }
 
 impl Request {
     pub(in crate::heap) fn new(shape: Shape, purpose: Purpose, expect: Expect) -> Self {
-        Self { shape, purpose, size: shape.len, range: None, expect, zone: None, only: None, moving_in: Span::EMPTY }
+        let (size, moving_in) = (shape.len, Span::EMPTY);
+        Self { shape, purpose, size, range: None, expect, zone: None, only: None, moving_in, margin: 0 }
     }
 }
 
@@ -108,12 +111,17 @@ impl Arena {
         if !zone.has_records() {
             return Err(Need::Records(kind));
         }
+        let margin = request.margin / shape.align * shape.align;
+        let with_margins = Shape { len: shape.len + 2 * margin, ..shape };
         let (first, span) = match request.only {
             None => zone.extents.find(shape),
-            Some(State::Released) => zone.extents.find_released(shape),
+            Some(State::Released) => zone
+                .extents
+                .find_released(with_margins)
+                .map(|(first, span)| (first, Span::at(span.start + margin, shape.len))),
             Some(State::Idle) => Some(zone.extents.find_idle(shape).ok_or(Need::Impossible)?),
         }
-        .ok_or(Need::Addresses(kind, shape.worst_len()))?;
+        .ok_or(Need::Addresses(kind, with_margins.worst_len()))?;
         zone.spans_out += 1;
         if request.purpose != Purpose::Slab {
             self.large += request.shape.len;

@@ -23,6 +23,8 @@ struct Growing {
     old: Large,
     is_filled: bool,
     is_creeping: bool,
+    /// For [`Request::margin`], if its pages are moved.
+    margin: usize,
 }
 
 impl Growing {
@@ -106,7 +108,8 @@ impl Heap {
         }
         let is_dense = old.zone.kind == ZoneKind::Dense;
         let is_filled = if block.len() < MOVE_SPARSE_FROM { is_dense } else { looks_filled(block) };
-        let growing = Growing { cache, old, is_filled, is_creeping: policy::is_creeping(block.len(), shape.len) };
+        let is_creeping = policy::is_creeping(block.len(), shape.len);
+        let growing = Growing { cache, old, is_filled, is_creeping, margin: policy::margin(block.len(), shape.len) };
 
         let ahead = (block.len() + spare(block.len())).min(MAX_LARGE);
         let in_place =
@@ -123,8 +126,10 @@ impl Heap {
             ..shape
         };
         let new = self.with_room(cache, |is_first_try| {
+            let (growing, shape) =
+                if is_first_try { (growing, roomy) } else { (Growing { margin: 0, ..growing }, shape) };
             // SAFETY: the caller's promise.
-            let relocated = unsafe { self.relocate(&growing, if is_first_try { roomy } else { shape }) };
+            let relocated = unsafe { self.relocate(&growing, shape) };
             relocated.or_else(|| in_place().then_some(block.start))
         })?;
         let new = MAP.large(new)?;
@@ -225,7 +230,7 @@ impl Heap {
     /// The caller owns the block.
     #[inline(never)]
     unsafe fn relocate_by_moving(&self, growing: &Growing, shape: Shape) -> Option<usize> {
-        let Growing { cache, old: large @ Large { block: old, .. }, is_filled, is_creeping } = *growing;
+        let Growing { cache, old: large @ Large { block: old, .. }, is_filled, is_creeping, margin } = *growing;
         let is_by_chunks = (is_filled && !is_creeping) || old.pieces(CHUNK).any(|chunk| backing::is_huge(chunk.start));
         let (unit, least) =
             if is_by_chunks { (CHUNK, MOVE_FILLED_FROM) } else { (memory::page_size(), MOVE_SPARSE_FROM / 2) };
@@ -239,6 +244,7 @@ impl Heap {
             // Pages that move in would destroy idle ones.
             only: Some(State::Released),
             moving_in: Span::at(middle.start - old.start, middle.len()),
+            margin,
             ..Request::new(
                 Shape { align: shape.align.max(unit), phase: old.start % unit, ..shape },
                 Purpose::Grown,

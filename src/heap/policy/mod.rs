@@ -145,6 +145,12 @@ pub(super) fn is_creeping(old: usize, new: usize) -> bool {
     (MOVE_SPARSE_FROM..4 * CHUNK).contains(&old) && new <= old + old / 4
 }
 
+/// The free addresses beside a block that has had to be moved. Blocks that grow side by side in short steps would otherwise
+/// be moved at every step. Limits on address space count them, so they are bounded.
+pub(super) fn margin(old: usize, new: usize) -> usize {
+    if new <= old + old / 2 + GRANULE { (2 * new).min(16 * CHUNK) } else { 0 }
+}
+
 /// Whether a filled block that grows is likely to be filled again. A longer jump is usually a reservation.
 pub(super) fn growth_will_be_filled(old: usize, new: usize) -> bool {
     new / 4 <= old

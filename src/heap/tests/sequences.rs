@@ -161,6 +161,26 @@ fn idle_pages_cross_arenas_before_the_heap_grows() {
 }
 
 #[test]
+fn blocks_that_grow_side_by_side_seldom_move() {
+    let mut world = World::new();
+    let (mut size, mut moves) = (300 << 10, 0);
+    for _ in 0..20 {
+        let held = world.alloc(0, size, 16, false);
+        world.live.extend(held);
+    }
+    for _ in 0..20 {
+        size += size / 8;
+        for which in 0..20 {
+            let before = world.live[which].address;
+            world.resize(0, which, size);
+            moves += usize::from(world.live[which].address != before);
+        }
+    }
+    assert!(moves < 100, "{moves} of 400");
+    assert_eq!(world.heap.wind_up(world.live), 0);
+}
+
+#[test]
 fn blocks_that_stay_unwritten_keep_off_resident_pages() {
     let mut world = World::new();
     world.apply(0, &Call::Burst { size: 1 << 20, count: 100, keep: 1 });

@@ -74,7 +74,7 @@ impl World {
         held
     }
 
-    fn resize(&mut self, thread: usize, which: usize, size: usize) {
+    pub(super) fn resize(&mut self, thread: usize, which: usize, size: usize) {
         let is_large = |held: &&mut Held| matches!(Block::at(held.address), Block::Large(_));
         let mut large: Vec<_> = self.live.iter_mut().filter(is_large).collect();
         let Some(index) = which.checked_rem(large.len()) else { return };
