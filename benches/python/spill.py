@@ -68,16 +68,16 @@ def loader():
     """Three forked workers for each epoch, of which the first keeps its samples."""
     import torch
 
-    class Samples(torch.utils.data.Dataset):
-        kept = []
+    kept = []
 
+    class Samples(torch.utils.data.Dataset):
         def __len__(self):
             return 2400
 
         def __getitem__(self, index):
             sample = (torch.arange(600_000) * (index + 1)).float().sqrt()
             if torch.utils.data.get_worker_info().id == 0:
-                self.kept.append(sample)
+                kept.append(sample)
             return sample[:50_000].clone()
 
     batches = torch.utils.data.DataLoader(Samples(), 16, num_workers=3, multiprocessing_context="fork")

@@ -87,8 +87,8 @@ static REMEDIES: [Remedy; 12] = [
     },
     Remedy {
         clues: &["libtorch|/torch/", "/torch/nn/|loss"],
-        advice: "A tensor that needs gradients keeps its whole autograd graph. Keep loss.item() or tensor.detach() \
-                 instead, and evaluate under torch.no_grad().",
+        advice: "If a kept tensor needs gradients, it holds its whole autograd graph: keep loss.item() or \
+                 tensor.detach() instead, and evaluate under torch.no_grad(). If it is detached, keep fewer of them.",
         ..GROWTH
     },
 ];
