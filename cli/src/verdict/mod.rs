@@ -122,6 +122,12 @@ fn find_causes<'a>(
         is_private && last.is_some_and(|frames| is_large(frames) && causes::is_sudden(frames, cause.term))
     };
     causes.retain(|cause| !is_rush(cause));
+    // So is a rush past the limit that the job outlived, however long the disk then made it last.
+    if let Some(visit) = spilling::only_visit_past_limit(all)
+        && causes::is_sudden(span::after_last_load(visit.approach), Gauge::Live)
+    {
+        causes.retain(|cause| cause.term != Gauge::Live || cause.bytes < visit.bytes / 2);
+    }
     causes
 }
 
@@ -168,6 +174,7 @@ pub fn judge(recording: &Recording) -> Verdict {
             Kind::TooShort if out_of_memory.is_some() || spilling::climb_past_limit(all).is_some() => {
                 Finding::of_spike(None, recording, &lines)
             }
+            _ if spilling::only_visit_past_limit(all).is_some() => Finding::of_spike(None, recording, &lines),
             Kind::Steady => calm,
             _ => calm.blaming(growing.iter().filter(|holder| holder.memory != Memory::Threads).cloned().collect()),
         });

@@ -300,6 +300,19 @@ fn a_job_that_outlived_its_limit_is_judged_by_its_climb() {
 }
 
 #[test]
+fn a_spike_that_the_disk_drew_out_is_still_a_spike() {
+    let spill = |frame: &mut Frame| frame.low.set(Gauge::Spilled, frame.low.get(Gauge::Live).saturating_sub(600 << 20));
+    let peak = |top: f64| {
+        move |time: f64| 20.0 + during(time, 4.0, 56.0, 1100.0 + 1900.0 * ((time - 4.0) / (top - 4.0)).min(1.0))
+    };
+    assert_eq!([10.0, 30.0, 55.0].map(|top| kind(60, peak(top), spill)), [Kind::Spike; 3]);
+    assert_eq!(kind(60, |time| during(time, 0.0, 56.0, 55.0 * time), spill), Kind::Leak);
+    let freed_slowly_at_exit = |time: f64| 3000.0 * (time / 5.0).min(1.0).min((60.0 - time) / 6.0);
+    assert_ne!(kind(60, freed_slowly_at_exit, spill), Kind::Spike);
+    assert_eq!(kind(60, |time| 20.0 + during(time % 10.0, 3.0, 8.0, 3000.0), spill), Kind::Steady);
+}
+
+#[test]
 fn a_fatal_spike_comes_before_a_leak_and_another_after_it() {
     let kinds = |recording| judge(&recording).kinds;
     let with_spike =
