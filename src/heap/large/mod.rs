@@ -7,7 +7,7 @@ mod spilled;
 
 pub(super) use cache::{LargeCache, LargeSlots, SharedStacks};
 
-use super::arena::{Purpose, ReleaseBatch, Request, ZoneId, ZoneKind};
+use super::arena::{Arena, Purpose, ReleaseBatch, Request, ZoneId, ZoneKind};
 use super::map::{MAP, MAX_LARGE};
 use super::policy::{Expect, GLIBC_UNMAPS_ABOVE, RESET_FROM, SizeRange, WORTH_RELEASING};
 use super::spill::Home;
@@ -189,7 +189,7 @@ impl Heap {
         // Pages that a fork shared are copied at the next write, which costs more than new ones.
         let keeps_nothing = settings::idle_ms() == 0;
         let is_unwanted = part.len() >= WORTH_RELEASING && (keeps_nothing || large.forks != self.forks.load(Relaxed));
-        let (idle, is_released) = self.end_prediction(zone.arena, large.range, large.block, |arena| {
+        let put_back = |arena: &mut Arena| {
             large.unregister();
             if len > 0 {
                 kept.register();
@@ -207,7 +207,9 @@ impl Heap {
                 arena.put_idle(zone.kind, part, 0);
             }
             (arena.idle(), is_released)
-        });
+        };
+        // SAFETY: the caller's promise.
+        let (idle, is_released) = unsafe { self.end_prediction(zone.arena, large.range, large.block, put_back) };
         if is_released {
             self.release_batch(zone, false, &mut |arena, batch: &mut ReleaseBatch| {
                 arena.zone(zone.kind).spans_out -= 1;

@@ -104,7 +104,8 @@ impl Heap {
     unsafe fn grow(&self, cache: Option<OwnCache>, block: Span, shape: Shape) -> Option<usize> {
         let mut old = Large::of(block);
         if let Some(range) = old.range.take() {
-            self.end_prediction(old.zone.arena, Some(range), block, |_| old.register());
+            // SAFETY: the caller's promise.
+            unsafe { self.end_prediction(old.zone.arena, Some(range), block, |_| old.register()) };
         }
         let is_dense = old.zone.kind == ZoneKind::Dense;
         let is_filled = if block.len() < MOVE_SPARSE_FROM { is_dense } else { looks_filled(block) };

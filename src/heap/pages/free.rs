@@ -10,8 +10,11 @@ use crate::space::{GRANULE, State, granule_runs};
 
 impl Heap {
     /// Ends the prediction for `block`, and runs `work` on its arena. A probe is looked at first, with no lock held.
+    ///
+    /// # Safety
+    /// Rule 1 (one owner): the block is the caller's.
     #[inline]
-    pub(in crate::heap) fn end_prediction<T>(
+    pub(in crate::heap) unsafe fn end_prediction<T>(
         &self,
         index: u8,
         range: Option<SizeRange>,
@@ -25,7 +28,8 @@ impl Heap {
             }
         });
         attempt.unwrap_or_else(|(range, probe)| {
-            let fill = probe::inspect(&probe, range);
+            // SAFETY: the caller's promise.
+            let fill = unsafe { probe::inspect(probe.block, probe.fresh_places, range, block) };
             self.with_arena(index, |arena| {
                 arena.predictor.judge(range, probe, fill);
                 work(arena)
@@ -54,7 +58,7 @@ impl Heap {
         if holes != 0 {
             self.add_records(ZoneId { arena: index, kind });
         }
-        let idle = self.end_prediction(index, SizeRange::of(class.size, false), span, |arena| {
+        let put_back = |arena: &mut Arena| {
             let zone = arena.zone(kind);
             zone.spans_out -= 1;
             zone.used -= span.len();
@@ -69,7 +73,9 @@ impl Heap {
             let resident = !holes & !u64::MAX.unbounded_shl((span.len() / GRANULE) as u32);
             granule_runs(span.start, resident).for_each(|run| arena.put_idle(kind, run, age));
             arena.idle()
-        });
+        };
+        // SAFETY: the caller's promise.
+        let idle = unsafe { self.end_prediction(index, SizeRange::of(class.size, false), span, put_back) };
         self.after_free(index, span.len(), idle);
     }
 }

@@ -99,7 +99,8 @@ impl Heap {
             }
             // A hole would erase a probe's markers.
             if let range @ Some(_) = SizeRange::of(class.size, false) {
-                self.end_prediction(arena, range, Span::at(holes.start, 0), |_| ());
+                // SAFETY: the span is empty.
+                unsafe { self.end_prediction(arena, range, Span::at(holes.start, 0), |_| ()) };
             }
             for run in granule_runs(holes.start, holes.granules) {
                 // SAFETY: rule 1 (one owner). No block that is out touches these pages, and the slab gives out none. The
