@@ -165,6 +165,14 @@ patterns! {
         }
     }
 
+    /// Each batch's records get buffers for their longest form, and all are dropped together.
+    fn barely_written_batches(size = 128 * KIB, count = 2000) {
+        let mut random = Rng::with_seed(1);
+        for _ in 0..30 {
+            black_box(many(count, || Block::new(random.usize(size / 2..size)).written(0..100)));
+        }
+    }
+
     /// A parser's buffer for each document: half used, grown once for a long one, and dropped.
     fn half_used_and_grown(size = 512 * KIB, count = 10_000) {
         for _ in 0..count {

@@ -94,6 +94,16 @@ cases! {
         });
     }
 
+    fn batches_of_mixed_sizes_do_not_add_up_their_heads() {
+        let mut blocks = Vec::with_capacity(MIB);
+        assert_takes(4000, || {
+            for len in [20 * KIB, 100 * KIB, 300 * KIB].into_iter().flat_map(|len| [len; 20]) {
+                blocks.extend((0..4000).map(|_| with_head(fastrand::usize(len / 2..len * 3 / 2))));
+                blocks.drain(..).for_each(|block| c!(free(block)));
+            }
+        });
+    }
+
     fn shrinking_an_unwritten_block_writes_nothing() {
         assert_takes(500, || (0..500).for_each(|_| _ = c!(realloc(with_head(16 * MIB), MIB))));
     }

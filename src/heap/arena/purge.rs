@@ -2,7 +2,7 @@
 
 use super::{Arena, ZoneKind};
 use crate::heap::map::MAP;
-use crate::heap::policy::{MAX_BATCH, WORTH_A_HUGE_PAGE};
+use crate::heap::policy::{MAX_BATCH, SizeRange, WORTH_A_HUGE_PAGE};
 use crate::os::backing::{self, CHUNK, Outcome};
 use crate::os::{Span, memory};
 use crate::space::{Extent, GRANULE, State, Tour};
@@ -85,6 +85,7 @@ impl Arena {
         zone.extents.take(extent, span);
         zone.spans_out += 1;
         zone.releasing += span.len();
+        zone.trim.note_gone(span.len());
         Some(span)
     }
 
@@ -122,6 +123,14 @@ impl Arena {
             if !found.is_some_and(|(idle, span)| self.add_to_batch(kind, idle, span, batch)) {
                 return;
             }
+        }
+    }
+
+    /// Counts the freed `bytes` of a block, or of a slab of blocks, of length `len` towards a trim.
+    #[inline]
+    pub(in crate::heap) fn note_freed(&mut self, kind: ZoneKind, range: Option<SizeRange>, bytes: usize, len: usize) {
+        if let Some(range) = range.filter(|&range| kind == ZoneKind::Sparse && self.predictor.seems_untouched(range)) {
+            self.zone(kind).trim.note_freed(bytes, len, range.is_zeroed());
         }
     }
 

@@ -69,6 +69,8 @@ pub(in crate::heap) struct Taken {
     pub(in crate::heap) can_prefault: bool,
     pub(in crate::heap) is_probe: bool,
     pub(in crate::heap) is_new_peak: bool,
+    /// How many idle bytes of the zone should be released before more blocks are placed on them.
+    pub(in crate::heap) trim: usize,
 }
 
 impl Arena {
@@ -163,6 +165,7 @@ impl Arena {
         let pieces = if span.is_empty() { Pieces::default() } else { zone.extents.take(first, span) };
         zone.used += span.len();
         zone.note_use();
+        zone.trim.note_gone(span.len());
         self.taken_at = self.now;
         let mut taken = Taken {
             zone: kind,
@@ -173,6 +176,7 @@ impl Arena {
             page_size: PageSize::Small,
             can_prefault: self.costs.can_prefault(),
             is_probe: false,
+            trim: zone.trim.wanted(),
             is_new_peak: self.take_sample(),
         };
         if taken.expect == Expect::Filled && pieces.has(State::Released) {

@@ -2,7 +2,7 @@
 
 use super::addresses::Addresses;
 use crate::heap::map::{FORMER, MAP, MapTags, SEALED};
-use crate::heap::policy;
+use crate::heap::policy::{self, Trim};
 use crate::os::Span;
 use crate::os::backing::CHUNK;
 use crate::space::{Extents, State};
@@ -67,6 +67,7 @@ pub(in crate::heap) struct Zone {
     /// The most that `used` has been, and the bytes that its growth has earned for cleaning.
     most_used: usize,
     cleaning: usize,
+    pub(in crate::heap) trim: Trim,
     pub(in crate::heap) mapped: usize,
     /// The bytes that other threads are releasing, moving away or unmapping.
     pub(in crate::heap) releasing: usize,
@@ -81,6 +82,7 @@ impl Zone {
             used: 0,
             most_used: 0,
             cleaning: 0,
+            trim: Trim::new(),
             mapped: 0,
             releasing: 0,
             extents: Extents::new(MapTags),

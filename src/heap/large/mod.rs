@@ -205,6 +205,7 @@ impl Heap {
             arena.zone(zone.kind).spans_out -= usize::from(len == 0);
             if !is_released {
                 arena.put_idle(zone.kind, part, 0);
+                arena.note_freed(zone.kind, large.range, part.len(), part.len());
             }
             (arena.idle(), is_released)
         };

@@ -58,6 +58,7 @@ impl Heap {
         if holes != 0 {
             self.add_records(ZoneId { arena: index, kind });
         }
+        let range = SizeRange::of(class.size, false);
         let put_back = |arena: &mut Arena| {
             let zone = arena.zone(kind);
             zone.spans_out -= 1;
@@ -72,10 +73,11 @@ impl Heap {
             granule_runs(span.start, holes).for_each(|run| zone.put(run, State::Released));
             let resident = !holes & !u64::MAX.unbounded_shl((span.len() / GRANULE) as u32);
             granule_runs(span.start, resident).for_each(|run| arena.put_idle(kind, run, age));
+            arena.note_freed(kind, range, resident.count_ones() as usize * GRANULE, class.size);
             arena.idle()
         };
         // SAFETY: the caller's promise.
-        let idle = unsafe { self.end_prediction(index, SizeRange::of(class.size, false), span, put_back) };
+        let idle = unsafe { self.end_prediction(index, range, span, put_back) };
         self.after_free(index, span.len(), idle);
     }
 }

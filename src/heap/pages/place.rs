@@ -3,7 +3,7 @@
 use super::Growth;
 use crate::heap::arena::{Arena, Need, Purpose, Request, Taken, ZoneId, ZoneKind};
 use crate::heap::map::MAP;
-use crate::heap::policy::{self, Expect, HUGE_PAGES_FROM};
+use crate::heap::policy::{self, CLEANED_PER_BYTE, Expect, HUGE_PAGES_FROM, MAX_BATCH};
 use crate::heap::{Heap, OwnCache};
 use crate::os::backing::{CHUNK, PageSize};
 use crate::os::{Mapping, Span};
@@ -44,7 +44,15 @@ impl Heap {
             match attempt {
                 // A failed move can spoil a place. Moves end after a few failures.
                 Ok(taken) => match self.commit(index, &taken, &request) {
-                    Some(placed) => return Some(placed),
+                    Some(placed) => {
+                        if taken.trim > 0 {
+                            self.trim_zone(
+                                placed.zone,
+                                taken.trim.min(CLEANED_PER_BYTE * placed.span.len() + MAX_BATCH),
+                            );
+                        }
+                        return Some(placed);
+                    }
                     None => self.give_back_spoiled(index, request.purpose, request.shape.len),
                 },
                 Err(None) => {

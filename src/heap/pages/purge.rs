@@ -147,6 +147,19 @@ impl Heap {
         self.wants_helper.store(true, Relaxed);
     }
 
+    /// Releases about `wanted` idle bytes of a zone, which are no part of a peak.
+    #[cold]
+    pub(super) fn trim_zone(&self, id: ZoneId, mut wanted: usize) {
+        while wanted > 0 {
+            let mut choose = |arena: &mut Arena, batch: &mut _| arena.choose(id.kind, Purge::Gaps, wanted, batch);
+            let Released { bytes: released @ 1.., .. } = self.release_batch(id, false, &mut choose) else {
+                return self.with_arena(id.arena, |arena| arena.zone(id.kind).trim.note_gone(usize::MAX));
+            };
+            self.admission.lower_ceiling(released);
+            wanted = wanted.saturating_sub(released);
+        }
+    }
+
     /// Releases the idle pages that the job cannot afford so near its limit.
     #[inline(never)]
     pub(in crate::heap) fn shed_idle_pages(&self) {

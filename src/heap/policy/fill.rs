@@ -131,6 +131,8 @@ struct History {
     score: u8,
     has_verdict: bool,
     is_untouched: bool,
+    /// What the last look at a probe found, even if that was too young for a verdict.
+    looked_untouched: bool,
     misses: u8,
     probe_count: u8,
     probes: [Probe; PROBES],
@@ -173,6 +175,7 @@ impl History {
             self.note_miss();
         }
         (self.has_verdict, self.is_untouched) = (true, fill == Fill::Untouched && self.score == 0);
+        self.looked_untouched = fill == Fill::Untouched;
     }
 }
 
@@ -195,6 +198,7 @@ impl FillPredictor {
             score: 0,
             has_verdict: false,
             is_untouched: false,
+            looked_untouched: false,
             misses: 0,
             probe_count: 0,
             probes: [Probe::NONE; _],
@@ -224,6 +228,11 @@ impl FillPredictor {
         self.ranges[range.0 as usize].is_untouched
     }
 
+    /// The same by the last look alone. A cache that keeps the probes delays their verdicts by a second.
+    pub(in crate::heap) fn seems_untouched(&self, range: SizeRange) -> bool {
+        self.ranges[range.0 as usize].looked_untouched
+    }
+
     /// The probes to look at before a block is placed with the expectation `expect`, if any are due.
     #[inline]
     pub(in crate::heap) fn due(&self, range: SizeRange, expect: Expect, now: u32) -> Option<&[Probe; PROBES]> {
@@ -243,6 +252,7 @@ impl FillPredictor {
                 self.judge(range, probe, fill);
             } else {
                 history.probes[slot].lag = history.unconfirmed().min(history.taken - probe.position);
+                history.looked_untouched = fill == Fill::Untouched;
             }
             has_found_any |= fill == Fill::Full;
         }

@@ -6,11 +6,13 @@ mod churn;
 mod costs;
 mod fill;
 mod spill;
+mod trim;
 
 pub(super) use churn::{ChurnMeter, Contention};
 pub(super) use costs::FaultCosts;
 pub(super) use fill::{Expect, Fill, FillPredictor, Load, PROBES, Probe, SizeRange};
 pub(super) use spill::{HELPED_FROM_SPILLED, Stage, Trends, file_len, kept_in_files, resident_in_files};
+pub(super) use trim::Trim;
 
 use crate::limit::Level;
 use crate::os::backing::CHUNK;
@@ -56,7 +58,8 @@ pub(super) const WORTH_RELEASING: usize = 256 << 10;
 pub(super) const UNMAP_FROM: usize = 64 << 20;
 
 /// The heads of blocks that come and go make every page of the sparse zone resident in time, and blocks that stay would keep
-/// those. So each byte that the zone grows by lets this many bytes of such blocks be released when they are freed.
+/// those. So each byte that the zone grows by lets this many bytes of such blocks be released when they are freed. A
+/// [`Trim`] goes at the same rate.
 pub(super) const CLEANED_PER_BYTE: usize = 16;
 
 // The memory limit.
