@@ -6,7 +6,7 @@
 use crate::raw::{self, MIN_ALIGN};
 use crate::tls::Tls;
 use core::ffi::{CStr, c_char, c_int};
-use heap::__private::{cpython::Python, symbol_if_watched};
+use heap::__private::{cpython::Python, keep_address_order, symbol_if_watched};
 
 /// `PYMEM_DOMAIN_MEM` and `PYMEM_DOMAIN_OBJ`. The third domain is on `malloc` already.
 const DOMAINS: [c_int; 2] = [1, 2];
@@ -74,6 +74,7 @@ fn set_allocator() -> Option<()> {
     let is_our_malloc = [c"malloc", c"calloc", c"posix_memalign"].into_iter().any(is_ours);
     // Behind another allocator, the user has chosen that one. And objects that exist already must not change theirs.
     (choice.is_none_or(|&first| first == 0) && is_our_malloc && is_initialised() == 0).then_some(())?;
+    keep_address_order();
     DOMAINS.into_iter().for_each(|domain| set(domain, &Allocator { context: 0, malloc, calloc, realloc, free }));
     Some(())
 }

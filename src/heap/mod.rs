@@ -75,6 +75,8 @@ pub(crate) struct Heap {
     wants_helper: plain::AtomicBool,
     /// Set by the preloaded library, which reports the program's calls to `mprotect` and `madvise`.
     sees_changes: plain::AtomicBool,
+    /// Whether a thread's own small blocks skip the transfer cache, which hands them out in the order of their frees.
+    keeps_address_order: plain::AtomicBool,
     clock: Clock,
     backing: Backing,
     admission: CachePadded<Admission>,
@@ -138,6 +140,7 @@ impl Heap {
                 reclaimer: plain::AtomicU8::new(Reclaimer::Nobody as u8),
                 wants_helper: plain::AtomicBool::new(false),
                 sees_changes: plain::AtomicBool::new(false),
+                keeps_address_order: plain::AtomicBool::new(false),
                 clock: Clock::new(),
                 backing: Backing::new(),
                 admission: CachePadded::new(Admission::new()),

@@ -161,6 +161,12 @@ unsafe extern "C" fn resize_large<S: Slot>(start: usize, len: usize, size: usize
     block.map_or(null_mut(), with_exposed_provenance_mut)
 }
 
+/// Hands small blocks out in the order of their addresses where it can. Freeing many then costs more, and walking them
+/// less, which suits a garbage collector's objects.
+pub fn keep_address_order() {
+    HEAP.keeps_address_order.store(true, crate::sync::Relaxed);
+}
+
 /// The bytes that the owner of `block`, a block of this heap, may use.
 pub fn usable_size(block: *const u8) -> usize {
     Block::at(block.addr()).size()

@@ -111,14 +111,18 @@ impl Central {
         self.shards[shard].transfer = transfer;
     }
 
-    /// Offers a batch to the transfer cache of the shard that `block` came from.
+    /// Offers a batch to the transfer cache of the shard that `block` came from, unless that is `except`.
     pub(super) fn put_in_transfer_cache(
         &mut self,
         class: &Class,
+        except: Option<usize>,
         block: usize,
         batch: impl ExactSizeIterator<Item = usize>,
     ) -> bool {
         let shard = self.slabs[self.slab_of(class, block)].shard as usize;
+        if except == Some(shard) {
+            return false;
+        }
         if !self.shards[shard].transfer.has_storage() {
             self.pending.needs_storage = shard + 1;
         }

@@ -25,7 +25,7 @@ use crate::space::{BadFree, GRANULE, Shape};
 use crate::sync::{AtomicUsize, Lock, Relaxed, const_fn, plain};
 use bins::Bin;
 use central::{Central, Pending};
-use shard::{TransferCache, shard_of};
+use shard::{OWN_LINES_FROM, TransferCache, shard_of};
 
 /// How many of a bin's newest blocks a slow `free` compares with its own.
 const RECENT: usize = 16;
@@ -286,8 +286,9 @@ impl Heap {
         if len >= capacity {
             len = capacity / 2;
             let batch = &blocks[len..];
+            let except = (class.size < OWN_LINES_FROM && self.keeps_address_order.load(Relaxed)).then(|| bin.shard());
             // Only busy bins use the transfer cache, so that a quiet class holds nothing back.
-            if !(bin.has_grown() && central.put_in_transfer_cache(class, block, addresses(batch))) {
+            if !(bin.has_grown() && central.put_in_transfer_cache(class, except, block, addresses(batch))) {
                 central.put_in_slabs(class, addresses(batch), self.now());
             }
         }

@@ -10,7 +10,7 @@ use crate::space::classes::Class;
 
 pub(in crate::heap) const SHARDS: usize = if cfg!(all(test, loom)) { 2 } else { 8 };
 /// From this size up, every block is whole cache lines.
-const OWN_LINES_FROM: usize = 512;
+pub(super) const OWN_LINES_FROM: usize = 512;
 /// A transfer cache starts with room for this much. Its room doubles each time that it runs empty after it was full, since
 /// the blocks that it turned away were then needed again, and halves at each tick that finds blocks unneeded.
 const FIRST_BYTES: usize = 128 << 10;
