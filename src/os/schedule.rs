@@ -5,8 +5,14 @@ use crate::sync::plain::{AtomicIsize, AtomicU8};
 use crate::sync::{Relaxed, keeping_errno};
 use core::ffi::{c_int, c_long};
 
+/// A seeded run, and loom's replay of a schedule, have to take the same steps wherever the kernel puts their threads.
+const HAS_ONE_PROCESSOR: bool = cfg!(any(test, fuzzing));
+
 /// The processor that this thread is on, or 0 if that is unknown. It usually takes no system call.
 pub(crate) fn cpu() -> usize {
+    if HAS_ONE_PROCESSOR {
+        return 0;
+    }
     // SAFETY: the call has no preconditions.
     keeping_errno(|| unsafe { libc::sched_getcpu() }).0.max(0) as usize
 }
@@ -20,7 +26,7 @@ pub(crate) fn has_several_nodes() -> bool {
         read_start(c"/sys/devices/system/node/online", &mut text);
         NODES.store(1 + u8::from(text.contains(&b'-') || text.contains(&b',')), Relaxed);
     }
-    NODES.load(Relaxed) == 2
+    NODES.load(Relaxed) == 2 && !HAS_ONE_PROCESSOR
 }
 
 /// The NUMA node that this thread is on. The kernel is asked once for each processor.
