@@ -79,7 +79,7 @@ fn rate(frames: &[Frame], cycles: &Cycles, gauge: Gauge, least_rise: f64) -> Opt
 
 /// The rate of a count that grows.
 pub fn count_rate(frames: &[Frame], cycles: &Cycles, gauge: Gauge) -> Option<f64> {
-    rate(frames, cycles, gauge, LEAST_COUNT)
+    rate(span::before_teardown(frames, |frame| frame.low.get(gauge)), cycles, gauge, LEAST_COUNT)
 }
 
 /// `gain` scores the processes of `frame`.
@@ -162,6 +162,7 @@ pub fn find<'a>(frames: &'a [Frame], cycles: &Cycles) -> Vec<Cause<'a>> {
 }
 
 fn growing_threads<'a>(frames: &'a [Frame], cycles: &Cycles) -> Option<Cause<'a>> {
+    let frames = span::before_teardown(frames, |frame| frame.low.get(Gauge::Threads));
     gaining(Gauge::Threads, Gauge::Threads, rate(frames, cycles, Gauge::Threads, LEAST_THREADS)?, frames)
 }
 

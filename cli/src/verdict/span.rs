@@ -101,9 +101,10 @@ fn before_rest(frames: &[Frame]) -> &[Frame] {
         .map_or(frames, |start| &frames[..=start])
 }
 
-/// A program frees its memory as it ends.
-fn before_teardown(frames: &[Frame]) -> &[Frame] {
-    let last = (count_until(frames, 0.88) - 1..frames.len()).max_by_key(|&index| frames[index].low.held());
+/// A program frees its memory as it ends, and loses its threads and descriptors, in any order. These are the frames up to
+/// where one such `value` was last at its highest.
+pub fn before_teardown(frames: &[Frame], value: impl Fn(&Frame) -> u64) -> &[Frame] {
+    let last = (count_until(frames, 0.88).saturating_sub(1)..frames.len()).max_by_key(|&index| value(&frames[index]));
     last.map_or(frames, |last| &frames[..=last])
 }
 
@@ -132,5 +133,5 @@ pub fn working(frames: &[Frame]) -> Option<&[Frame]> {
     let is_enough = |frames: &&[Frame]| seconds(frames) >= LEAST_SECONDS && frames.len() >= 8;
     let loaded = Some(after_loading(frames)).filter(is_enough)?;
     let busy = Some(before_rest(loaded)).filter(is_enough).unwrap_or(loaded);
-    Some(before_teardown(busy))
+    Some(before_teardown(busy, |frame| frame.low.held()))
 }

@@ -165,6 +165,19 @@ fn winding_down_does_not_hide_a_leak() {
 }
 
 #[test]
+fn counts_that_fall_during_exit_have_grown_all_the_same() {
+    let judged = |count: Gauge| {
+        let adjust = |frame: &mut Frame| {
+            frame.low.set(count, if frame.ms < 9900 { frame.ms / 5 } else { 2 });
+            frame.processes[0].2 = frame.low;
+        };
+        judge(&run(10, |time| vec![(Gauge::OutsideHeap, 3.0 * time)], adjust))
+    };
+    assert_eq!(judged(Gauge::Threads).first.kind, Kind::Threads);
+    assert!(judged(Gauge::Descriptors).notes.iter().any(|note| note.contains("open descriptors")));
+}
+
+#[test]
 fn a_short_run_gets_no_guess() {
     assert_eq!([0, 2].map(|seconds| kind(seconds, |time| 500.0 * time, |_| ())), [Kind::TooShort; 2]);
 }
