@@ -11,6 +11,8 @@ use serde::Serialize;
 
 /// A line that explains less of a finding does not speak for it.
 const LEAST_SHARE: f64 = 0.15;
+/// If all lines together explain less, the memory is where sampling does not see it, and none of them is named.
+const LEAST_NAMED_SHARE: f64 = 0.02;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumString, strum::VariantNames)]
 #[serde(rename_all = "snake_case")]
@@ -69,6 +71,10 @@ impl Process {
     }
 }
 
+fn explaining(least_share: f64, holders: Vec<Holder>) -> Option<Vec<Holder>> {
+    (holders.iter().map(|holder| holder.share).sum::<f64>() >= least_share).then_some(holders)
+}
+
 impl Finding {
     pub(super) fn plain(kind: Kind, summary: String, bytes: Option<u64>) -> Self {
         let (bytes_per_second, process, owner, line, holders) = Default::default();
@@ -101,9 +107,8 @@ impl Finding {
             from.unwrap_or_default()
         );
         // A block that was allocated long before it was filled held no more at the peak than usual.
-        let holders = Some(lines.at_peak(usual))
-            .filter(|holders| holders.iter().map(|holder| holder.share).sum::<f64>() >= LEAST_SHARE);
-        let holders = holders.unwrap_or_else(|| lines.at_peak(None));
+        let holders = explaining(LEAST_SHARE, lines.at_peak(usual));
+        let holders = holders.or_else(|| explaining(LEAST_NAMED_SHARE, lines.at_peak(None))).unwrap_or_default();
         Self { advice: Some(words::SPIKE_ADVICE), ..Self::plain(Kind::Spike, summary, Some(bytes)) }.blaming(holders)
     }
 
@@ -122,6 +127,7 @@ impl Finding {
         let mut holders = lines.growing(cause.frames);
         let term = if cause.term == Gauge::Stranded { Gauge::Live } else { cause.term };
         holders.retain(|holder| lines::gauge(holder.memory) == term);
+        let holders = explaining(LEAST_NAMED_SHARE, holders).unwrap_or_default();
         let is_size = cause.term != Gauge::Threads;
         let summary = words::summary(cause, header, &place.unwrap_or_default(), owner);
         Self {

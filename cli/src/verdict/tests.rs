@@ -270,6 +270,19 @@ fn during(time: f64, from: f64, to: f64, mib: f64) -> f64 {
 }
 
 #[test]
+fn a_line_that_explains_almost_nothing_is_not_blamed() {
+    let without_second_line = |mut recording: Recording| {
+        recording.frames.iter_mut().for_each(|frame| frame.sites.truncate(1));
+        recording.peak.as_mut().unwrap().sites.truncate(1);
+        kind_and_line(&recording)
+    };
+    let spike = with_lines(20, "", |time| vec![3.0, during(time, 9.0, 10.0, 900.0)]);
+    assert_eq!(without_second_line(spike), (Kind::Spike, None));
+    let leak = with_lines(20, "", |time| vec![0.2 * time, 50.0 * time]);
+    assert_eq!(without_second_line(leak), (Kind::Leak, None));
+}
+
+#[test]
 fn a_spike_names_what_came_and_not_what_was_always_there() {
     for (from, to) in [(0.5, 1.0), (9.0, 9.1), (8.0, 12.0), (19.0, 20.0)] {
         let recording = with_lines(20, "", |time| vec![900.0, during(time, from, to, 800.0)]);
