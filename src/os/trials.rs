@@ -1,7 +1,7 @@
 //! Whether calls that report success have their effect, each found out once on two scratch pages.
 //!
-//! qemu-user may ignore `MADV_DONTNEED`, and takes the source of a `MREMAP_DONTUNMAP` for unmapped. Either would leave
-//! old bytes in pages that count as zero. A hook on `mremap` may drop the destination.
+//! qemu-user ignores `MADV_REMOVE`, may ignore `MADV_DONTNEED`, and takes the source of a `MREMAP_DONTUNMAP` for unmapped.
+//! Each would leave old bytes in pages that count as zero. A hook on `mremap` may drop the destination.
 //! A call that fails is no concern here: its caller sees that each time.
 
 use crate::sync::plain::AtomicU8;
@@ -32,13 +32,23 @@ fn passes(verdict: &AtomicU8, page: usize, trial: impl FnOnce(*mut u8) -> bool) 
     verdict.load(Relaxed) != FAILED
 }
 
+fn fails_or_clears(verdict: &AtomicU8, page: usize, advice: c_int) -> bool {
+    // SAFETY: the page is the trial's own.
+    passes(verdict, page, |first| unsafe {
+        first.write_volatile(1);
+        libc::madvise(first.cast(), page, advice) != 0 || first.read_volatile() == 0
+    })
+}
+
 pub(super) fn released_pages_are_zero(page: usize) -> bool {
     static VERDICT: AtomicU8 = AtomicU8::new(UNTRIED);
-    // SAFETY: the page is the trial's own.
-    passes(&VERDICT, page, |first| unsafe {
-        first.write_volatile(1);
-        libc::madvise(first.cast(), page, libc::MADV_DONTNEED) != 0 || first.read_volatile() == 0
-    })
+    fails_or_clears(&VERDICT, page, libc::MADV_DONTNEED)
+}
+
+/// Linux refuses this advice on a page that no file backs, so a system that accepts it there does nothing with it.
+pub(super) fn punched_holes_are_zero(page: usize) -> bool {
+    static VERDICT: AtomicU8 = AtomicU8::new(UNTRIED);
+    fails_or_clears(&VERDICT, page, libc::MADV_REMOVE)
 }
 
 static MOVES: AtomicU8 = AtomicU8::new(UNTRIED);

@@ -47,6 +47,13 @@ cases! {
         work();
     }
 
+    fn nothing_spills_when_madvise_only_pretends() {
+        refuse(libc::SYS_madvise, 0);
+        let output = std::process::Command::new("true").env("MILLPOND_SPILL", SCRATCH).output().unwrap();
+        let errors = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success() && errors.contains("nothing will spill: this system ignores"), "{errors}");
+    }
+
     fn without_mmap() {
         let mut kept = SIZES.map(Block::new);
         burst();

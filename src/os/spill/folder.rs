@@ -1,7 +1,7 @@
 //! The folder that holds the files, and what makes one unfit.
 
 use crate::os::raw::{RawDescriptor, address_of, call, open_at};
-use crate::os::{Errno, Mapping, checked, now_ns};
+use crate::os::{Errno, Mapping, checked, memory, now_ns, trials};
 use core::ffi::{CStr, c_char};
 use core::fmt::{self, Display};
 use core::mem::MaybeUninit;
@@ -10,6 +10,8 @@ use std::io::Write;
 const PATH_BYTES: usize = 4096;
 /// Stands for a file system in memory. No call that we make fails with it.
 const IN_MEMORY: Errno = libc::EMEDIUMTYPE;
+/// Stands likewise for a system that only pretends to punch holes.
+const PRETENDS: Errno = libc::EPROTO;
 
 /// The magic numbers of tmpfs, ramfs and hugetlbfs.
 const MEMORY_SYSTEMS: [u32; 3] = [0x0102_1994, 0x8584_58f6, 0x9584_58f6];
@@ -42,6 +44,7 @@ impl Display for Reason {
             libc::EACCES | libc::EPERM => "this user may not write there",
             libc::EROFS => "its file system is read-only",
             IN_MEMORY => "it is in memory itself (tmpfs), so its files would count against the limit",
+            PRETENDS => "this system ignores MADV_REMOVE, as emulators do, so freed blocks could not be cleared",
             libc::ENOSPC => "the disk is full",
             libc::EDQUOT => "the disk quota is used up",
             libc::EFBIG => "the limit on file sizes (ulimit -f) is reached",
@@ -79,6 +82,7 @@ impl Folder {
         // SAFETY: the path is a C string.
         checked(|| unsafe { libc::access(folder.0.as_ptr(), libc::W_OK | libc::X_OK) } as isize)?;
         (!MEMORY_SYSTEMS.contains(&(file_system(opened.0)?.f_type as u32))).then_some(()).ok_or(IN_MEMORY)?;
+        trials::punched_holes_are_zero(memory::page_size()).then_some(()).ok_or(PRETENDS)?;
         mapping.leak();
         Ok(folder)
     }
