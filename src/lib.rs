@@ -1,8 +1,6 @@
 #![doc = include_str!("../README.md")]
 // The models leave out the process's one heap, and with it the callers of much else.
 #![cfg_attr(all(test, loom), allow(dead_code, unused_imports))]
-// Other systems use only the part of `space` that host pools need, and never reach the code of shared ones.
-#![cfg_attr(not(native), allow(dead_code, unreachable_code, unused_assignments, unused_imports, unused_variables))]
 
 #[cfg(not(any(unix, windows)))]
 compile_error!("millpond needs threads and virtual memory: it supports Unix and Windows");
@@ -20,6 +18,8 @@ mod settings;
 #[cfg(native)]
 mod limit;
 
+// Host pools need only a part of it.
+#[cfg_attr(not(native), allow(dead_code, unused_imports))]
 mod space;
 
 mod metrics;
@@ -66,8 +66,18 @@ pub mod __private {
     pub use crate::heap::process::*;
     pub use crate::limit::{JobBoard, JobSample};
     pub use crate::os::{fatal, memory::page_size, now_ms, stack::run_on_stack};
+    /// What the wheel needs to lend pools' memory to other libraries.
     #[cfg(feature = "cuda")]
-    pub use crate::pool::foreign;
+    pub mod lending {
+        pub use crate::cuda::{Context, Fence, Scope, Stream, stream_id};
+        pub use crate::os::thread::{set_name as set_thread_name, spawn as spawn_thread};
+        pub use crate::os::{Generation, process::on_fork};
+        pub use crate::pool::raw::{
+            DeviceTuning, DeviceWork, PER_THREAD, Pinner, Quota, RawBlock, RawDevice, Unfinished,
+        };
+        pub use crate::pool::raw::{add_stats, error, pinned_in_place, take_polled};
+        pub use crate::sync::Mutex;
+    }
     pub use crate::settings::{SETTINGS, SIZE_FORMS, WATCHER, is_mistaken, load_settings, parse_size};
     pub use crate::space::GRANULE;
     pub use crate::space::classes::{MAX_MEDIUM, MIN_ALIGN, index_for};

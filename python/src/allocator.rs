@@ -2,10 +2,10 @@
 
 use crate::convert::{PoolStatsFields, exception, pool_stats_fields};
 use crate::exceptions;
+use crate::foreign::allocator::{self, Totals};
 use core::cell::RefCell;
 use core::ffi::{c_char, c_int};
 use core::ptr::null;
-use millpond::__private::foreign::allocator::{self, Totals};
 use millpond::ErrorKind;
 use pyo3::prelude::*;
 use std::ffi::CString;

@@ -1,8 +1,8 @@
 //! DLPack's unversioned capsule, which every consumer takes. Its deleter needs no interpreter.
 
+use crate::foreign::Loan;
 use core::ffi::{CStr, c_void};
 use core::ptr::{NonNull, null};
-use millpond::__private::foreign::Loan;
 use pyo3::prelude::*;
 use pyo3::{ffi, types::PyCapsule};
 use std::sync::Arc;

@@ -2,8 +2,10 @@
 
 // The layers, bottom up. Each imports only from those before it.
 mod convert;
-mod dlpack;
 mod exceptions;
+mod foreign;
+
+mod dlpack;
 
 mod allocator;
 mod heap;

@@ -1,7 +1,7 @@
 //! A loan as a Python object.
 
 use crate::dlpack;
-use millpond::__private::foreign::Loan;
+use crate::foreign::Loan;
 use millpond::Token;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;

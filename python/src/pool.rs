@@ -1,11 +1,11 @@
 //! A pool as a Python object. Whatever may wait runs without the GIL.
 
 use crate::convert::{PoolStatsFields, exception, pool_stats_fields};
+use crate::foreign::{self, Kind, Lender};
 use crate::memory::Memory;
 use core::pin::pin;
 use core::task::{Context, Poll, Waker};
 use core::time::Duration;
-use millpond::__private::foreign::{self, Kind, Lender};
 use millpond::Token;
 use pyo3::exceptions::{PyTimeoutError, PyValueError};
 use pyo3::prelude::*;

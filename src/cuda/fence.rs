@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 /// A stream that is alive: cudarc's, or another library's.
 #[derive(Clone, Copy)]
-pub(crate) struct Stream<'a>(sys::CUstream, PhantomData<&'a CudaStream>);
+pub struct Stream<'a>(pub(super) sys::CUstream, PhantomData<&'a CudaStream>);
 
 impl<'a> Stream<'a> {
     /// That of the current context.
@@ -19,30 +19,17 @@ impl<'a> Stream<'a> {
         Self(stream.cu_stream(), PhantomData)
     }
 
+    /// Another library's stream.
+    ///
     /// # Safety
     /// `handle` stays that of a stream for `'a`.
-    pub(crate) unsafe fn foreign(handle: usize) -> Self {
+    pub unsafe fn foreign(handle: usize) -> Self {
         Self(handle as sys::CUstream, PhantomData)
-    }
-
-    pub(crate) fn handle(self) -> usize {
-        self.0.addr()
-    }
-
-    /// The default stream belongs to the scope's context.
-    pub(crate) fn belongs_to(self, _: &Scope, context: &CudaContext) -> bool {
-        let mut own = core::ptr::null_mut();
-        // SAFETY: rule 1 (in scope). The stream is alive, and `own` is valid for writing.
-        unsafe { sys::cuStreamGetCtx(self.0, &mut own) }.result().is_ok() && own == context.cu_ctx()
-    }
-
-    pub(crate) fn is_default(self) -> bool {
-        self.0.is_null()
     }
 }
 
 /// Handles are used again after a stream is destroyed, and this number is not.
-pub(crate) fn stream_id(scope: &Scope, stream: Stream<'_>) -> Result<u64, Error> {
+pub fn stream_id(scope: &Scope, stream: Stream<'_>) -> Result<u64, Error> {
     let mut id = 0;
     // SAFETY: rule 1 (in scope). The stream is alive, and `id` is valid for writing.
     unsafe { (scope.permit.0.stream_get_id)(stream.0, &mut id) }.result().map_err(failed("name a stream"))?;
@@ -50,21 +37,15 @@ pub(crate) fn stream_id(scope: &Scope, stream: Stream<'_>) -> Result<u64, Error>
 }
 
 /// An event. One that has never been recorded counts as passed.
-pub(crate) struct Fence(pub(crate) Guarded<CudaEvent>);
+pub struct Fence(pub(crate) Guarded<CudaEvent>);
 
 impl Fence {
     pub(crate) fn new(_: &Scope, context: &Arc<CudaContext>) -> Result<Self, Error> {
         context.new_event(None).map(|event| Self(Guarded::new(event))).map_err(failed("make an event"))
     }
 
-    /// At the end of the work that `stream` has now.
-    pub(crate) fn after(scope: &Scope, context: &Arc<CudaContext>, stream: Stream<'_>) -> Result<Self, Error> {
-        let fence = Self::new(scope, context)?;
-        fence.record(scope, stream).map(|()| fence)
-    }
-
     /// Whether a fence on `stream` would become part of a graph, or spoil one.
-    pub(crate) fn is_capturing(_: &Scope, stream: Stream<'_>) -> bool {
+    pub fn is_capturing(_: &Scope, stream: Stream<'_>) -> bool {
         // SAFETY: rule 1 (in scope), and the stream is alive.
         let status = unsafe { stream::is_capturing(stream.0) };
         match status {
@@ -88,7 +69,7 @@ impl Fence {
     }
 
     /// A context that has failed runs nothing more, so its fences count as passed.
-    pub(crate) fn is_passed(&self) -> bool {
+    pub fn is_passed(&self) -> bool {
         Scope::of(self.0.context()).is_ok_and(|_scope| {
             // SAFETY: rule 1 (in scope), and the event is alive.
             let answer = unsafe { event::query(self.0.cu_event()) };

@@ -3,7 +3,6 @@
 //! Rule 1 (in scope): while a `Scope` lives, the driver is loaded and has every function that we call, this process
 //! is the one that loaded it, and it is not shutting down.
 
-mod all_devices;
 mod context;
 mod driver;
 mod fence;
@@ -11,11 +10,15 @@ mod memory;
 mod scope;
 mod wait;
 
-pub(crate) use all_devices::AllDevicesFence;
-pub use all_devices::{begin_capture, end_capture};
-pub(crate) use context::Context;
+#[cfg(native)]
+mod foreign;
+#[cfg(native)]
+mod pinning;
+
+pub use context::Context;
 pub(crate) use driver::failed;
-pub(crate) use fence::{Fence, Stream, stream_id};
+pub use fence::{Fence, Stream, stream_id};
 pub(crate) use memory::{Allocation, VirtualMemory};
-pub(crate) use scope::{Guarded, Scope};
+pub(crate) use scope::Guarded;
+pub use scope::Scope;
 pub(crate) use wait::wait_for_all_work;

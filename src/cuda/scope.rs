@@ -8,7 +8,7 @@ use cudarc::driver::{CudaContext, result::ctx, sys};
 
 /// Afterwards the thread's current context is as it was, whatever cudarc has bound meanwhile. Calls inside it do not
 /// break a graph capture on another stream.
-pub(crate) struct Scope {
+pub struct Scope {
     pub(super) permit: Permit,
     context: sys::CUcontext,
     capture_mode: sys::CUstreamCaptureMode,
@@ -19,7 +19,8 @@ fn current() -> sys::CUcontext {
 }
 
 impl Scope {
-    pub(crate) fn new() -> Result<Self, Error> {
+    /// Fails without a driver, in a child that was forked after it was loaded, and at exit.
+    pub fn new() -> Result<Self, Error> {
         let permit = Permit::new()?;
         let mut capture_mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: rule 1 (in scope), and `capture_mode` is valid for writing.

@@ -14,16 +14,18 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 
 /// Tells a process from the ones that it was forked from.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Generation(pub(crate) u32);
+pub struct Generation(pub(crate) u32);
 
 impl Generation {
+    /// This process's.
     #[inline]
-    pub(crate) fn current() -> Self {
+    pub fn current() -> Self {
         Self(FORKS.load(Relaxed))
     }
 
+    /// False in a child that was forked since.
     #[inline]
-    pub(crate) fn is_current(self) -> bool {
+    pub fn is_current(self) -> bool {
         self == Self::current()
     }
 }

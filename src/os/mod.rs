@@ -20,7 +20,8 @@ mod table;
 pub(crate) mod thread;
 mod trials;
 
-pub(crate) use descriptor::{Descriptor, Generation};
+pub(crate) use descriptor::Descriptor;
+pub use descriptor::Generation;
 pub use report::fatal;
 pub(crate) use report::report;
 pub(crate) use span::Span;

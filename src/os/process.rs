@@ -41,8 +41,9 @@ impl Resident {
     }
 }
 
+/// False if there is no memory for the handlers.
 #[cfg(feature = "cuda")]
-pub(crate) fn on_fork(prepare: extern "C" fn(), parent: extern "C" fn(), child: extern "C" fn()) -> bool {
+pub fn on_fork(prepare: extern "C" fn(), parent: extern "C" fn(), child: extern "C" fn()) -> bool {
     // SAFETY: the handlers are safe functions.
     unsafe { on_fork_unchecked(prepare, parent, child) }
 }

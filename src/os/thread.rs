@@ -17,7 +17,7 @@ const STARTER_STACK_BYTES: usize = 256 << 10;
 type Body = extern "C" fn(*mut c_void) -> *mut c_void;
 
 /// Starts a detached thread that receives no signals. It calls `calloc`, and takes glibc's thread-stack lock.
-pub(crate) fn spawn(body: Body) -> bool {
+pub fn spawn(body: Body) -> bool {
     let Some(stack) = Mapping::new(STARTER_STACK_BYTES) else { return false };
     let (top, mut is_started) = (stack.span().as_ptr::<u8>().wrapping_add(stack.span().len()), false);
     // SAFETY: the mapping is this call's alone.
@@ -80,7 +80,8 @@ impl Drop for Thread {
     }
 }
 
-pub(crate) fn set_name(name: &CStr) {
+/// Names the calling thread.
+pub fn set_name(name: &CStr) {
     // SAFETY: `name` is a C string.
     let _ = checked(|| unsafe { libc::prctl(libc::PR_SET_NAME, name.as_ptr()) } as isize);
 }

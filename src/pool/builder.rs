@@ -1,15 +1,16 @@
 //! Making a pool.
 
 use super::engine::{Config, UNLIMITED};
-use super::handle::{AfterFork, Handle, Host, Link, Pool};
-use super::source::SharedSource;
+use super::handle::{AfterFork, Pool};
+use super::kinds;
 use crate::error::Error;
 use crate::settings;
 use core::time::Duration;
 #[cfg(feature = "cuda")]
 use {
     super::gpu::Device,
-    super::source::{DeviceSource, PinnedSource},
+    super::handle::{Handle, Link},
+    super::source::DeviceSource,
     crate::cuda::Context,
 };
 
@@ -29,15 +30,6 @@ impl Pool {
         super::setup::set_up_process();
         Builder { budget: UNLIMITED, idle_time: Duration::from_millis(settings::idle_ms().into()) }
     }
-
-    fn on_host(link: Link, after_fork: AfterFork) -> Self {
-        Self { handle: Handle::new(link, after_fork), memory: Host }
-    }
-
-    pub(super) fn served(link: Link) -> Self {
-        let address = link.address().expect("a shared pool has a server");
-        Self::on_host(link, AfterFork::Connect(address))
-    }
 }
 
 impl Builder {
@@ -54,7 +46,7 @@ impl Builder {
     pub(super) fn config(self) -> Result<Config, Error> {
         match self {
             Self { budget: 0, .. } => Err(Error::invalid("a pool's budget cannot be 0 bytes")),
-            Self { budget, idle_time } => Ok(Config { budget, idle_time, is_strict: false }),
+            Self { budget, idle_time } => Ok(Config::new(budget, idle_time)),
         }
     }
 
@@ -67,9 +59,7 @@ impl Builder {
     ///
     /// This process is the pool's owner. Once it has dropped the pool, the others keep their buffers but get no more.
     pub fn shared(self) -> Result<Pool, Error> {
-        let source = SharedSource::new()?;
-        let file = source.file.clone();
-        Link::open(source, Some(file), self.config()?).map(Pool::served)
+        kinds::shared(self.config()?)
     }
 }
 
@@ -79,21 +69,18 @@ impl Builder {
 impl Builder {
     /// Page-locked memory, which every device copies to and from at full speed, while the processor goes on.
     pub fn pinned(self, ordinal: usize) -> Result<Pool, Error> {
-        let source = PinnedSource::aliased(SharedSource::new()?, Context::open(ordinal)?, false);
-        Link::open(source, None, self.config()?).map(|link| Pool::on_host(link, AfterFork::Refuse))
+        kinds::pinned(self.config()?, ordinal, false)
     }
 
     /// [`Self::shared`] memory that is [`Self::pinned`] in this process. Workers make no CUDA call.
     pub fn shared_pinned(self, ordinal: usize) -> Result<Pool, Error> {
-        let (context, source) = (Context::open(ordinal)?, SharedSource::new()?);
-        let file = source.file.clone();
-        Link::open(PinnedSource::aliased(source, context, true), Some(file), self.config()?).map(Pool::served)
+        kinds::pinned(self.config()?, ordinal, true)
     }
 
     /// A device's own memory, on its default stream. See [`Pool::on`] for other streams.
     pub fn device(self, ordinal: usize) -> Result<Pool<Device>, Error> {
         let source = DeviceSource::new(Context::open(ordinal)?)?;
         let memory = Device::new(source.fences.clone())?;
-        Ok(Pool { handle: Handle::new(Link::open(source, None, self.config()?)?, AfterFork::Refuse), memory })
+        Ok(Pool { handle: Handle::new(Link::open(source, self.config()?)?, AfterFork::Refuse), memory })
     }
 }

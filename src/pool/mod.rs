@@ -12,6 +12,7 @@
 
 // The layers, bottom up. Each imports only from those before it.
 mod setup;
+mod token;
 
 mod source;
 
@@ -19,6 +20,7 @@ mod stock;
 
 mod engine;
 
+#[cfg(native)]
 mod remote;
 
 mod block;
@@ -32,10 +34,14 @@ mod handle;
 #[cfg(feature = "cuda")]
 mod gpu;
 
+#[cfg_attr(not(native), path = "../portable/kinds.rs")]
+mod kinds;
+
 mod builder;
+mod sharing;
 
 #[cfg(all(native, feature = "cuda"))]
-pub mod foreign;
+pub(crate) mod raw;
 
 #[cfg(all(native, any(test, fuzzing)))]
 pub(crate) mod tests;
@@ -45,4 +51,4 @@ pub use builder::Builder;
 #[cfg(feature = "cuda")]
 pub use gpu::{Device, DeviceBuffer};
 pub use handle::{Host, Memory, Pool};
-pub use remote::Token;
+pub use token::Token;

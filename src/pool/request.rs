@@ -2,6 +2,7 @@
 
 use super::block::{Block, Supplier};
 use super::engine::{Engine, MakeWaker, Resize, Ticket};
+#[cfg(native)]
 use super::remote::{Answer, Deferred, Demand, Worker};
 use crate::error::{Error, ErrorKind};
 use crate::os::Span;
@@ -26,8 +27,10 @@ pub(super) trait Goal {
     fn attempt(&mut self, engine: &Arc<Engine>, ticket: &mut Ticket, waker: MakeWaker<'_>) -> Attempt<Self>;
 
     /// What to ask of the pool's owner.
+    #[cfg(native)]
     fn demand(&mut self) -> Demand;
 
+    #[cfg(native)]
     fn accept(&mut self, worker: &Arc<Worker>, answer: Answer) -> Attempt<Self>;
 }
 
@@ -49,10 +52,12 @@ impl Goal for NewBlock {
         Ok(engine.attempt(ticket, self.0, waker)?.map(|span| unsafe { Block::local(engine, span) }))
     }
 
+    #[cfg(native)]
     fn demand(&mut self) -> Demand {
         Demand::Take(self.0)
     }
 
+    #[cfg(native)]
     fn accept(&mut self, worker: &Arc<Worker>, answer: Answer) -> Attempt<Self> {
         match answer {
             Answer::Granted(grant) => worker.accept(&grant).map(Block::leased).map(Some),
@@ -85,6 +90,7 @@ impl Goal for LongerBlock<'_> {
         Ok(unsafe { engine.attempt_resize(ticket, self.resize, waker) }?.map(|longer| self.resize.block = longer))
     }
 
+    #[cfg(native)]
     fn demand(&mut self) -> Demand {
         let key = self.block.current_lease().map_or(0, |lease| lease.key);
         // SAFETY: the span is empty.
@@ -92,6 +98,7 @@ impl Goal for LongerBlock<'_> {
         Demand::Resize { key, len: self.resize.len, kept: self.resize.kept }
     }
 
+    #[cfg(native)]
     fn accept(&mut self, worker: &Arc<Worker>, answer: Answer) -> Attempt<Self> {
         let longer = match answer {
             Answer::NoRoom => return Ok(None),
@@ -118,6 +125,7 @@ pub(super) struct Request<'a, G: Goal = NewBlock> {
     goal: G,
     ticket: Ticket,
     /// In a worker, once [`Self::poll`] has been called.
+    #[cfg(native)]
     deferred: Option<Arc<Deferred>>,
 }
 
@@ -139,12 +147,19 @@ impl<'a> Request<'a, LongerBlock<'a>> {
 
 impl<'a, G: Goal> Request<'a, G> {
     fn for_goal(supplier: &'a Supplier, goal: G) -> Self {
-        Self { supplier, goal, ticket: Ticket::default(), deferred: None }
+        Self {
+            supplier,
+            goal,
+            ticket: Ticket::default(),
+            #[cfg(native)]
+            deferred: None,
+        }
     }
 
     fn attempt(&mut self, waker: MakeWaker<'_>) -> Attempt<G> {
         match self.supplier {
             Supplier::Local(engine) => self.goal.attempt(engine, &mut self.ticket, waker),
+            #[cfg(native)]
             Supplier::Remote(worker) => {
                 let answer = worker.attempt(&mut self.ticket, self.goal.demand(), waker);
                 self.goal.accept(worker, answer)
@@ -186,7 +201,15 @@ impl<'a, G: Goal> Request<'a, G> {
 
     /// Never waits for another process.
     pub(super) fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<G::Output, Error>> {
-        let Supplier::Remote(worker) = self.supplier else { return self.poll_here(context) };
+        match self.supplier {
+            Supplier::Local(_) => self.poll_here(context),
+            #[cfg(native)]
+            Supplier::Remote(worker) => self.poll_owner(worker, context),
+        }
+    }
+
+    #[cfg(native)]
+    fn poll_owner(&mut self, worker: &Arc<Worker>, context: &mut Context<'_>) -> Poll<Result<G::Output, Error>> {
         let deferred = match &self.deferred {
             Some(deferred) => deferred,
             None => self.deferred.insert(Deferred::new(worker, self.goal.demand())?),
@@ -202,6 +225,7 @@ impl<G: Goal> Drop for Request<'_, G> {
             Supplier::Local(engine) if self.ticket.is_some() && engine.generation.is_current() => {
                 engine.cancel(self.ticket);
             }
+            #[cfg(native)]
             Supplier::Remote(worker) if worker.generation.is_current() => {
                 if self.ticket.is_some() {
                     worker.cancel(self.ticket);

@@ -9,7 +9,3 @@ pub(crate) fn idle_ms() -> u32 {
         DEFAULT_IDLE_MS
     })
 }
-
-pub(crate) fn huge_pages() -> bool {
-    false
-}

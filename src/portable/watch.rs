@@ -2,10 +2,8 @@
 
 /// The kind of a pool's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(clippy::enum_variant_names)]
 pub(crate) enum Origin {
     HostPool,
-    SharedPool,
     #[cfg(feature = "cuda")]
     DevicePool,
 }

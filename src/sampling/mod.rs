@@ -69,9 +69,9 @@ impl Sampler {
     }
 }
 
-/// Tells the sampler that the caller now holds a pool's buffer. Call it with no lock held.
+/// Tells the sampler that the caller now holds a pool's buffer. `origin` gives `None` in a worker. Call it with no lock held.
 #[inline(always)]
-pub fn note_buffer(start: usize, len: usize, origin: impl FnOnce() -> Origin) {
+pub fn note_buffer(start: usize, len: usize, origin: impl FnOnce() -> Option<Origin>) {
     #[cold]
     #[inline(never)]
     fn note(sampler: &Sampler, start: usize, len: usize, origin: Origin) {
@@ -85,7 +85,7 @@ pub fn note_buffer(start: usize, len: usize, origin: impl FnOnce() -> Origin) {
         }
     }
     if let Some(sampler) = sampler() {
-        note(sampler, start, len, origin());
+        note(sampler, start, len, origin().unwrap_or(Origin::SharedPool));
     }
 }
 

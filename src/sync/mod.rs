@@ -13,7 +13,7 @@ pub(crate) use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release}
 #[cfg(any(test, fuzzing))]
 pub(crate) use lock::GUARDS;
 pub(crate) use lock::{Guard, Lock};
-pub(crate) use mutex::Mutex;
+pub use mutex::Mutex;
 pub use primitives::keeping_errno;
 pub(crate) use primitives::*;
 pub(crate) use signal::Signal;

@@ -4,10 +4,10 @@
 //! locked. Pools are made and used in forked children, so a thread there never sleeps in the table. It polls.
 
 #[cfg(not(all(test, loom)))]
-pub(crate) use shipped::Mutex;
+pub use shipped::Mutex;
 
 #[cfg(all(test, loom))]
-pub(crate) use model::Mutex;
+pub use model::Mutex;
 
 use super::{Relaxed, plain::AtomicBool};
 
@@ -27,19 +27,23 @@ mod shipped {
 
     const POLL: Duration = Duration::from_micros(50);
 
+    /// `parking_lot`'s lock, which a forked child polls: `fork` may have copied the table of parked threads locked.
     #[derive(Default)]
-    pub(crate) struct Mutex<T>(parking_lot::Mutex<T>);
+    pub struct Mutex<T>(parking_lot::Mutex<T>);
 
     impl<T> Mutex<T> {
-        pub(crate) const fn new(value: T) -> Self {
+        /// Unlocked.
+        pub const fn new(value: T) -> Self {
             Self(parking_lot::Mutex::new(value))
         }
 
+        /// Waits for it.
         #[inline]
-        pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+        pub fn lock(&self) -> MutexGuard<'_, T> {
             self.0.try_lock().unwrap_or_else(|| self.wait())
         }
 
+        #[cfg(native)]
         pub(crate) fn get_mut(&mut self) -> &mut T {
             self.0.get_mut()
         }
@@ -64,7 +68,7 @@ mod shipped {
 #[cfg(all(test, loom))]
 mod model {
     #[derive(Default)]
-    pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
+    pub struct Mutex<T>(loom::sync::Mutex<T>);
 
     impl<T> Mutex<T> {
         pub(crate) fn new(value: T) -> Self {
@@ -75,6 +79,7 @@ mod model {
             self.0.lock().unwrap()
         }
 
+        #[cfg(native)]
         pub(crate) fn get_mut(&mut self) -> &mut T {
             self.0.get_mut().unwrap()
         }

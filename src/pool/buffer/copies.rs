@@ -11,7 +11,6 @@ use crate::cuda::{Fence, Guarded, Scope, Stream, stream_id, wait_for_all_work};
 use crate::error::Error;
 use crate::pool::block::Block;
 use crate::pool::engine::Unfinished;
-use crate::pool::source::pinned_address;
 use crate::sync::{Acquire, Mutex, Release, plain::AtomicPtr};
 use bytemuck::Pod;
 use core::ops::Range;
@@ -168,7 +167,11 @@ impl Buffer {
     /// buffer is used in any other way, or dropped. `as_ptr` gives another address of the same bytes, from which copies
     /// are as slow, and as safe, as from a `Vec`.
     pub fn pinned_ptr(&self) -> Option<*mut u8> {
-        pinned_address(self.block.span().start).map(core::ptr::with_exposed_provenance_mut)
+        #[cfg(native)]
+        return crate::pool::source::pinned_address(self.block.span().start)
+            .map(core::ptr::with_exposed_provenance_mut);
+        #[cfg(not(native))]
+        None
     }
 
     /// The items in `range`, for a copy that `stream` is about to be given.

@@ -12,8 +12,6 @@ pub use frozen::Frozen;
 pub use rows::Row;
 
 use super::block::Block;
-use super::remote::Token;
-use crate::error::Error;
 use core::fmt;
 use core::mem::ManuallyDrop;
 use core::ops::{Deref, DerefMut};
@@ -64,35 +62,7 @@ impl Buffer {
         self.block.shorten(self.len);
     }
 
-    /// Hands a buffer of a shared pool to another process. `deliver` passes the token on, by any means, and the other
-    /// side calls [`Pool::receive`](crate::Pool::receive).
-    ///
-    /// Until `deliver` has succeeded the buffer is this process's, and goes back to the pool if that fails or the
-    /// process dies. From then on it waits for its receiver, even if this process ends.
-    ///
-    /// ```
-    /// use std::io::{Read, Write};
-    /// let pool = millpond::Pool::builder().shared()?;
-    /// let (mut reader, mut writer) = std::io::pipe()?;
-    ///
-    /// let mut batch = pool.take(5)?;
-    /// batch.copy_from_slice(b"hello");
-    /// batch.send(|token| writer.write_all(&token.to_bytes()))?;
-    ///
-    /// let mut bytes = [0; millpond::Token::LEN];
-    /// reader.read_exact(&mut bytes)?;
-    /// assert_eq!(*pool.receive(millpond::Token::from_bytes(bytes))?, *b"hello");
-    /// # Ok::<(), std::io::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    /// That of `deliver`, or [`InvalidInput`](crate::ErrorKind::InvalidInput) if the pool is not shared.
-    pub fn send<T, E: From<Error>>(mut self, deliver: impl FnOnce(Token) -> Result<T, E>) -> Result<T, E> {
-        let len = self.len;
-        self.truncate(len);
-        self.into_block().send(len, deliver)
-    }
-
+    #[cfg(native)]
     pub(super) fn into_block(mut self) -> Block {
         self.wait_for_copies();
         // SAFETY: the buffer is never dropped, and after its copies it owns nothing else.

@@ -74,7 +74,7 @@ impl Leases {
     }
 
     /// Forgets every lease, and returns how many there were.
-    pub(super) fn close(&mut self) -> usize {
+    fn close(&mut self) -> usize {
         self.is_closed = true;
         self.by_key.drain().count()
     }
@@ -98,6 +98,12 @@ impl Engine {
     pub(in crate::pool) fn take_back(&self, key: u64, holder: Holder) {
         let ended = self.leases.as_ref().and_then(|leases| leases.lock().end(key, |_, current| current == holder));
         self.update(|state| ended.map(|block| state.put(block)));
+    }
+
+    /// Forgets the blocks that other processes hold, and makes no more leases.
+    pub(super) fn abandon_leases(&self) {
+        let abandoned = self.leases.as_ref().map_or(0, |leases| leases.lock().close());
+        self.state.lock().blocks_out -= abandoned;
     }
 
     /// Ends all of `holder`'s leases, and returns how many.

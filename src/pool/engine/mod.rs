@@ -5,6 +5,7 @@
 
 mod cache;
 mod grow;
+#[cfg(native)]
 mod leases;
 mod queue;
 mod reclaim;
@@ -12,10 +13,13 @@ mod relocate;
 mod resize;
 mod state;
 
+#[cfg(native)]
 pub(super) use leases::Holder;
 pub(super) use queue::{MakeWaker, Ticket};
-pub(super) use reclaim::Unfinished;
-pub(super) use resize::{Resize, shortened};
+pub use reclaim::Unfinished;
+pub(super) use resize::Resize;
+#[cfg(native)]
+pub(super) use resize::shortened;
 
 use super::source::{Source, Traits};
 use super::stock::classes;
@@ -26,7 +30,6 @@ use crate::sync::{Mutex, Signal, plain};
 use crate::watch::Origin;
 use core::time::Duration;
 use crossbeam_utils::CachePadded;
-use leases::Leases;
 use queue::Grant;
 use state::State;
 use std::panic::catch_unwind;
@@ -41,6 +44,21 @@ pub(super) struct Config {
     pub(super) idle_time: Duration,
     /// Whether a request that fits no segment is refused, rather than taking the pool past its budget.
     pub(super) is_strict: bool,
+    /// Whether its blocks can be passed to other processes.
+    #[cfg(native)]
+    pub(super) is_shared: bool,
+}
+
+impl Config {
+    pub(super) fn new(budget: usize, idle_time: Duration) -> Self {
+        Self {
+            budget,
+            idle_time,
+            is_strict: false,
+            #[cfg(native)]
+            is_shared: false,
+        }
+    }
 }
 
 pub(super) struct Engine {
@@ -48,7 +66,8 @@ pub(super) struct Engine {
     pub(super) generation: Generation,
     pub(super) origin: Origin,
     /// For a shared pool.
-    leases: Option<Mutex<Leases>>,
+    #[cfg(native)]
+    leases: Option<Mutex<leases::Leases>>,
     traits: Traits,
     /// `None` once the engine has ended.
     source: CachePadded<Mutex<Option<Box<dyn Source>>>>,
@@ -66,13 +85,14 @@ fn dropped() -> Error {
 
 impl Engine {
     /// It lives until [`Self::close`], and until no block is out.
-    pub(super) fn new(source: Box<dyn Source>, config: Config, is_shared: bool) -> Arc<Self> {
+    pub(super) fn new(source: Box<dyn Source>, config: Config) -> Arc<Self> {
         let traits = source.traits();
         let engine = Arc::new(Self {
             config,
             generation: Generation::current(),
             origin: source.origin(),
-            leases: is_shared.then(|| Mutex::new(Leases::new())),
+            #[cfg(native)]
+            leases: config.is_shared.then(|| Mutex::new(leases::Leases::new())),
             traits,
             source: Mutex::new(Some(source)).into(),
             state: Mutex::new(State::new(traits, config)).into(),
@@ -197,9 +217,9 @@ impl Engine {
 
     /// For the last handle. Blocks that other processes hold stay theirs for good.
     pub(super) fn close(&self) {
-        let abandoned = self.leases.as_ref().map_or(0, |leases| leases.lock().close());
+        #[cfg(native)]
+        self.abandon_leases();
         self.update(|state| {
-            state.blocks_out -= abandoned;
             state.is_closed = true;
             state.must_wake_helper = true;
             state.empty_caches();

@@ -1,7 +1,7 @@
 //! The helper thread, which takes back blocks that streams have finished with and releases pages that stay idle.
 
+use super::Engine;
 use super::grow::release_all;
-use super::{Engine, State};
 use crate::error::Error;
 use crate::os::Span;
 use crate::os::thread::Thread;
@@ -23,7 +23,7 @@ const POLL: Duration = Duration::from_micros(200);
 const LINGERING_POLL: Duration = Duration::from_millis(50);
 
 /// Work that still uses a block which its holder has dropped.
-pub(in crate::pool) trait Unfinished: Send {
+pub trait Unfinished: Send {
     /// Does not block.
     fn has_finished(&mut self) -> bool;
 
@@ -168,7 +168,7 @@ impl Engine {
                 self.tick();
                 #[cfg(native)]
                 if let Ok(board) = &board {
-                    Reading::new(self.origin, self.update(State::stats)).post(board);
+                    Reading::new(self.origin, self.update(super::State::stats)).post(board);
                 }
             }
             // Serves a waiter that has held out for long enough.

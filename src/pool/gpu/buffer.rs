@@ -102,6 +102,7 @@ impl DeviceBuffer {
     }
 
     /// For a buffer that cudarc has not used.
+    #[cfg(native)]
     pub(in crate::pool) fn into_block(mut self) -> Block {
         self.bytes.block.take().expect("the buffer has its block")
     }

@@ -17,7 +17,7 @@ use cudarc::driver::{CudaSlice, CudaStream};
 use std::sync::Arc;
 
 /// `CU_STREAM_PER_THREAD`, which is another stream on each thread.
-pub(super) const PER_THREAD: usize = 2;
+pub const PER_THREAD: usize = 2;
 
 /// A CUDA device's memory, as seen from one stream. Needs the feature `cuda`.
 #[derive(Clone)]

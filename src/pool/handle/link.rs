@@ -4,8 +4,9 @@ use crate::error::Error;
 use crate::os::Generation;
 use crate::pool::block::Supplier;
 use crate::pool::engine::{Config, Engine};
-use crate::pool::remote::{Server, Worker};
-use crate::pool::source::{HostSource, SharedFile, Source};
+use crate::pool::source::{HostSource, Source};
+#[cfg(native)]
+use crate::pool::{remote::Server, remote::Worker, source::SharedFile};
 use crate::sync::{Acquire, Release, plain::AtomicPtr};
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use std::sync::Arc;
 pub(in crate::pool) struct Link {
     generation: Generation,
     supplier: Supplier,
+    #[cfg(native)]
     server: Option<Server>,
 }
 
@@ -21,6 +23,7 @@ pub(in crate::pool) enum AfterFork {
     /// A new host pool.
     NewHostPool(Config),
     /// The same shared pool, as a worker.
+    #[cfg(native)]
     Connect(String),
     #[cfg(feature = "cuda")]
     Refuse,
@@ -29,40 +32,52 @@ pub(in crate::pool) enum AfterFork {
 pub(in crate::pool) struct Handle {
     /// From `Box::into_raw`. Those of earlier generations are never freed.
     link: AtomicPtr<Link>,
-    pub(super) after_fork: AfterFork,
+    pub(in crate::pool) after_fork: AfterFork,
     /// The generation that made the pool.
     #[cfg(feature = "allocator-api2")]
     pub(super) made_in: Generation,
 }
 
 impl Link {
-    /// `file` is that of a shared source.
-    pub(in crate::pool) fn open(
+    /// To a pool of this process alone.
+    pub(in crate::pool) fn open(source: impl Source + 'static, config: Config) -> Result<Self, Error> {
+        let engine = Engine::new(Box::new(source), config);
+        // First, so that a failure closes the engine.
+        let link = Self::to(Supplier::Local(engine.clone()));
+        engine.start_helper().map(|()| link)
+    }
+
+    /// To a new shared pool on the pages of `file`. Returns its address too.
+    #[cfg(native)]
+    pub(in crate::pool) fn serve(
         source: impl Source + 'static,
-        file: Option<Arc<SharedFile>>,
+        file: Arc<SharedFile>,
         config: Config,
-    ) -> Result<Self, Error> {
-        let engine = Engine::new(Box::new(source), config, file.is_some());
-        let mut link = Self::to(Supplier::Local(engine.clone()));
-        engine.start_helper()?;
-        link.server = file.map(|file| Server::start(engine, file)).transpose()?;
-        Ok(link)
+    ) -> Result<(Self, String), Error> {
+        let mut link = Self::open(source, Config { is_shared: true, ..config })?;
+        let Supplier::Local(engine) = &link.supplier else { unreachable!("it was opened here") };
+        let address = link.server.insert(Server::start(engine.clone(), file)?).address.clone();
+        Ok((link, address))
     }
 
-    pub(in crate::pool) fn to(supplier: Supplier) -> Self {
-        Self { generation: Generation::current(), supplier, server: None }
-    }
-
-    pub(in crate::pool) fn address(&self) -> Option<String> {
-        self.server.as_ref().map(|server| server.address.clone())
+    fn to(supplier: Supplier) -> Self {
+        Self {
+            generation: Generation::current(),
+            supplier,
+            #[cfg(native)]
+            server: None,
+        }
     }
 }
 
 impl Drop for Link {
     fn drop(&mut self) {
-        self.server = None;
-        if let Supplier::Local(engine) = &self.supplier {
-            engine.close();
+        #[cfg(native)]
+        drop(self.server.take());
+        match &self.supplier {
+            Supplier::Local(engine) => engine.close(),
+            #[cfg(native)]
+            Supplier::Remote(_) => {}
         }
     }
 }
@@ -70,7 +85,8 @@ impl Drop for Link {
 impl AfterFork {
     pub(in crate::pool) fn open(&self) -> Result<Link, Error> {
         match self {
-            Self::NewHostPool(config) => Link::open(HostSource::new(), None, *config),
+            Self::NewHostPool(config) => Link::open(HostSource::new(), *config),
+            #[cfg(native)]
             Self::Connect(address) => Ok(Link::to(Supplier::Remote(Worker::connect(address)?))),
             #[cfg(feature = "cuda")]
             Self::Refuse => Err(Error::invalid("a pinned or device pool cannot be used in a forked child")),

@@ -11,9 +11,6 @@ pub(super) use memory::Sealed;
 pub use memory::{Host, Memory};
 
 use super::block::{Block, Supplier};
-use super::buffer::Buffer;
-use super::engine::Holder;
-use super::remote::Token;
 use super::request::Request;
 use crate::error::Error;
 use crate::metrics::{Budget, PoolStats};
@@ -110,7 +107,7 @@ impl<M: Memory> Pool<M> {
     }
 
     /// [`Self::take_async`] for a thread that may block. In a worker it saves the hand-over to another thread.
-    #[cfg(feature = "cuda")]
+    #[cfg(all(native, feature = "cuda"))]
     pub(super) async fn take_polled(&self, len: usize) -> Result<M::Buffer, Error> {
         self.take_by_polling(len, |request, context| request.poll_here(context)).await
     }
@@ -128,6 +125,7 @@ impl<M: Memory> Pool<M> {
     pub fn trim(&self) -> usize {
         match self.handle.supplier() {
             Ok(Supplier::Local(engine)) => engine.trim(),
+            #[cfg(native)]
             Ok(Supplier::Remote(worker)) => worker.trim().unwrap_or(0),
             Err(_) => 0,
         }
@@ -146,6 +144,7 @@ impl<M: Memory> Pool<M> {
     pub fn stats(&self) -> PoolStats {
         match self.handle.supplier() {
             Ok(Supplier::Local(engine)) => engine.stats(),
+            #[cfg(native)]
             Ok(Supplier::Remote(worker)) => worker.stats().unwrap_or_default(),
             Err(_) => PoolStats::default(),
         }
@@ -153,47 +152,12 @@ impl<M: Memory> Pool<M> {
 }
 
 impl Pool {
-    /// For a shared pool, the text that another process gives to [`Self::connect`].
-    pub fn address(&self) -> Option<&str> {
-        if let AfterFork::Connect(address) = &self.handle.after_fork { Some(address) } else { None }
-    }
-
-    /// Joins the shared pool at `address`, as a worker. Its owner is a process of the same user, in the same network
-    /// namespace. A forked child needs no such call.
-    ///
-    /// # Errors
-    /// [`Disconnected`](crate::ErrorKind::Disconnected) if there is no such pool.
-    pub fn connect(address: &str) -> Result<Self, Error> {
-        super::setup::set_up_process();
-        let pool = Self::open_as(AfterFork::Connect(address.into()))?;
-        if let Supplier::Remote(worker) = pool.handle.supplier()? {
-            worker.greet()?;
-        }
-        Ok(pool)
+    pub(super) fn on_host(link: Link, after_fork: AfterFork) -> Self {
+        Self { handle: Handle::new(link, after_fork), memory: Host }
     }
 
     pub(super) fn open_as(after_fork: AfterFork) -> Result<Self, Error> {
-        Ok(Self { handle: Handle::new(after_fork.open()?, after_fork), memory: Host })
-    }
-
-    /// Takes over the buffer that was given to [`Buffer::send`].
-    ///
-    /// # Errors
-    /// [`InvalidToken`](crate::ErrorKind::InvalidToken) if the token is stale, repeated or damaged.
-    pub fn receive(&self, token: Token) -> Result<Buffer, Error> {
-        self.handle.supplier()?.receive(token).map(|(block, len)| Buffer::new(block, len))
-    }
-
-    /// Takes back every buffer that was sent and has not been received, and returns how many. Their tokens become
-    /// stale. Call it after discarding a channel with tokens in it.
-    ///
-    /// # Errors
-    /// In a worker process, [`Disconnected`](crate::ErrorKind::Disconnected) once the pool's owner has gone.
-    pub fn revoke_tokens(&self) -> Result<usize, Error> {
-        match self.handle.supplier()? {
-            Supplier::Local(engine) => Ok(engine.take_back_all(Holder::Nobody)),
-            Supplier::Remote(worker) => worker.revoke_tokens(),
-        }
+        Ok(Self::on_host(after_fork.open()?, after_fork))
     }
 }
 

@@ -14,6 +14,5 @@ mod worker;
 pub(super) use channel::Answer;
 pub(super) use deferred::Deferred;
 pub(super) use server::Server;
-pub use token::Token;
 pub(super) use wire::Demand;
 pub(super) use worker::{Lease, Worker};

@@ -1,11 +1,11 @@
 //! The messages between a worker and the owner: 64-bit words, one reply to each call.
 
-use super::Token;
 use crate::error::{Error, ErrorKind};
 use crate::metrics::{Budget, ClassStats, PoolStats, Stats, Usage};
 use crate::os::Span;
 use crate::pool::engine::Ticket;
 use crate::pool::source::Location;
+use crate::pool::token::Token;
 use core::time::Duration;
 
 /// The owner's first message, which carries the memfd and the worker's notifier.

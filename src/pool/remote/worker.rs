@@ -1,12 +1,12 @@
 //! A shared pool as another process than its owner sees it.
 
-use super::Token;
 use super::channel::{Answer, Channel, disconnected};
 use super::wire::{self, Call, Demand, Reply};
 use crate::error::Error;
 use crate::metrics::{Budget, PoolStats};
 use crate::os::{Generation, Span};
 use crate::pool::engine::{MakeWaker, Ticket};
+use crate::pool::token::Token;
 use core::mem::ManuallyDrop;
 use std::sync::Arc;
 

@@ -7,6 +7,7 @@ use crate::os::Span;
 use crate::space::GRANULE;
 use crate::sync::{Relaxed, plain::AtomicUsize};
 use crate::watch::Origin;
+use core::ops::Range;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -14,20 +15,23 @@ use std::sync::Arc;
 const ALIGN: usize = 256;
 
 /// Knows what a device may still be doing with a pool's free memory.
-pub(in crate::pool) trait DeviceWork: Send + Sync {
+pub trait DeviceWork: Send + Sync {
+    /// The device's.
     fn context(&self) -> &Context;
 
-    /// Waits for all that has used `span`, which is whole pages.
-    fn wait_for(&self, scope: &Scope, span: Span);
+    /// Waits for all that has used these addresses, which are whole pages.
+    fn wait_for(&self, scope: &Scope, addresses: Range<usize>);
 }
 
 /// The bytes that one or more sources have taken from a device.
 #[derive(Default)]
-pub(in crate::pool) struct Quota {
-    pub(in crate::pool) used: AtomicUsize,
-    pub(in crate::pool) peak: AtomicUsize,
+pub struct Quota {
+    /// Now.
+    pub used: AtomicUsize,
+    /// At most.
+    pub peak: AtomicUsize,
     /// How much of the device they have to leave alone.
-    pub(in crate::pool) withheld: AtomicUsize,
+    pub withheld: AtomicUsize,
 }
 
 pub(in crate::pool) struct DeviceSource<W: DeviceWork = Fences> {
@@ -67,7 +71,7 @@ impl<W: DeviceWork> DeviceSource<W> {
     /// # Safety
     /// Rule 3 (free pages).
     unsafe fn unmap(&mut self, scope: &Scope, span: Span, unmapped: &mut Vec<Allocation>) {
-        self.fences.wait_for(scope, span);
+        self.fences.wait_for(scope, span.start..span.end);
         for page in span.pieces(self.traits.page) {
             // SAFETY: the caller's promise, and the work on it has finished.
             if self.mapped.contains_key(&page.start) && unsafe { self.memory.unmap(scope, page) } {

@@ -3,7 +3,7 @@
 //! A dropped buffer is free at once, with a fence at the end of its stream's work. The same stream reuses it without
 //! waiting. Another stream is made to wait for the fence, and so is the processor before it unmaps.
 
-use super::DeviceWork;
+use super::device::DeviceWork;
 use crate::cuda::{Context, Fence, Scope, Stream};
 use crate::error::Error;
 use crate::os::Span;
@@ -73,8 +73,8 @@ impl DeviceWork for Fences {
         &self.context
     }
 
-    fn wait_for(&self, _: &Scope, span: Span) {
-        self.remove(span, |fence, _| fence.wait());
+    fn wait_for(&self, _: &Scope, addresses: core::ops::Range<usize>) {
+        self.remove(Span::between(addresses.start, addresses.end), |fence, _| fence.wait());
     }
 }
 

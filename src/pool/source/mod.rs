@@ -6,18 +6,20 @@ mod device;
 mod fences;
 #[cfg_attr(not(native), path = "portable.rs")]
 mod host;
-#[cfg(feature = "cuda")]
+#[cfg(all(native, feature = "cuda"))]
 mod pinned;
+#[cfg(native)]
 mod shared;
 
+#[cfg(all(native, feature = "cuda"))]
+pub use device::{DeviceWork, Quota};
 pub(super) use host::HostSource;
+#[cfg(all(native, feature = "cuda"))]
+pub(super) use pinned::{PinnedSource, Segments, pinned_address};
+#[cfg(native)]
 pub(super) use shared::{Location, SharedFile, SharedSource};
 #[cfg(feature = "cuda")]
-pub(super) use {
-    device::{DeviceSource, DeviceWork, Quota},
-    fences::Fences,
-    pinned::{PinnedSource, Segments, pinned_address},
-};
+pub(super) use {device::DeviceSource, fences::Fences};
 
 use crate::error::Error;
 use crate::os::Span;
@@ -30,11 +32,12 @@ pub(super) const CHUNK: usize = crate::os::memory::HUGE_PAGE;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Style {
     /// Idle chunks can be moved there, at little cost.
+    #[cfg_attr(not(any(native, feature = "cuda")), allow(dead_code))]
     Movable,
     /// Pages stay where they are, and new ones are costly.
     Fixed,
     /// The same, and each commit makes a *segment* that is released only whole. No buffer may span two.
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    #[cfg_attr(not(all(native, feature = "cuda")), allow(dead_code))]
     Segmented,
 }
 

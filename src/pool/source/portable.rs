@@ -1,6 +1,6 @@
 //! Private pages on systems other than Linux. They are never moved, and are whatever size the system makes them.
 
-use super::{Refusal, Source, Style, Traits};
+use super::{Refusal, Source, Traits};
 use crate::error::{Error, ErrorKind};
 use crate::os::{Span, memory};
 use std::io;

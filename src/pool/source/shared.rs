@@ -76,9 +76,6 @@ pub(in crate::pool) struct SharedSource {
 
 impl SharedSource {
     pub(in crate::pool) fn new() -> Result<Self, Error> {
-        if !cfg!(native) {
-            return Err(Error::invalid("shared pools need Linux on x86-64 or aarch64"));
-        }
         let descriptor = memfd::create().map_err(Error::system("make shared memory"))?;
         let has_huge_pages = settings::huge_pages() && memory::has_huge_pages();
         Ok(Self { file: Arc::new(SharedFile::new(descriptor)), file_len: 0, has_huge_pages })

@@ -105,8 +105,8 @@ struct Fixture {
 impl Fixture {
     fn new(traits: Traits, budget: usize) -> Self {
         let log = Arc::<Mutex<SourceLog>>::default();
-        let config = Config { budget, idle_time: Duration::ZERO, is_strict: false };
-        let engine = Engine::new(Box::new(FakeSource(traits, log.clone())), config, false);
+        let config = Config::new(budget, Duration::ZERO);
+        let engine = Engine::new(Box::new(FakeSource(traits, log.clone())), config);
         engine.allow_caches();
         Self { supplier: Supplier::Local(engine.clone()), engine, log, page: traits.page }
     }

@@ -1,6 +1,5 @@
 //! The part of `os` that the pools use, on POSIX or on Windows.
 
-mod absent;
 #[path = "../../os/span.rs"]
 mod span;
 #[cfg_attr(windows, path = "windows.rs")]
@@ -8,9 +7,6 @@ mod span;
 mod system;
 pub(crate) mod thread;
 
-#[cfg(feature = "cuda")]
-pub(crate) use absent::process;
-pub(crate) use absent::{Descriptor, memfd, socket};
 pub(crate) use span::Span;
 pub(crate) use system::watch_forks;
 
@@ -22,7 +18,6 @@ use core::ops::{Deref, DerefMut};
 pub(crate) type Errno = i32;
 
 pub(crate) mod memory {
-    pub(crate) use super::absent::memory::*;
     pub(crate) use super::system::{commit, decommit, page_size, reserve, unmap};
 
     /// The unit in which a pool keeps the age of its pages.

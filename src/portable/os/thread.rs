@@ -4,9 +4,6 @@ use super::Errno;
 use core::ffi::CStr;
 use std::thread::{Builder, JoinHandle};
 
-#[cfg(feature = "cuda")]
-pub(crate) use super::absent::thread::*;
-
 /// A thread that is waited for on drop.
 pub(crate) struct Thread(Option<JoinHandle<()>>);
 

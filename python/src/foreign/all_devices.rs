@@ -8,12 +8,9 @@
 //! - [`AllDevicesFence::wait_for_pending`], which spoils no capture but blocks. A thread is started for it when a fence has
 //!   been pending for a second.
 
-use super::{Context, Fence, Scope, Stream, failed, wait_for_all_work};
-use crate::error::Error;
-use crate::os::thread;
-use crate::sync::Mutex;
 use core::ffi::c_void;
 use core::time::Duration;
+use millpond::__private::lending::{Context, Fence, Mutex, Scope, set_thread_name, spawn_thread};
 use std::collections::VecDeque;
 use std::time::Instant;
 
@@ -21,7 +18,7 @@ const MAX_PENDING: Duration = Duration::from_secs(1);
 
 /// The fences that are pending together have the same number.
 #[derive(Clone, Copy)]
-pub(crate) struct AllDevicesFence(u64);
+pub(super) struct AllDevicesFence(u64);
 
 struct State {
     /// The number that new fences get.
@@ -49,38 +46,25 @@ pub fn end_capture() {
     state.captures = state.captures.saturating_sub(1);
 }
 
-fn record(context: &Context) -> Result<Fence, Error> {
-    let scope = context.enter()?;
-    // The default stream shows the captures of streams that wait for it.
-    let record = scope.permit.0.record_context.filter(|_| !Fence::is_capturing(&scope, Stream::DEFAULT));
-    let record = record.ok_or_else(|| Error::invalid("a graph is being captured"))?;
-    let fence = Fence::new(&scope, &context.0)?;
-    // SAFETY: rule 1 (in scope), and the event is that context's.
-    unsafe { record(context.0.cu_ctx(), fence.0.cu_event()) }
-        .result()
-        .map(|()| fence)
-        .map_err(failed("record an event"))
-}
-
 extern "C" fn wait_on_thread(_: *mut c_void) -> *mut c_void {
-    thread::set_name(c"millpond-fence");
+    set_thread_name(c"millpond-fence");
     AllDevicesFence::wait_for_pending();
     core::ptr::null_mut()
 }
 
 impl AllDevicesFence {
-    pub(crate) fn new() -> Self {
+    pub(super) fn new() -> Self {
         let mut state = STATE.lock();
         state.pending_since.get_or_insert_with(Instant::now);
         Self(state.pending)
     }
 
     /// Whether [`Self::record_pending`] returns at once. With a driver before CUDA 12.5 it waits for the work.
-    pub(crate) fn can_be_recorded() -> bool {
-        Scope::new().is_ok_and(|scope| scope.permit.0.record_context.is_some())
+    pub(super) fn can_be_recorded() -> bool {
+        Scope::new().is_ok_and(|scope| Fence::can_follow_all_work(&scope))
     }
 
-    pub(crate) fn record_pending() {
+    pub(super) fn record_pending() {
         // A forked child gets no scope, and so never takes the lock, which it may have inherited locked.
         let Ok(_scope) = Scope::new() else { return };
         // The lock keeps a capture from being announced between the check and the events.
@@ -92,30 +76,32 @@ impl AllDevicesFence {
             drop(state);
             return Self::wait_for_pending();
         }
-        if let Ok(events) = Context::all_in_use().and_then(|contexts| contexts.iter().map(record).collect()) {
+        if let Ok(events) =
+            Context::all_in_use().and_then(|contexts| contexts.iter().map(Fence::after_all_work).collect())
+        {
             let number = state.close_pending();
             state.recorded.push_back((number, events));
         }
     }
 
     /// Returns once every fence that exists now has been passed, unless the driver cannot be used.
-    pub(crate) fn wait_for_pending() {
+    pub(super) fn wait_for_pending() {
         let number = STATE.lock().close_pending();
-        let wait = |context: &Context| context.enter().map(|scope| wait_for_all_work(&scope, &context.0));
+        let wait = |context: &Context| context.enter().map(|scope| context.wait_for_all_work(&scope));
         if Context::all_in_use().and_then(|contexts| contexts.iter().try_for_each(wait)).is_ok() {
             let mut state = STATE.lock();
             state.passed = state.passed.max(number + 1);
         }
     }
 
-    pub(crate) fn is_passed(self) -> bool {
+    pub(super) fn is_passed(self) -> bool {
         let mut state = STATE.lock();
         while let Some((number, _)) = state.recorded.pop_front_if(|(_, events)| events.iter().all(Fence::is_passed)) {
             state.passed = state.passed.max(number + 1);
         }
         if state.pending_since.is_some_and(|since| since.elapsed() > MAX_PENDING) {
             state.pending_since = Some(Instant::now());
-            thread::spawn(wait_on_thread);
+            spawn_thread(wait_on_thread);
         }
         self.0 < state.passed
     }

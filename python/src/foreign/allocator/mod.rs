@@ -4,18 +4,14 @@
 //! stream without recording that. A freed block is reused only on the stream that it was allocated on, and its pages stay
 //! mapped until all the work that the device had at the free has finished.
 //!
-//! Rule 5 (live streams): a stream's handle is one of the block's device, and is valid until that block is freed.
+//! Rule 1 (live streams): a stream's handle is one of the block's device, and is valid until that block is freed.
 
 mod pools;
 
-use crate::cuda::{AllDevicesFence, Fence, Stream, wait_for_all_work};
-use crate::error::Error;
-use crate::metrics::PoolStats;
-use crate::os::Generation;
-use crate::pool::block::Block;
-use crate::pool::engine::Unfinished;
-use crate::pool::gpu::PER_THREAD;
-use crate::sync::{Mutex, Relaxed};
+use super::all_devices::AllDevicesFence;
+use core::sync::atomic::Ordering::Relaxed;
+use millpond::__private::lending::{Fence, Generation, Mutex, PER_THREAD, RawBlock, Stream, Unfinished, error};
+use millpond::{Error, ErrorKind, PoolStats};
 use pools::{DevicePools, StreamPool};
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
@@ -42,7 +38,6 @@ struct Live {
 
 /// A device's bytes, as PyTorch counts them.
 #[derive(Clone, Copy, Default)]
-#[allow(missing_docs)]
 pub struct Totals {
     pub allocated: usize,
     pub peak_allocated: usize,
@@ -51,7 +46,7 @@ pub struct Totals {
 }
 
 struct Allocation {
-    block: Block,
+    block: RawBlock,
     counted: usize,
     ordinal: usize,
     device: &'static DevicePools,
@@ -87,7 +82,7 @@ fn open(ordinal: usize) -> Result<(&'static Allocator, &'static DevicePools), Er
         devices: Mutex::default(),
         live: Mutex::default(),
     });
-    let allocator = own().ok_or_else(|| Error::invalid("CUDA cannot be used in a forked child"))?;
+    let allocator = own().ok_or_else(|| error(ErrorKind::InvalidInput, "CUDA cannot be used in a forked child"))?;
     let mut devices = allocator.devices.lock();
     if let Some(device) = devices.get(&ordinal) {
         return Ok((allocator, device));
@@ -98,14 +93,14 @@ fn open(ordinal: usize) -> Result<(&'static Allocator, &'static DevicePools), Er
 /// Returns the address of `len` bytes on a device, for use in the order of `stream`. Even 0 bytes have their own.
 ///
 /// # Safety
-/// Rule 5 (live streams).
+/// Rule 1 (live streams).
 pub unsafe fn allocate(len: usize, ordinal: usize, stream: usize) -> Result<usize, Error> {
     let (allocator, device) = open(ordinal)?;
     let stream = if stream == LEGACY { DEFAULT } else { stream };
     // SAFETY: the caller's promise.
     let pool = device.pool_of(unsafe { Stream::foreign(stream) })?;
     let block = device.take(&pool, len)?;
-    let (address, counted) = (block.span().start, len.next_multiple_of(COUNTED_UNIT));
+    let (address, counted) = (block.addresses().start, len.next_multiple_of(COUNTED_UNIT));
     let mut live = allocator.live.lock();
     live.blocks
         .insert(address, Allocation { block, counted, ordinal, device, pool, stream, recorded_streams: Vec::new() });
@@ -118,13 +113,13 @@ pub unsafe fn allocate(len: usize, ordinal: usize, stream: usize) -> Result<usiz
 /// Keeps the block around `address`, if it is ours, from being reused before `stream` has finished with it.
 ///
 /// # Safety
-/// Rule 5 (live streams), but the stream may be another device's.
+/// Rule 1 (live streams), but the stream may be another device's.
 pub unsafe fn record_stream(address: usize, stream: usize) {
     let Some(mut live) = own().map(|allocator| allocator.live.lock()) else { return };
     // Any thread may free the block, and the default stream waits for every thread's own.
     let stream = if matches!(stream, LEGACY | PER_THREAD) { DEFAULT } else { stream };
     if let Some((_, found)) = live.blocks.range_mut(..=address).next_back()
-        && found.block.span().contains(address)
+        && found.block.addresses().contains(&address)
         && (found.stream != stream || stream == DEFAULT)
         && !found.recorded_streams.contains(&stream)
     {
@@ -151,7 +146,7 @@ impl Allocation {
     /// What has to be passed before the block is reused. `None` if it never may be: one of its streams is being captured,
     /// and nobody tells us when that graph ends.
     fn fences(&self) -> Option<Vec<Fence>> {
-        // SAFETY: rule 5 (live streams).
+        // SAFETY: rule 1 (live streams).
         let stream_of = |handle| unsafe { Stream::foreign(handle) };
         if self.stream != DEFAULT && Fence::is_capturing(&self.device.context.enter().ok()?, stream_of(self.stream)) {
             return None;
@@ -161,13 +156,13 @@ impl Allocation {
             // The default stream has the same handle on every device, so it could be that of any.
             let mut is_found = false;
             for (ordinal, device) in devices() {
-                let (context, scope) = (&device.context.0, device.context.enter().ok()?);
+                let (context, scope) = (&*device.context, device.context.enter().ok()?);
                 let is_own = stream.handle() == self.stream && ordinal == self.ordinal;
                 if stream.belongs_to(&scope, context) {
                     is_found = true;
                     match Fence::is_capturing(&scope, stream) {
                         _ if is_own => {}
-                        true if stream.is_default() => wait_for_all_work(&scope, context),
+                        true if stream.is_default() => context.wait_for_all_work(&scope),
                         true => return None,
                         false => fences.push(Fence::after(&scope, context, stream).ok()?),
                     }

@@ -2,11 +2,11 @@
 //!
 //! Each such child holds one end of a socket pair until it ends or calls `exec`, and passes it on to its own children.
 
-use crate::os::{process, thread};
-use crate::sync::{Relaxed, plain::AtomicBool};
 use core::cell::RefCell;
 use core::ffi::c_void;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use core::time::Duration;
+use millpond::__private::lending::{on_fork, set_thread_name, spawn_thread};
 use std::io::Read;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -73,12 +73,12 @@ extern "C" fn in_child() {
 /// Comes before the first watch. It does not wait for another thread's call, which a `fork` might cut short.
 pub(super) fn watch_forks() {
     static IS_WATCHING: AtomicBool = AtomicBool::new(false);
-    let is_watching = IS_WATCHING.swap(true, Relaxed) || process::on_fork(before_fork, in_parent, in_child);
+    let is_watching = IS_WATCHING.swap(true, Relaxed) || on_fork(before_fork, in_parent, in_child);
     assert!(is_watching, "no memory for the fork handlers");
 }
 
 extern "C" fn release_held(_: *mut c_void) -> *mut c_void {
-    thread::set_name(c"millpond-forks");
+    set_thread_name(c"millpond-forks");
     loop {
         std::thread::sleep(POLL);
         let mut registry = registry();
@@ -96,7 +96,7 @@ extern "C" fn release_held(_: *mut c_void) -> *mut c_void {
 pub(super) fn hold(value: impl Send + 'static, children: Vec<Arc<ForkedChild>>) {
     let mut registry = registry();
     // The standard library's threads take locks that a `fork` may have left held.
-    if registry.held.is_empty() && !thread::spawn(release_held) {
+    if registry.held.is_empty() && !spawn_thread(release_held) {
         return core::mem::forget(value);
     }
     registry.held.push((Box::new(value), children));

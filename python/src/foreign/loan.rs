@@ -1,16 +1,15 @@
 //! A block that goes back only when nobody can be using it any more: no stream, and no forked child.
 
+use super::all_devices::AllDevicesFence;
 use super::children::{self, ForkWatch, ForkedChild};
-use crate::cuda::AllDevicesFence;
-use crate::pool::Token;
-use crate::pool::block::Block;
-use crate::pool::engine::Unfinished;
+use millpond::__private::lending::{RawBlock, Unfinished};
+use millpond::Token;
 use std::sync::Arc;
 
 /// A pool's bytes, as an address. Dropping it makes no call to the CUDA driver.
 pub struct Loan {
     /// Taken when the loan ends.
-    block: Option<Block>,
+    block: Option<RawBlock>,
     len: usize,
     is_for_cuda: bool,
     /// For shared memory.
@@ -36,13 +35,13 @@ impl Unfinished for Users {
 }
 
 impl Loan {
-    pub(super) fn new(block: Block, len: usize, is_for_cuda: bool, is_shared: bool) -> Self {
+    pub(super) fn new(block: RawBlock, len: usize, is_for_cuda: bool, is_shared: bool) -> Self {
         Self { block: Some(block), len, is_for_cuda, watch: is_shared.then(ForkWatch::new) }
     }
 
     /// Where it starts, on the host or on the device.
     pub fn address(&self) -> usize {
-        self.block.as_ref().map_or(0, |block| block.span().start)
+        self.block.as_ref().map_or(0, |block| block.addresses().start)
     }
 
     /// In bytes.
@@ -62,7 +61,7 @@ impl Loan {
 impl Drop for Loan {
     fn drop(&mut self) {
         // A block that a child has inherited still belongs to its parent.
-        let Some(block) = self.block.take().filter(|block| block.supplier().is_ok()) else { return };
+        let Some(block) = self.block.take().filter(|block| !block.is_inherited()) else { return };
         let children = self.watch.as_ref().map_or_else(Vec::new, ForkWatch::living_children);
         match self.is_for_cuda.then(AllDevicesFence::new) {
             None if children.is_empty() => {}

@@ -1,28 +1,26 @@
 //! Loading the driver without a panic, and knowing when it may not be called.
 
+#[cfg(native)]
+mod library;
+
 use crate::error::{Error, ErrorKind};
-use crate::os::{Generation, process};
+use crate::os::Generation;
 use crate::sync::plain::{AtomicBool, AtomicU32, AtomicUsize};
-use core::ffi::{CStr, c_void};
+use core::ffi::CStr;
 use core::sync::atomic::Ordering::SeqCst;
-use core::time::Duration;
-use cudarc::driver::{DriverError, result, sys};
+use cudarc::driver::{DriverError, sys};
+#[cfg(native)]
+use library::load;
 use std::sync::OnceLock;
 
-/// The names that cudarc finds on Linux, in its order.
-const LIBRARIES: [&CStr; 2] = [c"libcuda.so", c"libcuda.so.1"];
-/// The newest function that we need, from CUDA 12.0. A driver that has it has the others, for which cudarc would
-/// panic. cudarc itself declares it only if the program chose such a version.
-const STREAM_GET_ID: &CStr = c"cuStreamGetId";
-/// How long the process's exit waits for calls that are under way.
-const EXIT_WAIT_MS: usize = 2000;
-
 pub(super) type StreamGetId = unsafe extern "C" fn(sys::CUstream, *mut u64) -> sys::CUresult;
+#[cfg(native)]
 pub(super) type RecordContext = unsafe extern "C" fn(sys::CUcontext, sys::CUevent) -> sys::CUresult;
 
 pub(super) struct Driver {
     pub(super) stream_get_id: StreamGetId,
     /// From CUDA 12.5.
+    #[cfg(native)]
     pub(super) record_context: Option<RecordContext>,
 }
 
@@ -45,29 +43,9 @@ pub(crate) fn failed(what: &str) -> impl Fn(DriverError) -> Error {
     }
 }
 
+#[cfg(not(native))]
 fn load() -> Result<Driver, Error> {
-    let missing = |why: &str| Error::new(ErrorKind::NoDriver, format_args!("no usable CUDA driver: {why}"));
-    let library = LIBRARIES.into_iter().find_map(process::open_library);
-    let library = library.ok_or_else(|| missing("libcuda.so.1 cannot be loaded"))?;
-    let function = library.symbol(STREAM_GET_ID).ok_or_else(|| missing("it is older than CUDA 12.0"))?;
-    result::init().map_err(|error| missing(&failed("start")(error).to_string()))?;
-    // Handlers run in reverse order, so this one comes before the driver's own.
-    process::at_exit(at_exit);
-    // SAFETY: this is the function's signature.
-    let stream_get_id = unsafe { core::mem::transmute::<*mut c_void, StreamGetId>(function.as_ptr()) };
-    let record_context = library.symbol(c"cuCtxRecordEvent").map(|function| {
-        // SAFETY: this is the function's signature.
-        unsafe { core::mem::transmute::<*mut c_void, RecordContext>(function.as_ptr()) }
-    });
-    Ok(Driver { stream_get_id, record_context })
-}
-
-extern "C" fn at_exit() {
-    IS_EXITING.store(true, SeqCst);
-    let is_own = Generation(LOADER.load(SeqCst)).is_current();
-    for _ in (0..EXIT_WAIT_MS).take_while(|_| is_own && CALLS.load(SeqCst) > 0) {
-        std::thread::sleep(Duration::from_millis(1));
-    }
+    Err(Error::new(ErrorKind::NoDriver, "no usable CUDA driver: millpond uses it only on Linux on x86-64 or aarch64"))
 }
 
 /// Permission to call the driver. The process's exit waits until it is dropped.

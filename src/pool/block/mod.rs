@@ -1,13 +1,14 @@
 //! A span of a pool's memory that goes back when it is dropped, and where such spans come from.
 
-use super::engine::{Engine, Holder, Unfinished, shortened};
-use super::remote::{Lease, Token, Worker};
+#[cfg(native)]
+mod leased;
+
+use super::engine::{Engine, Unfinished};
 use crate::error::Error;
 use crate::metrics::Budget;
 use crate::os::Span;
 use crate::sampling;
 use crate::space::GRANULE;
-use crate::watch::Origin;
 use core::mem::ManuallyDrop;
 use core::num::NonZero;
 use core::ptr::NonNull;
@@ -16,7 +17,8 @@ use std::sync::Arc;
 #[derive(Clone)]
 pub(super) enum Supplier {
     Local(Arc<Engine>),
-    Remote(Arc<Worker>),
+    #[cfg(native)]
+    Remote(Arc<super::remote::Worker>),
 }
 
 /// A block that a forked child has inherited stays its parent's: the child's copy never goes back.
@@ -32,38 +34,18 @@ pub struct Block {
 
 const LEASED: usize = 1;
 
-// SAFETY: the pointer stands for a shared reference to an engine or for a box, which any thread may use.
-unsafe impl Send for Block
-where
-    Engine: Sync,
-    Lease: Send,
-{
-}
+// SAFETY: the pointer stands for a shared reference to an engine or for a boxed lease, which any thread may use.
+unsafe impl Send for Block where Engine: Sync {}
 // SAFETY: as above.
-unsafe impl Sync for Block
-where
-    Engine: Sync,
-    Lease: Sync,
-{
-}
+unsafe impl Sync for Block where Engine: Sync {}
 
 impl Supplier {
     pub(super) fn budget(&self) -> Option<Budget> {
         match self {
             Self::Local(engine) => engine.budget(),
+            #[cfg(native)]
             Self::Remote(worker) => worker.budget(),
         }
-    }
-
-    /// The block that `token` names, and the length of its buffer.
-    pub(super) fn receive(&self, token: Token) -> Result<(Block, usize), Error> {
-        let block = match self {
-            // SAFETY: redeeming the token has made the block ours.
-            Self::Local(engine) => unsafe { Block::local(engine, token.redeem(engine)?) },
-            Self::Remote(worker) => Block::leased(worker.receive(token)?),
-        };
-        let len = token.buffer_len().min(block.span().len());
-        Ok((block, len))
     }
 }
 
@@ -72,7 +54,7 @@ impl Block {
     /// `engine` has handed out `span`, and the caller gives it to the block.
     #[inline(always)]
     pub(super) unsafe fn local(engine: &Arc<Engine>, span: Span) -> Self {
-        sampling::note_buffer(span.start, span.len(), || engine.origin);
+        sampling::note_buffer(span.start, span.len(), || Some(engine.origin));
         // SAFETY: the caller's promise.
         unsafe { Self::from_span(engine, span) }
     }
@@ -94,38 +76,27 @@ impl Block {
         Self { start: GRANULE, size: 0, home }
     }
 
-    pub(super) fn leased((span, lease): (Span, Lease)) -> Self {
-        sampling::note_buffer(span.start, span.len(), || Origin::SharedPool);
-        Self {
-            start: span.start,
-            size: span.len(),
-            home: NonNull::from(Box::leak(Box::new(lease))).map_addr(|address| address | LEASED).cast(),
-        }
-    }
-
     #[inline(always)]
     pub(super) fn span(&self) -> Span {
         Span::at(self.start, self.size)
     }
 
+    /// Whether it has no engine: it is a worker's, or empty.
     #[inline(always)]
-    fn lease(&self) -> Option<*mut Lease> {
-        let home = self.home.as_ptr();
-        (home.addr() & LEASED != 0).then(|| home.map_addr(|address| address & !LEASED).cast())
+    pub(super) fn is_leased(&self) -> bool {
+        self.home.addr().get() & LEASED != 0
     }
 
-    /// Gives nothing back to an engine: that is left to the caller.
-    fn into_parts(self) -> (Span, Option<Box<Lease>>) {
-        let block = ManuallyDrop::new(self);
-        sampling::forget_buffer(block.start);
-        // SAFETY: the box was the block's, and the block is gone.
-        (block.span(), block.lease().filter(|lease| !lease.is_null()).map(|lease| unsafe { Box::from_raw(lease) }))
+    /// Gives nothing back, to an engine or through a lease: that is left to the caller.
+    fn into_bare_span(self) -> Span {
+        sampling::forget_buffer(self.start);
+        ManuallyDrop::new(self).span()
     }
 
     /// Its engine, if that is in this process.
     #[inline(always)]
     fn engine(&self) -> Option<&Engine> {
-        if self.lease().is_some() {
+        if self.is_leased() {
             return None;
         }
         // SAFETY: rule 2 (the engine outlives its blocks).
@@ -138,29 +109,22 @@ impl Block {
         self.engine().map(|_| Arc::clone(&ManuallyDrop::new(unsafe { Arc::from_raw(self.home.as_ptr()) })))
     }
 
-    /// Its lease, if that was made in this process.
-    pub(super) fn current_lease(&self) -> Option<&Lease> {
-        // SAFETY: the box is the block's.
-        unsafe { self.lease()?.as_ref() }.filter(|lease| lease.worker.generation.is_current())
-    }
-
     pub(super) fn supplier(&self) -> Result<Supplier, Error> {
-        let lease = self.current_lease();
-        let supplier =
-            self.counted_engine().map(Supplier::Local).or_else(|| Some(Supplier::Remote(lease?.worker.clone())));
+        let supplier = self.counted_engine().map(Supplier::Local);
+        #[cfg(native)]
+        let supplier = supplier.or_else(|| Some(Supplier::Remote(self.current_lease()?.worker.clone())));
         supplier.ok_or_else(|| Error::invalid("the buffer belongs to the process that this one was forked from"))
     }
 
     /// Gives back the whole granules beyond `len` bytes, unless the block was inherited through `fork`.
     pub(super) fn shorten(&mut self, len: usize) {
-        let (old, kept) = (self.span(), shortened(self.span(), len).len());
+        let old = self.span();
         if let Some(engine) = self.engine() {
             // SAFETY: rule 1 (one holder), and the span is replaced.
             self.size = unsafe { engine.shorten(self.span(), len) }.len();
-        } else if let Some(lease) = self.current_lease().filter(|_| kept < self.size) {
-            lease.shorten(len);
-            self.size = kept;
         }
+        #[cfg(native)]
+        self.shorten_lease(len);
         self.note_change(old);
     }
 
@@ -169,9 +133,7 @@ impl Block {
         let rough = |size: usize| size.checked_ilog2().map(|bits| (bits, size >> bits.saturating_sub(3)));
         if (old.start, rough(old.len())) != (self.start, rough(self.size)) {
             sampling::forget_buffer(old.start);
-            sampling::note_buffer(self.start, self.size, || {
-                self.engine().map_or(Origin::SharedPool, |engine| engine.origin)
-            });
+            sampling::note_buffer(self.start, self.size, || self.engine().map(|engine| engine.origin));
         }
     }
 
@@ -187,45 +149,13 @@ impl Block {
         ManuallyDrop::new(self).span()
     }
 
-    #[cfg(feature = "cuda")]
-    pub(super) fn is_leased(&self) -> bool {
-        self.lease().is_some()
-    }
-
     /// Gives back a block that is not leased once `work` has finished.
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub(super) fn drop_after(self, work: Box<dyn Unfinished>) {
         if let Some(engine) = self.counted_engine() {
             // SAFETY: rule 1 (one holder), and the block is gone.
-            unsafe { engine.put_after(self.into_parts().0, work) };
+            unsafe { engine.put_after(self.into_bare_span(), work) };
         }
-    }
-
-    /// See [`Loan::offer`](super::foreign::Loan::offer). Any block but a worker's is dropped.
-    #[cfg(feature = "cuda")]
-    pub(super) fn offer(self, len: usize) -> Option<Token> {
-        self.lease()?;
-        let lease = self.into_parts().1?;
-        let token = Token::new(lease.key, len);
-        lease.offer();
-        Some(token)
-    }
-
-    /// See [`Buffer::send`](super::Buffer::send).
-    pub(super) fn send<T, E: From<Error>>(
-        self,
-        len: usize,
-        deliver: impl FnOnce(Token) -> Result<T, E>,
-    ) -> Result<T, E> {
-        let Supplier::Local(engine) = self.supplier()? else {
-            let lease = self.into_parts().1.expect("a worker's block is leased");
-            return deliver(Token::new(lease.key, len)).inspect(|_| lease.mark_delivered());
-        };
-        // SAFETY: rule 1 (one holder), and the block is gone.
-        let guard = SendGuard { key: unsafe { engine.lend(self.into_parts().0, Holder::Owner) }?, engine: &engine };
-        let delivered = deliver(Token::new(guard.key, len))?;
-        engine.leases()?.lock().mark_delivered(guard.key, Holder::Owner);
-        Ok(delivered)
     }
 
     /// # Safety
@@ -234,7 +164,11 @@ impl Block {
     #[inline(never)]
     unsafe fn drop_slowly(span: Span, home: NonNull<Engine>) {
         let block = Self { start: span.start, size: span.len(), home };
-        let (engine, (span, _lease)) = (block.counted_engine(), block.into_parts());
+        let engine = block.counted_engine();
+        #[cfg(native)]
+        let (span, _lease) = block.into_parts();
+        #[cfg(not(native))]
+        let span = block.into_bare_span();
         if let Some(engine) = engine {
             // SAFETY: rule 1 (one holder), and the block is gone.
             unsafe { engine.put(span) };
@@ -252,17 +186,5 @@ impl Drop for Block {
                 Self::drop_slowly(self.span(), self.home);
             }
         }
-    }
-}
-
-/// Takes back a block that the owner set out to send, unless its token was delivered or received.
-struct SendGuard<'a> {
-    engine: &'a Engine,
-    key: u64,
-}
-
-impl Drop for SendGuard<'_> {
-    fn drop(&mut self) {
-        self.engine.take_back(self.key, Holder::Owner);
     }
 }

@@ -1,15 +1,9 @@
 //! A pool of any kind that hands out loans.
 
+use super::all_devices::AllDevicesFence;
 use super::{Loan, children};
-use crate::cuda::{AllDevicesFence, Context};
-use crate::error::Error;
-use crate::metrics::PoolStats;
-use crate::pool::block::Block;
-use crate::pool::engine::Config;
-use crate::pool::handle::{AfterFork, Handle, Link};
-use crate::pool::source::{HostSource, PinnedSource, Segments, SharedSource};
-use crate::pool::{Builder, Device, Host, Pool, Token};
-use std::sync::Arc;
+use millpond::__private::lending::{Pinner, RawBlock, error, pinned_in_place, take_polled};
+use millpond::{Builder, Device, Error, ErrorKind, Pool, PoolStats, Token};
 
 /// The memory of a [`Lender`]. A number is that of a device.
 #[derive(Clone, Copy)]
@@ -37,36 +31,32 @@ pub struct Lender {
     pool: AnyPool,
     is_pinned: bool,
     /// For [`Kind::Pinnable`].
-    segments: Option<Arc<Segments>>,
+    pinner: Option<Pinner>,
 }
 
-#[allow(missing_docs)]
 impl Lender {
     pub fn new(builder: Builder, kind: Kind) -> Result<Self, Error> {
         children::watch_forks();
-        let mut segments = None;
+        let mut pinner = None;
         let pool = match kind {
             Kind::Host => AnyPool::Host(builder.host()?),
             Kind::Shared => AnyPool::Host(builder.shared()?),
-            Kind::Pinned(ordinal) => {
-                let source = PinnedSource::new(HostSource::new(), Some(Context::open(ordinal)?));
-                let handle = Handle::new(Link::open(source, None, builder.config()?)?, AfterFork::Refuse);
-                AnyPool::Host(Pool { handle, memory: Host })
-            }
+            // SAFETY: `lend` makes every buffer a raw block.
+            Kind::Pinned(ordinal) => AnyPool::Host(unsafe { pinned_in_place(builder, ordinal) }?),
             Kind::Device(ordinal) => AnyPool::Device(builder.device(ordinal)?),
             Kind::Pinnable => {
-                let (config, pages) = (Config { is_strict: true, ..builder.config()? }, SharedSource::new()?);
-                let (file, source) = (pages.file.clone(), PinnedSource::new(pages, None));
-                segments = Some(source.segments.clone());
-                AnyPool::Host(Pool::served(Link::open(source, Some(file), config)?))
+                // SAFETY: as above.
+                let (own, pool) = unsafe { Pinner::with_pool(builder) }?;
+                pinner = Some(own);
+                AnyPool::Host(pool)
             }
         };
-        Ok(Self { pool, is_pinned: matches!(kind, Kind::Pinned(_)), segments })
+        Ok(Self { pool, is_pinned: matches!(kind, Kind::Pinned(_)), pinner })
     }
 
     pub fn connect(address: &str) -> Result<Self, Error> {
         children::watch_forks();
-        Ok(Self { pool: AnyPool::Host(Pool::connect(address)?), is_pinned: false, segments: None })
+        Ok(Self { pool: AnyPool::Host(Pool::connect(address)?), is_pinned: false, pinner: None })
     }
 
     pub fn address(&self) -> Option<&str> {
@@ -74,7 +64,11 @@ impl Lender {
     }
 
     fn on_host(&self) -> Result<&Pool, Error> {
-        if let AnyPool::Host(pool) = &self.pool { Ok(pool) } else { Err(Error::invalid("the pool is on a device")) }
+        if let AnyPool::Host(pool) = &self.pool {
+            Ok(pool)
+        } else {
+            Err(error(ErrorKind::InvalidInput, "the pool is on a device"))
+        }
     }
 
     /// Whether a device may be using its loans.
@@ -89,22 +83,22 @@ impl Lender {
         AllDevicesFence::record_pending();
     }
 
-    fn lend(&self, block: Block, len: usize, is_for_cuda: bool) -> Loan {
+    fn lend(&self, block: RawBlock, len: usize, is_for_cuda: bool) -> Loan {
         Loan::new(block, len, is_for_cuda, self.address().is_some())
     }
 
     /// A device's memory comes with no work pending on it, so any stream may use it at once.
     pub async fn take_async(&self, len: usize) -> Result<Loan, Error> {
         Ok(match &self.pool {
-            AnyPool::Host(pool) => self.lend(pool.take_polled(len).await?.into_block(), len, self.is_pinned),
-            AnyPool::Device(pool) => self.lend(pool.take_polled(len).await?.into_block(), len, true),
+            AnyPool::Host(pool) => self.lend(RawBlock::of_host(take_polled(pool, len).await?), len, self.is_pinned),
+            AnyPool::Device(pool) => self.lend(RawBlock::of_device(take_polled(pool, len).await?), len, true),
         })
     }
 
     pub fn try_take(&self, len: usize) -> Result<Loan, Error> {
         Ok(match &self.pool {
-            AnyPool::Host(pool) => self.lend(pool.try_take(len)?.into_block(), len, self.is_pinned),
-            AnyPool::Device(pool) => self.lend(pool.try_take(len)?.into_block(), len, true),
+            AnyPool::Host(pool) => self.lend(RawBlock::of_host(pool.try_take(len)?), len, self.is_pinned),
+            AnyPool::Device(pool) => self.lend(RawBlock::of_device(pool.try_take(len)?), len, true),
         })
     }
 
@@ -112,14 +106,11 @@ impl Lender {
     /// not tell when its copies have ended without waiting for them.
     pub fn receive(&self, token: Token, pin_through: Option<usize>) -> Result<Loan, Error> {
         let buffer = self.on_host()?.receive(token)?;
-        let (len, block) = (buffer.len(), buffer.into_block());
-        let pinning = self
-            .segments
-            .as_ref()
-            .zip(pin_through)
-            .filter(|_| !block.is_leased() && AllDevicesFence::can_be_recorded());
+        let (len, block) = (buffer.len(), RawBlock::of_host(buffer));
+        let pinning =
+            self.pinner.as_ref().zip(pin_through).filter(|_| !block.is_leased() && AllDevicesFence::can_be_recorded());
         // After a refusal, a later loan may still pin the same segment.
-        let _ = pinning.map(|(segments, ordinal)| segments.pin_around(block.span(), ordinal));
+        let _ = pinning.map(|(pinner, ordinal)| pinner.pin(&block, ordinal));
         Ok(self.lend(block, len, pinning.is_some()))
     }
 
