@@ -1,7 +1,7 @@
 //! Builds the two `libmillpond.so` that the command embeds, so that `cargo install` needs no second file.
 //!
 //! Cargo cannot depend on a `cdylib`. So `preload`, a link to the library's source, is built here as a package of its
-//! own, against the copy of `millpond` that this package depends on, with this package's lockfile and `RUSTFLAGS`.
+//! own, against the copies of `millpond` and `millpond-probe` that this package depends on, with this package's lockfile and `RUSTFLAGS`.
 
 use std::env::{var, var_os};
 use std::error::Error;
@@ -22,7 +22,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let lockfile = package.ancestors().map(|folder| folder.join("Cargo.lock")).find(|path| path.is_file());
     let lockfile = lockfile.ok_or("the package has no Cargo.lock")?;
     println!("cargo::rerun-if-changed=preload");
+    let probe = millpond_probe::SOURCE_FOLDER;
     println!("cargo::rerun-if-changed={heap}/src");
+    println!("cargo::rerun-if-changed={probe}/src");
     println!("cargo::rerun-if-changed={}", lockfile.display());
 
     let source = package.join("preload/lib.rs");
@@ -30,8 +32,12 @@ fn main() -> Result<(), Box<dyn Error>> {
         r#"
         package = {{ name = "millpond-preload", edition = "2024" }}
         lib = {{ name = "millpond", crate-type = ["cdylib"], path = {source:?} }}
-        dependencies = {{ libc = "0.2", heap = {{ package = "millpond", path = {heap:?} }} }}
-        features.stacks = []
+        dependencies.libc = "0.2"
+        dependencies.heap = {{ package = "millpond", path = {heap:?} }}
+        dependencies.millpond-probe = {{ path = {probe:?}, features = ["sampler"], optional = true }}
+        features.stacks = ["dep:millpond-probe"]
+        # A published probe names the crate by its version.
+        patch.crates-io.millpond.path = {heap:?}
         profile.release = {{ codegen-units = 1, lto = true }}
         [workspace]
         "#

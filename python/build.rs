@@ -14,7 +14,12 @@ use std::process::{Command, Stdio};
 fn build(folder: &Path) -> Result<[PathBuf; 2], Box<dyn Error>> {
     let mut cargo = Command::new(var("CARGO")?);
     cargo.args(["build", "--package", "millpond-cli", "--locked", "--message-format", "json-render-diagnostics"]);
-    cargo.args((var("PROFILE")? == "release").then_some("--release")).args(["--target", &var("TARGET")?]);
+    let profile = match (&*var("PROFILE")?, &*var("OPT_LEVEL")?) {
+        ("release", "3") => "release",
+        ("release", _) => "command",
+        _ => "dev",
+    };
+    cargo.args(["--profile", profile, "--target", &var("TARGET")?]);
     // It inherits the user's `RUSTFLAGS`. The outer build's lints are for the extension, and its folders are locked.
     cargo.env_remove("RUSTC_WORKSPACE_WRAPPER");
     cargo.env("CARGO_TARGET_DIR", folder).env("CARGO_BUILD_BUILD_DIR", folder);
@@ -40,7 +45,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     if var_os("CARGO_FEATURE_WHEEL").is_none() {
         return Ok(());
     }
-    for source in ["Cargo.lock", "build.rs", "src", "cli/src", "cli/build.rs", "preload/src"] {
+    for source in ["Cargo.lock", "build.rs", "src", "cli/src", "cli/build.rs", "preload/src", "probe/src"] {
         println!("cargo::rerun-if-changed=../{source}");
     }
     let (out, version) = (PathBuf::from(var("OUT_DIR")?), var("CARGO_PKG_VERSION")?);

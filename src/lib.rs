@@ -24,6 +24,8 @@ mod space;
 
 mod metrics;
 
+#[cfg(native)]
+mod layout;
 mod prometheus;
 
 #[cfg_attr(not(native), path = "portable/watch.rs")]
@@ -59,30 +61,7 @@ pub use watch::mark;
 #[doc(hidden)]
 pub const __SOURCE_FOLDER: &str = env!("CARGO_MANIFEST_DIR");
 
-/// For `libmillpond.so`, the `millpond` command and the wheel, which are released in step with this crate. Not part of its API.
 #[doc(hidden)]
 #[cfg(all(native, not(all(test, loom))))]
-pub mod __private {
-    pub use crate::heap::process::*;
-    pub use crate::limit::{JobBoard, JobSample};
-    pub use crate::os::{fatal, memory::page_size, now_ms, stack::run_on_stack};
-    /// What the wheel needs to lend pools' memory to other libraries.
-    #[cfg(feature = "cuda")]
-    pub mod lending {
-        pub use crate::cuda::{Context, Fence, Scope, Stream, stream_id};
-        pub use crate::os::thread::{set_name as set_thread_name, spawn as spawn_thread};
-        pub use crate::os::{Generation, process::on_fork};
-        pub use crate::pool::raw::{
-            DeviceTuning, DeviceWork, PER_THREAD, Pinner, Quota, RawBlock, RawDevice, Unfinished,
-        };
-        pub use crate::pool::raw::{add_stats, error, pinned_in_place, take_polled};
-        pub use crate::sync::Mutex;
-    }
-    pub use crate::settings::{SETTINGS, SIZE_FORMS, WATCHER, is_mistaken, load_settings, parse_size};
-    pub use crate::space::GRANULE;
-    pub use crate::space::classes::{MAX_MEDIUM, MIN_ALIGN, index_for};
-    pub use crate::sync::keeping_errno;
-    #[cfg(fuzzing)]
-    pub use crate::{heap::tests::fuzz::fuzz_heap, pool::tests::fuzz::fuzz_pool};
-    pub use crate::{sampling::*, watch::*};
-}
+#[path = "private.rs"]
+pub mod __private;

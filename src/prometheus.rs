@@ -95,6 +95,8 @@ impl Prometheus {
             self.families.len() - 1
         });
         let escape = |text: &str| text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+        // The format has no escape for the others, and a page is often read in a terminal.
+        let escape = |text: &str| escape(text).replace(char::is_control, "\u{fffd}");
         let pairs: Vec<_> = labels.iter().map(|(label, text)| format!("{label}=\"{}\"", escape(text))).collect();
         let labels = if pairs.is_empty() { String::new() } else { format!("{{{}}}", pairs.join(",")) };
         let _ = writeln!(self.families[index].1, "millpond_{name}{labels} {value}");

@@ -12,7 +12,7 @@ const PREFIX: &str = "MILLPOND_";
 pub const WATCHER: &str = "MILLPOND_WATCHER";
 
 /// Nor is this: the command's process id and its descriptor of the job's board, with a comma between them.
-pub(crate) const JOB_BOARD: &str = "_MILLPOND_JOB";
+pub const JOB_BOARD: &str = "_MILLPOND_JOB";
 /// The forms of a size, for messages.
 pub const SIZE_FORMS: &str = "a size such as 8GiB, 512Mi, 1.5GB, 900M or a number of bytes";
 
@@ -86,6 +86,18 @@ pub(crate) fn job_board() -> Option<[u32; 2]> {
     Some(JOB_BOARD_PLACE.load(Relaxed)).filter(|&place| place != 0).map(|place| [(place >> 32) as u32, place as u32])
 }
 
+/// Whether the environment names a spill folder. For a constructor.
+pub fn may_spill() -> bool {
+    let mut has_folder = false;
+    with_spill_folder(|_| has_folder = true);
+    has_folder
+}
+
+/// Whether this process runs under `millpond run`, with something to report.
+pub fn is_watched() -> bool {
+    watcher().is_some()
+}
+
 pub(crate) fn watcher() -> Option<u64> {
     load_settings();
     Some(WATCHER_KEY.load(Relaxed)).filter(|&key| key != 0)
@@ -128,7 +140,8 @@ impl Kind {
 const MAX_SIZE: u64 = 1 << 56;
 
 /// One of [`SIZE_FORMS`], above 0. Units with an `i` are powers of 1024, and the others of 1000.
-pub const fn parse_size(mut text: &[u8]) -> Option<u64> {
+pub const fn parse_size(text: &[u8]) -> Option<u64> {
+    let mut text = text.trim_ascii();
     let (mut number, mut divisor, mut has_point) = (0u128, 1u128, false);
     while let [first @ (b'0'..=b'9' | b'.'), rest @ ..] = text {
         match *first {
@@ -146,6 +159,7 @@ pub const fn parse_size(mut text: &[u8]) -> Option<u64> {
         [b'm' | b'M', rest @ ..] => (2, rest),
         [b'g' | b'G', rest @ ..] => (3, rest),
         [b't' | b'T', rest @ ..] => (4, rest),
+        [b'p' | b'P', rest @ ..] => (5, rest),
         rest => (0, rest),
     };
     let base: u128 = match rest {
@@ -231,7 +245,7 @@ mod tests {
     #[test]
     fn a_size_has_one_of_the_named_forms() {
         let sizes =
-            ["8GiB", "512Mi", "1.5GB", "900M", "4096", "2 kib", ".5TiB"].map(|text| parse_size(text.as_bytes()));
+            ["8GiB", "512Mi", "1.5GB", "900M", "4096", " 2 kib\r\n", ".5TiB"].map(|text| parse_size(text.as_bytes()));
         assert_eq!(sizes, [8 << 30, 512 << 20, 1_500_000_000, 900_000_000, 4096, 2048, 1 << 39].map(Some));
         for text in
             ["", "0", "-1", "GiB", "8 gigs", "1.2.3M", "8i", "0.1", "1e9", "99999999999999999999999999999999999999T"]

@@ -1,6 +1,8 @@
 //! `millpond compare`.
 
-use crate::observe::Observer;
+use crate::governor::Status;
+use crate::kernel::segments;
+use crate::observe::{Job, Observer};
 use crate::recording::{End, Header, Recorder};
 use crate::signals::{Inherited, Set};
 use crate::supervise::{self, Running};
@@ -11,6 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use std::ffi::{OsString, c_int};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
+use std::sync::{Arc, mpsc};
 
 const SIDES: [&str; 2] = ["system", "millpond"];
 
@@ -37,12 +40,14 @@ pub fn compare(Options { runs, command: words }: &Options) -> Result<c_int> {
             command.args(&words[1..]).stdin(Stdio::null()).stdout(Stdio::null());
             library::preload(&mut command, [None, Some(&*library)][side]);
             inherited.restore_in(&mut command);
-            let running = Running::start(command).with_context(|| format!("cannot run {:?}", words[0]))?;
+            let staged = segments::existing();
+            let running = Running::start(command, || ()).with_context(|| format!("cannot run {:?}", words[0]))?;
             let recorder = Recorder::new(Header::new(Vec::new(), true, false), Vec::new());
-            let observer =
-                Observer::start(running.id, running.started, recorder, None, Default::default(), None, Box::new(drop));
-            let outcome = running.wait();
-            let end = observer.finish(None, outcome.high_water).recording.ending();
+            let (root, started) = (running.id, running.started);
+            let job = Job { root, started, boards: None, spill: None, staged, keeps_arguments: false };
+            let observer = Observer::start(job, recorder, Arc::default(), mpsc::channel(), None, Box::new(drop));
+            let outcome = running.wait(|| false);
+            let end = observer.finish(None, outcome.high_water, Status::default()).recording.ending();
             if matches!(outcome.status.signal(), Some(libc::SIGINT | libc::SIGTERM)) {
                 return Ok(supervise::end_like(outcome.status));
             }

@@ -1,6 +1,7 @@
 //! Turning a verdict into an exit status.
 
 use crate::report::Report;
+use crate::sizes;
 use crate::terminal::say;
 use crate::verdict::Kind;
 use bytesize::ByteSize;
@@ -19,8 +20,8 @@ pub struct Options {
     #[arg(value_parser = PossibleValuesParser::new(Kind::VARIANTS).try_map(|name| name.parse::<Kind>()))]
     fail_on: Vec<Kind>,
     /// Exit with 3 if the peak is higher, as in 2GiB
-    #[arg(long, value_name = "SIZE")]
-    max_peak: Option<ByteSize>,
+    #[arg(long, value_name = "SIZE", value_parser = sizes::size)]
+    max_peak: Option<u64>,
 }
 
 impl Options {
@@ -35,6 +36,7 @@ impl Options {
         let kind = kind.map(|kind| format!("--fail-on has {kind}, which was found"));
         let size = self
             .max_peak
+            .map(ByteSize)
             .filter(|&most| peak > most)
             .map(|most| format!("the peak of {peak} is above --max-peak {most}"));
         kind.into_iter().chain(size).inspect(|reason| say(format_args!("failed: {reason}"))).fold(0, |_, _| FAILED)

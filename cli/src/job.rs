@@ -1,15 +1,20 @@
 //! What `run` and `watch` share: following a job, and delivering what was found.
 
-use crate::observe::{Boards, Observer, OnNearLimit, Rules};
-use crate::outputs::{self, Output, Outputs};
+use crate::governor::{Governor, Link, Plan};
+use crate::kernel::segments::{self, Key};
+use crate::observe::{Boards, Call, Job, Observer, OnNearLimit};
+use crate::outputs::{self, Format, Output, Outputs};
 use crate::recording::{Exit, Header, Recorder, Recording};
 use crate::report::Report;
-use crate::{live, metrics, store, symbols, terminal};
+use crate::{live, metrics, secrets, store, symbols, terminal};
 use anyhow::Result;
+use std::collections::HashMap;
 use std::ffi::c_int;
 use std::net::TcpListener;
 use std::path::PathBuf;
-use std::thread::JoinHandle;
+use std::sync::atomic::Ordering::Release;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 /// A job that stays near its limit is warned again only if the cause has changed, and no more often than this.
@@ -24,6 +29,9 @@ pub struct Options {
     /// Do not keep the run among the recent ones that `millpond report` opens
     #[arg(long)]
     no_record: bool,
+    /// Keep whole command lines in reports, recordings and metrics, with any secrets in them
+    #[arg(long)]
+    keep_arguments: bool,
     #[command(flatten)]
     outputs: outputs::Options,
     /// Serve Prometheus metrics on HOST:PORT, or on a bare PORT of loopback
@@ -37,9 +45,20 @@ pub struct Prepared {
     is_stored: bool,
     outputs: Outputs,
     listener: Option<TcpListener>,
+    keeps_arguments: bool,
+    staged: HashMap<Key, u64>,
+}
+
+/// A job that has just started, or that is followed from now on.
+pub struct Start {
+    pub root: i32,
+    pub started: Instant,
+    pub boards: Option<Boards>,
+    pub has_stacks: bool,
 }
 
 pub struct Followed {
+    governor: Governor,
     observer: Observer,
     writers: Vec<JoinHandle<()>>,
     outputs: Outputs,
@@ -50,41 +69,52 @@ impl Options {
         self.record.is_some() || self.outputs.is_any() || self.metrics.is_some()
     }
 
-    pub fn prepare(&self) -> Result<Prepared> {
+    /// `is_new` is false for a job that is running already, whose segments cannot be told from those that it found.
+    pub fn prepare(&self, is_new: bool) -> Result<Prepared> {
         Ok(Prepared {
-            record: self.record.as_deref().map(|path| Output::open(path, &[])).transpose()?,
+            record: self.record.as_deref().map(|path| Output::open(path, Format::Recording, &[])).transpose()?,
             is_stored: !self.no_record,
             outputs: self.outputs.open(self.record.as_deref())?,
             listener: self.metrics.as_deref().map(metrics::listen).transpose()?,
+            keeps_arguments: self.keep_arguments,
+            staged: if is_new { segments::existing() } else { HashMap::new() },
         })
     }
 }
 
-/// The job may be killed, and this command with it, at any moment. So only the names that lines need are looked up.
-fn warner() -> OnNearLimit {
-    let mut told = Vec::new();
-    Box::new(move |mut recording: Recording| {
-        symbols::for_lines(&recording).into_iter().for_each(|names| recording.apply(names));
-        let report = Report::new(&recording);
-        let cause = (report.verdict.first.kind, report.verdict.first.line.clone());
-        if told.len() < MAX_WARNINGS && !told.contains(&cause) {
-            told.push(cause);
-            terminal::say_all(report.warning());
+/// Warns from a thread of its own, since names take long to look up. The job may be killed, and this command with it, at any
+/// moment, so only those that lines need are.
+fn warner(governor: Arc<Link>) -> OnNearLimit {
+    let (sender, recordings) = mpsc::sync_channel::<Recording>(1);
+    let work = move || {
+        let mut told = Vec::new();
+        for mut recording in recordings {
+            symbols::for_lines(&recording).into_iter().for_each(|names| recording.apply(names));
+            let report = Report::new(&recording);
+            let cause = (report.verdict.first.kind, report.verdict.first.line.clone());
+            if told.len() < MAX_WARNINGS && !told.contains(&cause) {
+                told.push(cause);
+                terminal::warn(report.warning());
+            }
+            governor.is_warned.store(true, Release);
         }
-    })
+    };
+    let _ = thread::Builder::new().name("warner".into()).spawn(work);
+    Box::new(move |recording| _ = sender.try_send(recording))
 }
 
 impl Prepared {
-    /// Starts threads, so the signals that they must not take are blocked by now.
-    pub fn follow(
-        self,
-        root: i32,
-        started: Instant,
-        header: Header,
-        boards: Option<Boards>,
-        rules: Rules,
-        warns: bool,
-    ) -> Followed {
+    /// Starts threads, so the signals that they must not take are blocked by now. `command` is the whole command line.
+    pub fn follow(self, start: Start, command: Vec<String>, plan: Plan, warns: bool) -> Followed {
+        let Start { root, started, boards, has_stacks } = start;
+        let (calls, spill) = (mpsc::channel(), plan.rules.spill.clone());
+        let (caller, is_enforcing) = (calls.0.clone(), plan.rules.stated.is_some());
+        let wake = move || _ = caller.send(Call::SampleNow);
+        let governor = Governor::start(root, plan, self.staged.keys().copied().collect(), wake);
+        if let Some(error) = governor.failure().filter(|_| is_enforcing) {
+            terminal::say(format_args!("warning: the limit cannot be enforced: {error}"));
+        }
+
         let asked = self.record.and_then(|output| {
             let file = output.begin();
             // It tells a reader that the run goes on.
@@ -93,25 +123,29 @@ impl Prepared {
         });
         let stored = self.is_stored.then(|| outputs::write_behind(store::create, false)).flatten();
         let (senders, writers) = stored.into_iter().chain(asked).unzip();
-        let (recorder, latest) = (Recorder::new(header, senders), self.listener.map(metrics::serve));
-        let observer = Observer::start(
-            root,
-            started,
-            recorder,
-            boards,
-            rules,
-            latest,
-            if warns { warner() } else { Box::new(drop) },
-        );
+        // A job that this command has started began in its folder, and may have left it or ended by now.
+        let owner = if boards.is_some() { std::process::id() as i32 } else { root };
+        let command = if self.keeps_arguments { command } else { secrets::without_arguments(&command, owner) };
+        let recorder = Recorder::new(Header::new(command, boards.is_none(), has_stacks), senders);
+        let job = Job { root, started, boards, spill, staged: self.staged, keeps_arguments: self.keeps_arguments };
+        let on_near_limit = if warns { warner(governor.link.clone()) } else { Box::new(drop) };
+        let latest = self.listener.map(metrics::serve);
+        let observer = Observer::start(job, recorder, governor.link.clone(), calls, latest, on_near_limit);
         let _ = live::serve(observer.progress());
-        Followed { observer, writers, outputs: self.outputs }
+        Followed { governor, observer, writers, outputs: self.outputs }
     }
 }
 
 impl Followed {
+    /// Whether the governor has stopped the job, in order to kill it.
+    pub fn is_being_killed(&self) -> bool {
+        self.governor.link.status().killed_at.is_some()
+    }
+
     /// `high_water` is the kernel's peak of one process, in bytes. Returns the gate's exit status.
     pub fn finish(self, exit: Option<Exit>, high_water: u64, show: impl FnOnce(Vec<String>)) -> Result<c_int> {
-        let mut recorder = self.observer.finish(exit, high_water);
+        let mut recorder = self.observer.finish(exit, high_water, self.governor.finish());
+        terminal::end_warnings();
         for find_names in [symbols::for_lines, symbols::for_report] {
             find_names(&recorder.recording).into_iter().for_each(|names| _ = recorder.push(names));
         }

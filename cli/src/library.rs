@@ -36,7 +36,7 @@ pub fn preload(command: &mut Command, library: Option<&Path>) {
     command.env("LD_PRELOAD", OsStr::from_bytes(&list.join(&b':')));
     // Loading this command has reported them once. Every process in the tree would do so again.
     for (name, value) in std::env::vars_os() {
-        if millpond::__private::is_mistaken(name.as_bytes(), value.as_bytes()) {
+        if millpond::__private::settings::is_mistaken(name.as_bytes(), value.as_bytes()) {
             command.env_remove(name);
         }
     }

@@ -1,8 +1,9 @@
 //! The options of `millpond run` that concern the job's memory limit.
 
-use crate::observe::Rules;
+use crate::governor::Rules;
+use crate::sizes;
 use anyhow::Result;
-use millpond::__private::{SIZE_FORMS, check_spill_folder, parse_size};
+use millpond::__private::limit::check_spill_folder;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -13,15 +14,11 @@ const SPILL_VARIABLE: &str = "MILLPOND_SPILL";
 #[group(skip)]
 pub struct Options {
     /// A limit for the whole job, as in 8GiB. Without --spill, a job that passes it is killed
-    #[arg(long, value_name = "SIZE", value_parser = size)]
+    #[arg(long, value_name = "SIZE", value_parser = sizes::limit)]
     memory_limit: Option<u64>,
     /// Near the limit, put new memory on unnamed files in this folder, so that the job goes on
     #[arg(long, value_name = "DIR")]
     spill: Option<PathBuf>,
-}
-
-fn size(text: &str) -> Result<u64, String> {
-    parse_size(text.as_bytes()).ok_or_else(|| format!("expected {SIZE_FORMS}"))
 }
 
 impl Options {
@@ -37,6 +34,6 @@ impl Options {
         let spill = spill.map(std::path::absolute).transpose()?;
         command.envs(spill.as_ref().map(|path| (SPILL_VARIABLE, path)));
         command.envs(self.memory_limit.map(|bytes| (LIMIT_VARIABLE, bytes.to_string())));
-        Ok(Rules::new(self.memory_limit, spill))
+        Ok(Rules { stated: self.memory_limit, spill })
     }
 }

@@ -1,6 +1,7 @@
 //! Handing the run so far to `millpond report --pid`, through a socket that is named after this process.
 
-use crate::observe::{self, Progress};
+use crate::kernel::tree;
+use crate::observe::Progress;
 use crate::recording::{self, Recording};
 use anyhow::{Context, Result, ensure};
 use rustix::net::sockopt::socket_peercred;
@@ -40,7 +41,7 @@ pub fn fetch(process: i32) -> Result<Recording> {
         // Anyone can take a name.
         (socket_peercred(&line).ok()?.pid.as_raw_nonzero().get() == id).then_some(line)
     };
-    let line = observe::ancestors(process).find_map(connect);
+    let line = tree::ancestors(process).find_map(connect);
     let line = line.with_context(|| {
         format!("process {process} is not watched by `millpond run`; try `millpond watch {process}`")
     })?;

@@ -6,13 +6,18 @@
 
 // The layers, bottom up. Each imports only from those before it.
 mod folders;
+mod kernel;
+mod secrets;
 mod signals;
+mod sizes;
 mod terminal;
 
 mod recording;
 
 mod sources;
 mod store;
+
+mod governor;
 
 mod observe;
 mod verdict;
@@ -40,7 +45,7 @@ mod run;
 mod watch;
 
 use clap::{Parser, Subcommand};
-use millpond::__private::SETTINGS;
+use millpond::__private::settings::SETTINGS;
 use std::ffi::c_int;
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
@@ -104,7 +109,7 @@ extern "C" fn main() -> c_int {
     if std::env::args_os().next().is_some_and(|name| name == witness::NAME) {
         return witness::serve();
     }
-    millpond::__private::load_settings();
+    millpond::__private::settings::load_settings();
     let result = match Cli::parse().action {
         Action::Run(options) => run::run(&options),
         Action::Report(options) => replay::report(&options),

@@ -2,9 +2,9 @@
 
 use crate::observe::{Latest, Snapshot};
 use crate::recording::Gauge;
-use crate::terminal::say;
+use crate::terminal::{plain, say};
 use anyhow::{Context, Result};
-use millpond::__private::Origin;
+use millpond::__private::watch::Origin;
 use millpond::Prometheus;
 use std::net::{Ipv4Addr, TcpListener};
 use tiny_http::{Header, Response, Server};
@@ -51,7 +51,7 @@ fn page(Snapshot { total, processes, readings }: &Snapshot) -> String {
     }
     for (id, program, gauges) in processes {
         let (id, rank) = (id.to_string(), program.rank.map(|rank| rank.to_string()).unwrap_or_default());
-        let labels = [("pid", &*id), ("command", &program.command), ("rank", &rank)];
+        let labels = [("pid", &*id), ("command", &plain(&program.command)), ("rank", &rank)];
         page.__sample("process_info", "A process of the tree.", &labels, 1);
         for (name, about, gauge) in [
             ("process_resident_bytes", "Its part of the tree's resident bytes.", Gauge::Resident),

@@ -1,16 +1,20 @@
 //! The files that a command was asked for. They are opened first, so that a wrong path does not cost a whole run.
 
-use crate::recording::Recording;
+use crate::recording::{FORMAT, Recording};
 use crate::report::Report;
 use crate::terminal::{self, say};
 use crate::{gate, pprof};
 use anyhow::{Context, Result, ensure};
 use std::ffi::c_int;
 use std::fs::{self, File};
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
+
+/// How much of a file tells whether it is one of our reports.
+const START_BYTES: u64 = 512;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -28,6 +32,37 @@ pub struct Options {
     gate: gate::Options,
 }
 
+#[derive(Clone, Copy, strum::Display)]
+pub enum Format {
+    #[strum(to_string = "recording")]
+    Recording,
+    #[strum(to_string = "JSON report")]
+    Json,
+    #[strum(to_string = "page")]
+    Html,
+    #[strum(to_string = "profile")]
+    Pprof,
+}
+
+impl Format {
+    /// Whether some release has written `file` in this format.
+    fn is_ours(self, file: File) -> bool {
+        let start = || {
+            let mut bytes = Vec::new();
+            let _ = (&file).take(START_BYTES).read_to_end(&mut bytes);
+            String::from_utf8_lossy(&bytes).into_owned()
+        };
+        match self {
+            Self::Recording => start().starts_with(&format!(r#"{{"format":"{FORMAT}""#)),
+            Self::Json => start().starts_with("{\n  \"version\": 1,\n  \"command\": ["),
+            Self::Html => {
+                start().strip_prefix("<!DOCTYPE html>").is_some_and(|page| page.contains("<title>millpond: "))
+            }
+            Self::Pprof => pprof::is_ours(&file),
+        }
+    }
+}
+
 /// A file that keeps what it holds until there is something to put in its place.
 pub struct Output {
     path: PathBuf,
@@ -36,8 +71,9 @@ pub struct Output {
 }
 
 impl Output {
-    /// `others` are the command's other files, which it must not be.
-    pub fn open(path: &Path, others: &[Option<&Path>]) -> Result<Self> {
+    /// `others` are the command's other files, which it must not be. A file that holds anything but this format is refused:
+    /// `--json job.py` is one forgotten word away from `--json out.json job.py`.
+    pub fn open(path: &Path, format: Format, others: &[Option<&Path>]) -> Result<Self> {
         let was_created = fs::symlink_metadata(path).is_err();
         let file =
             File::options().append(true).create(true).open(path).with_context(|| format!("cannot write {path:?}"))?;
@@ -47,13 +83,23 @@ impl Output {
         let is_repeated =
             others.iter().flatten().any(|other| identity(other).is_some() && identity(other) == identity(path));
         ensure!(!is_repeated, "{path:?} is named twice, and would be overwritten");
+        let has_contents = !output.is_stream() && fs::metadata(path).is_ok_and(|file| file.is_file() && file.len() > 0);
+        ensure!(
+            !has_contents || File::open(path).is_ok_and(|file| format.is_ours(file)),
+            "{path:?} is no {format} of millpond's, and would be overwritten; remove it, or name another file"
+        );
         Ok(output)
     }
 
-    /// Empties it, unless it is reached through a descriptor, such as `/dev/stdout`, that others write to as well.
+    /// Whether it is reached through a descriptor, such as `/dev/stdout`, that others write to as well.
+    fn is_stream(&self) -> bool {
+        ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|stream| self.path.starts_with(stream))
+    }
+
+    /// Empties it, unless it is a stream.
     pub fn begin(mut self) -> File {
         let file = self.file.take().expect("it is taken once");
-        if !["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|stream| self.path.starts_with(stream)) {
+        if !self.is_stream() {
             let _ = file.set_len(0);
         }
         file
@@ -107,8 +153,14 @@ impl Options {
 
     pub fn open(&self, recording: Option<&Path>) -> Result<Outputs> {
         let paths = [recording, self.json.as_deref(), self.html.as_deref(), self.pprof.as_deref()];
-        let open = |index: usize| paths[index].map(|path| Output::open(path, &paths[..index])).transpose();
-        Ok(Outputs { json: open(1)?, html: open(2)?, pprof: open(3)?, gate: self.gate.clone() })
+        let open =
+            |index: usize, format| paths[index].map(|path| Output::open(path, format, &paths[..index])).transpose();
+        Ok(Outputs {
+            json: open(1, Format::Json)?,
+            html: open(2, Format::Html)?,
+            pprof: open(3, Format::Pprof)?,
+            gate: self.gate.clone(),
+        })
     }
 }
 

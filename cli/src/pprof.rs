@@ -2,11 +2,16 @@
 
 use crate::recording::Place;
 use crate::report::Report;
+use crate::terminal;
 use crate::verdict::words;
-use flate2::{Compression, write::GzEncoder};
+use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use prost::Message;
 use std::collections::HashMap;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
+
+/// Those of every profile of ours.
+const FIRST_STRINGS: [&str; 4] = ["", "bytes", "peak", "growth"];
+const MAX_BYTES: u64 = 256 << 20;
 
 #[derive(Message)]
 struct Profile {
@@ -80,7 +85,7 @@ struct Builder {
 impl Builder {
     fn string(&mut self, text: &str) -> u64 {
         *self.strings.entry(text.to_owned()).or_insert_with(|| {
-            self.profile.strings.push(text.to_owned());
+            self.profile.strings.push(terminal::plain(text));
             self.profile.strings.len() as u64 - 1
         })
     }
@@ -100,9 +105,16 @@ impl Builder {
     }
 }
 
+pub fn is_ours(file: impl Read) -> bool {
+    let mut bytes = Vec::new();
+    let profile =
+        GzDecoder::new(file).take(MAX_BYTES).read_to_end(&mut bytes).ok().and_then(|_| Profile::decode(&*bytes).ok());
+    profile.is_some_and(|profile| profile.strings.iter().take(FIRST_STRINGS.len()).eq(FIRST_STRINGS))
+}
+
 pub fn encode(report: &Report) -> io::Result<Vec<u8>> {
     let mut builder = Builder::default();
-    let [_, unit, peak, growth] = ["", "bytes", "peak", "growth"].map(|text| builder.string(text));
+    let [_, unit, peak, growth] = FIRST_STRINGS.map(|text| builder.string(text));
     for (column, samples) in [report.peak_samples(), report.growth_samples()].into_iter().enumerate() {
         for (frames, bytes) in samples {
             let locations = frames.into_iter().map(|place| builder.location(place)).collect();

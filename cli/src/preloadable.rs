@@ -1,8 +1,8 @@
 //! Whether the loader will put the library into a program.
 
-use elf::abi::{EM_AARCH64, EM_X86_64, PT_INTERP};
-use elf::endian::AnyEndian;
-use elf::{ElfStream, file::Class};
+use object::elf::{EM_AARCH64, EM_X86_64, FileHeader64, Machine};
+use object::read::elf::{FileHeader, ProgramHeader};
+use object::{Endianness, FileKind, ReadCache};
 use rustix::fs::{StatVfsMountFlags, getxattr, statvfs};
 use rustix::process::{getgid, getuid};
 use std::ffi::OsStr;
@@ -10,10 +10,10 @@ use std::fmt::{self, Display};
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-const MACHINE: u16 = if cfg!(target_arch = "x86_64") { EM_X86_64 } else { EM_AARCH64 };
+const MACHINE: Machine = if cfg!(target_arch = "x86_64") { EM_X86_64 } else { EM_AARCH64 };
 /// The kernel follows this many `#!` lines, and reads this much of each.
 const MAX_SCRIPTS: usize = 4;
 const SCRIPT_LINE_BYTES: u64 = 256;
@@ -83,16 +83,19 @@ fn privilege(path: &Path) -> Option<Obstacle> {
 }
 
 fn linkage(path: &Path) -> Option<Obstacle> {
-    let file = open_regular(path)?;
-    let elf = ElfStream::<AnyEndian, _>::open_stream(&file).ok()?;
-    if elf.ehdr.e_machine != MACHINE || elf.ehdr.class != Class::ELF64 {
+    let file = &ReadCache::new(open_regular(path)?);
+    if FileKind::parse(file).ok()? == FileKind::Elf32 {
+        return Some(Obstacle::OtherMachine);
+    }
+    let header = FileHeader64::<Endianness>::parse(file).ok()?;
+    let order = header.endian().ok()?;
+    if header.e_machine(order) != MACHINE {
         return Some(Obstacle::OtherMachine);
     }
     let is_glibc_loader = |path: &Path| path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"ld-linux"));
-    let Some(segment) = elf.segments().iter().find(|segment| segment.p_type == PT_INTERP) else {
+    let segments = header.program_headers(order, file).ok()?;
+    let Some(loader) = segments.iter().find_map(|segment| segment.interpreter(order, file).transpose()) else {
         return (!is_glibc_loader(path)).then_some(Obstacle::Static);
     };
-    let mut loader = vec![0; segment.p_filesz.min(libc::PATH_MAX as u64) as usize];
-    file.read_exact_at(&mut loader, segment.p_offset).ok()?;
-    loader.windows(7).any(|word| word == b"ld-musl").then_some(Obstacle::OtherLibc)
+    loader.ok()?.windows(7).any(|word| word == b"ld-musl").then_some(Obstacle::OtherLibc)
 }

@@ -1,11 +1,12 @@
 //! `millpond run`.
 
-use crate::observe::{Boards, Rules};
-use crate::recording::Header;
+use crate::governor::Plan;
+use crate::job::{self, Start};
+use crate::observe::Boards;
 use crate::signals::Inherited;
 use crate::supervise::{self, Running};
 use crate::terminal::{self, say};
-use crate::{job, library, limits, preloadable};
+use crate::{library, limits, preloadable};
 use anyhow::{Result, bail};
 use std::ffi::{OsString, c_int};
 use std::fs::File;
@@ -23,11 +24,8 @@ pub struct Options {
     #[arg(long)]
     strict: bool,
     /// Do not sample allocations, so that no line is named
-    #[arg(long, overrides_with = "stacks")]
-    no_stacks: bool,
-    /// Sample allocations, which is the default
     #[arg(long)]
-    stacks: bool,
+    no_stacks: bool,
     #[command(flatten)]
     limits: limits::Options,
     #[command(flatten)]
@@ -73,7 +71,11 @@ pub fn run(options: &Options) -> Result<c_int> {
     }
     Inherited::capture().restore_in(&mut command);
     // With nothing to report, the program takes over this process.
-    if is_watched { watch(command, options, rules, has_stacks) } else { Ok(cannot_run(program, &command.exec())) }
+    if is_watched {
+        watch(command, options, Plan::new(rules), has_stacks)
+    } else {
+        Ok(cannot_run(program, &command.exec()))
+    }
 }
 
 fn cannot_run(program: &OsString, error: &io::Error) -> c_int {
@@ -81,32 +83,28 @@ fn cannot_run(program: &OsString, error: &io::Error) -> c_int {
     if error.kind() == ErrorKind::NotFound { 127 } else { 126 }
 }
 
-fn watch(mut command: Command, options: &Options, mut rules: Rules, has_stacks: bool) -> Result<c_int> {
+fn watch(mut command: Command, options: &Options, mut plan: Plan, has_stacks: bool) -> Result<c_int> {
     // Keeps our own files off the numbers of closed standard streams. The program still finds those closed.
     let nulls = std::iter::from_fn(|| File::open("/dev/null").ok());
     let _placeholders: Vec<_> = nulls.take_while(|null| null.as_raw_fd() <= libc::STDERR_FILENO).collect();
-    let prepared = options.job.prepare()?;
+    let prepared = options.job.prepare(true)?;
     let boards =
         Boards::listen().inspect_err(|error| say(format_args!("warning: the heap cannot be watched: {error}"))).ok();
-    command.envs(boards.as_ref().map(|boards| (millpond::__private::WATCHER, boards.key.to_string())));
-    match boards.as_ref().map(|boards| rules.open_board(boards.key, options.quiet)).transpose() {
+    command.envs(boards.as_ref().map(|boards| (millpond::__private::settings::WATCHER, boards.key.to_string())));
+    match boards.as_ref().map(|boards| plan.open_board(boards.key, options.quiet)).transpose() {
         Ok(variable) => _ = command.envs(variable.flatten()),
         Err(error) => say(format_args!("warning: each process has to measure the limit by itself: {error}")),
     }
 
-    let running = match Running::start(command) {
+    let running = match Running::start(command, supervise::let_go_of_descriptors) {
         Ok(running) => running,
         Err(error) => return Ok(cannot_run(&options.command[0], &error)),
     };
-    // The other end of a pipe has to notice when the program closes it.
-    if let Ok(null) = File::open("/dev/null") {
-        let _ = (rustix::stdio::dup2_stdin(&null), rustix::stdio::dup2_stdout(&null));
-    }
     let words = options.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
-    let header = Header::new(words, boards.is_none(), has_stacks);
-    let followed = prepared.follow(running.id, running.started, header, boards, rules, !options.quiet);
+    let start = Start { root: running.id, started: running.started, boards, has_stacks };
+    let followed = prepared.follow(start, words, plan, !options.quiet);
 
-    let outcome = running.wait();
+    let outcome = running.wait(|| followed.is_being_killed());
     supervise::end_if_blocked(outcome.ending);
     let show = if options.quiet { drop } else { terminal::say_all };
     let result = followed.finish(Some(outcome.exit), outcome.high_water, show);

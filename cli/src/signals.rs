@@ -41,9 +41,17 @@ impl Set {
 
     /// Takes one of these signals, which are blocked, if it comes in time.
     pub fn take(&self, timeout: Duration) -> Option<c_int> {
+        self.take_with_sender(timeout).map(|(signal, _)| signal)
+    }
+
+    /// The same, with the id of the process that sent it, or 0.
+    pub fn take_with_sender(&self, timeout: Duration) -> Option<(c_int, u32)> {
         let timeout = libc::timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos().into() };
-        // SAFETY: the set and the timeout are valid.
-        Some(unsafe { libc::sigtimedwait(&self.0, null_mut(), &timeout) }).filter(|&signal| signal > 0)
+        let mut details = MaybeUninit::<libc::siginfo_t>::zeroed();
+        // SAFETY: the set and the timeout are valid, and `details` is valid for writing.
+        let signal = unsafe { libc::sigtimedwait(&self.0, details.as_mut_ptr(), &timeout) };
+        // SAFETY: it is all integers, and was zeroed.
+        (signal > 0).then(|| (signal, unsafe { details.assume_init().si_pid() } as u32))
     }
 }
 

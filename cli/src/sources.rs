@@ -1,6 +1,7 @@
 //! The text of the user's lines.
 
 use crate::recording::Place;
+use crate::secrets;
 use std::fs;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -13,8 +14,9 @@ pub fn read(path: &str) -> Option<String> {
     Some(String::from_utf8_lossy(&fs::read(path).ok()?).into_owned())
 }
 
+/// All source that is shown or stored passes through here.
 fn shortened(line: &str) -> String {
-    line.trim().chars().take(MAX_LINE_CHARS).collect()
+    secrets::masked(line.trim()).chars().take(MAX_LINE_CHARS).collect()
 }
 
 /// Gives a place its line from `text`, which is its file's, and in Python its context.

@@ -1,5 +1,6 @@
 //! Standing in for a program while it runs: passing signals on, and stopping and ending as it does.
 
+use crate::kernel::segments;
 use crate::recording::Exit;
 use crate::signals::{self, Set};
 use crate::terminal;
@@ -16,6 +17,8 @@ use std::time::{Duration, Instant};
 const ENDINGS: [c_int; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
 /// One of those is meant for this command too if the program ends within this time.
 const ENDING_TIME: Duration = Duration::from_secs(60);
+/// The signals by which a terminal, or a program that handles Ctrl-Z itself, stops a job.
+const TERMINAL_STOPS: [c_int; 3] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
 /// An output is blocked if one write lasts from one look to the next.
 const BLOCKED_TIME: Duration = Duration::from_secs(1);
 
@@ -35,25 +38,30 @@ pub struct Outcome {
 }
 
 impl Running {
-    /// Blocks all signals, for this thread and those that it starts later.
-    pub fn start(mut command: Command) -> io::Result<Self> {
+    /// Blocks all signals, for this thread and those that it starts later. `once_started` runs before another process can
+    /// inherit anything.
+    pub fn start(mut command: Command, once_started: impl FnOnce()) -> io::Result<Self> {
         Set::all().mask(libc::SIG_BLOCK);
         end_with_this_process(&mut command);
         let started = Instant::now();
         let id = command.spawn()?.id() as i32;
+        once_started();
         // After the program, so that no signal can have reached the witness and missed the program.
-        Ok(Self { id, started, witness: Witness::start().ok() })
+        Ok(Self { id, started, witness: Witness::start(id).ok() })
     }
 
-    pub fn wait(mut self) -> Outcome {
-        let program = self.id as u32;
-        let (mut is_stopped, mut stop_request, mut ending) = (false, None, None);
+    /// `is_being_killed` tells a stop that this command has caused.
+    pub fn wait(mut self, is_being_killed: impl Fn() -> bool) -> Outcome {
+        let (program, witness_id) = (self.id as u32, self.witness.as_ref().map(Witness::id));
+        let (mut stopped_by, mut is_asked_to_stop, mut ending) = (None, false, None);
         loop {
-            if let Some(signal) = Set::all().take(Duration::from_secs(3600)).filter(|&signal| signal != libc::SIGCHLD) {
+            let is_for_program =
+                |&(signal, sender): &(c_int, u32)| signal != libc::SIGCHLD && Some(sender) != witness_id;
+            if let Some((signal, _)) = Set::all().take_with_sender(Duration::from_secs(3600)).filter(is_for_program) {
                 pass_on(signal, program, &mut self.witness);
                 match signal {
-                    libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU => stop_request = Some(signal),
-                    libc::SIGCONT => stop_request = None,
+                    _ if TERMINAL_STOPS.contains(&signal) => is_asked_to_stop = true,
+                    libc::SIGCONT => is_asked_to_stop = false,
                     _ if ENDINGS.contains(&signal) => ending = Some((signal, Instant::now())),
                     _ => {}
                 }
@@ -65,12 +73,43 @@ impl Running {
                     let ending = ending.filter(|(_, time)| time.elapsed() < ENDING_TIME).map(|(signal, _)| signal);
                     return Outcome { status, exit, high_water: usage.ru_maxrss as u64 * 1024, ending };
                 }
-                is_stopped = !status.continued();
+                stopped_by = status.stopped_signal();
             }
-            // Only when asked: whoever stopped the program alone would continue it alone, and leave this one stopped.
-            if let Some(signal) = stop_request.take_if(|_| is_stopped) {
-                signals::suffer(signal);
+            // A shell takes its terminal back only when this process stops. Without one, a `SIGSTOP` is more likely a
+            // scheduler's or a debugger's, and the job's other processes still need their limit watched.
+            let is_for_shell = |signal: &c_int| is_asked_to_stop || TERMINAL_STOPS.contains(signal) || has_terminal();
+            if let Some(signal) = stopped_by.filter(|signal| is_for_shell(signal) && !is_being_killed()) {
+                self.stop_with_program(signal, is_asked_to_stop);
+                (stopped_by, is_asked_to_stop) = (None, false);
             }
+        }
+    }
+
+    /// Whoever has stopped the program alone will continue it alone, and then only the witness can continue this process.
+    fn stop_with_program(&mut self, signal: c_int, is_asked: bool) {
+        self.witness.take_if(|witness| witness.continue_us_with_program(true).is_err());
+        if self.witness.is_some() || is_asked {
+            signals::suffer(signal);
+        }
+        self.witness.take_if(|witness| witness.continue_us_with_program(false).is_err());
+    }
+}
+
+fn has_terminal() -> bool {
+    procfs::process::Process::myself().and_then(|process| process.stat()).is_ok_and(|stat| stat.tty_nr != 0)
+}
+
+/// Leaves the program every descriptor but stderr. The other end of a pipe has to notice when the program closes it, and a lock on a file has to go.
+pub fn let_go_of_descriptors() {
+    if let Ok(null) = std::fs::File::open("/dev/null") {
+        let _ = (rustix::stdio::dup2_stdin(&null), rustix::stdio::dup2_stdout(&null));
+    }
+    let numbers = segments::entries("/proc/self/fd").filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    for number in numbers.filter(|&number: &c_int| number > libc::STDERR_FILENO).collect::<Vec<_>>() {
+        // SAFETY: the call takes no pointers. It fails for a number that is not open.
+        if unsafe { libc::fcntl(number, libc::F_GETFD) } == 0 {
+            // SAFETY: all that this process opens is closed at `exec`, so this one was inherited, and nothing here owns it.
+            unsafe { libc::close(number) };
         }
     }
 }

@@ -2,10 +2,11 @@
 
 use std::fmt::Arguments;
 use std::io::{self, Write};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 static WRITES_BEGUN: AtomicUsize = AtomicUsize::new(0);
 static WRITES_ENDED: AtomicUsize = AtomicUsize::new(0);
+static IS_JOB_OVER: AtomicBool = AtomicBool::new(false);
 
 /// For all that may block, as a pipe does that nobody reads.
 pub fn write(mut output: impl Write, bytes: &[u8]) -> io::Result<()> {
@@ -33,9 +34,25 @@ pub fn say_all(lines: Vec<String>) {
     );
 }
 
-/// Escapes what would start a new line or steer a terminal.
-fn plain(text: &str) -> String {
-    text.chars().map(|one| if one.is_control() { one.escape_debug().to_string() } else { one.into() }).collect()
+/// [`say_all`], unless the job has ended meanwhile and its report has taken the warning's place.
+pub fn warn(lines: Vec<String>) {
+    if !IS_JOB_OVER.load(Relaxed) {
+        say_all(lines);
+    }
+}
+
+pub fn end_warnings() {
+    IS_JOB_OVER.store(true, Relaxed);
+}
+
+/// Whether a character starts a new line, steers a terminal or turns the text around it.
+pub fn is_control(one: char) -> bool {
+    one.is_control() || matches!(one, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// With those characters escaped, for any of the user's text that is shown.
+pub fn plain(text: &str) -> String {
+    text.chars().map(|one| if is_control(one) { one.escape_debug().to_string() } else { one.into() }).collect()
 }
 
 /// Writes a command's result on stdout.

@@ -1,9 +1,11 @@
 //! `millpond watch`.
 
-use crate::recording::Header;
+use crate::governor::Plan;
+use crate::job::{self, Start};
+use crate::kernel::tree;
 use crate::signals::Set;
+use crate::supervise;
 use crate::terminal::{self, say};
-use crate::{job, observe, supervise};
 use anyhow::{Context, Result, ensure};
 use procfs::process::Process;
 use std::ffi::c_int;
@@ -35,7 +37,7 @@ fn is_running(process: &Process) -> bool {
 pub fn watch(&Options { pid, duration, ref job }: &Options) -> Result<c_int> {
     let process = Process::new(pid).ok().filter(is_running).with_context(|| format!("there is no process {pid}"))?;
     ensure!(process.stat()?.vsize > 0 || process.stat()?.num_threads > 1, "process {pid} has no memory of its own");
-    let prepared = job.prepare()?;
+    let prepared = job.prepare(false)?;
     let endings = Set::of(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP]);
     endings.mask(libc::SIG_BLOCK);
     Set::of(&[libc::SIGPIPE, libc::SIGXFSZ]).mask(libc::SIG_BLOCK);
@@ -45,14 +47,8 @@ pub fn watch(&Options { pid, duration, ref job }: &Options) -> Result<c_int> {
     }
 
     let started = Instant::now();
-    let followed = prepared.follow(
-        pid,
-        started,
-        Header::new(observe::arguments(pid), true, false),
-        None,
-        Default::default(),
-        true,
-    );
+    let start = Start { root: pid, started, boards: None, has_stacks: false };
+    let followed = prepared.follow(start, tree::arguments(pid), Plan::default(), true);
     let mut ending = None;
     while ending.is_none() && is_running(&process) && duration.is_none_or(|end| started.elapsed() < end) {
         ending = endings.take(POLL_TIME);

@@ -154,6 +154,35 @@ fn the_command_stops_and_continues_with_the_program() {
 }
 
 #[test]
+fn a_program_that_stops_itself_stops_the_command_and_may_be_continued_alone() {
+    for is_continued_alone in [false, true] {
+        let (mut child, mut lines) = start("echo ready; echo $$; kill -TSTP $$; echo continued");
+        let (id, program) = (Pid::from_child(&child), lines.next().unwrap().unwrap().parse().unwrap());
+        let (_, status) = waitpid(Some(id), WaitOptions::UNTRACED).unwrap().unwrap();
+        assert_eq!(status.stopping_signal(), Some(libc::SIGTSTP));
+        if is_continued_alone {
+            kill_process(Pid::from_raw(program).unwrap(), Signal::CONT)
+        } else {
+            kill_process_group(id, Signal::CONT)
+        }
+        .unwrap();
+        assert_eq!(lines.next().unwrap().unwrap(), "continued");
+        assert!(child.wait().unwrap().success());
+    }
+}
+
+#[test]
+fn a_reader_sees_the_program_close_any_descriptor() {
+    let script = r#"exec "$0" run sh -c 'echo last >&3; exec 3>&-; read line' 3>&1 >/dev/null 2>&1"#;
+    let mut shell = Command::new("sh");
+    shell.args(["-c", script, COMMAND]).env("XDG_CACHE_HOME", SCRATCH).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut child = shell.spawn().unwrap();
+    assert_eq!(std::io::read_to_string(child.stdout.take().unwrap()).unwrap(), "last\n");
+    assert_eq!(child.try_wait().unwrap(), None);
+    child.wait().unwrap();
+}
+
+#[test]
 fn killing_the_command_kills_the_program() {
     let (mut child, mut lines) = start("echo ready; exec sleep 1000");
     child.kill().unwrap();

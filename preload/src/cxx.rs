@@ -4,14 +4,15 @@
 //! the new-handler and throws. A program may replace some forms and rely on the others to call them, so each form
 //! is defined by the one that the standard names, reached through the dynamic linker.
 
-use crate::malloc::release;
-use crate::raw::{self, MIN_ALIGN};
-use crate::symbol::{Home, Symbol, is_ours};
-use crate::tls::Tls;
+use crate::blocks;
+use crate::objects::is_ours;
+use crate::symbol::{Home, Symbol, c_name};
 use core::ffi::c_void;
 use core::ptr::null_mut;
+use heap::__private::heap::MIN_ALIGN;
+use heap::__private::system::fatal;
 
-const RUNTIMES: &[Home] = &[Home::Next, Home::Loaded(c"libstdc++.so.6"), Home::Loaded(c"libc++.so.1")];
+const RUNTIMES: &[Home] = &[Home::Anywhere, Home::Loaded(c"libstdc++.so.6"), Home::Loaded(c"libc++.so.1")];
 
 type Block = *mut c_void;
 type Nothrow = *const c_void;
@@ -28,13 +29,8 @@ macro_rules! in_force {
 /// The C++ runtime's definition.
 macro_rules! runtimes {
     ($name:ident: $signature:ty) => {{
-        const NAME: &core::ffi::CStr =
-            match core::ffi::CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()) {
-                Ok(name) => name,
-                Err(_) => unreachable!(),
-            };
         // SAFETY: the signature is the one that the mangled name spells.
-        static SYMBOL: Symbol<$signature> = unsafe { Symbol::new(NAME, RUNTIMES) };
+        static SYMBOL: Symbol<$signature> = unsafe { Symbol::new(c_name!($name), RUNTIMES) };
         SYMBOL.get()
     }};
 }
@@ -54,12 +50,12 @@ macro_rules! operators {
 
             #[inline(never)]
             extern "C-unwind" fn new_slow(size: usize $(, $align: $usize)?) -> Block {
-                let block = raw::alloc_slow::<Tls>(size, $alignment, false);
+                let block = blocks::alloc_slow(size, $alignment, false);
                 if !block.is_null() {
                     return block.cast();
                 }
                 let Some(new) = runtimes!($new: New) else {
-                    raw::fatal(format_args!("no memory for {size} bytes, and no C++ runtime found to throw bad_alloc"))
+                    fatal(format_args!("no memory for {size} bytes, and no C++ runtime found to throw bad_alloc"))
                 };
                 // SAFETY: any size is valid, and no frame of ours has anything to drop.
                 unsafe { new(size $(, $align)?) }
@@ -67,7 +63,7 @@ macro_rules! operators {
 
             #[unsafe(no_mangle)]
             unsafe extern "C-unwind" fn $new(size: usize $(, $align: $usize)?) -> Block {
-                raw::alloc_cached::<Tls>(size, $alignment).map_or_else(|| new_slow(size $(, $align)?), <*mut u8>::cast)
+                blocks::alloc_cached(size, $alignment).map_or_else(|| new_slow(size $(, $align)?), <*mut u8>::cast)
             }
 
             #[unsafe(no_mangle)]
@@ -80,7 +76,7 @@ macro_rules! operators {
             /// Only the runtime can catch what a replaced `new` throws.
             fn new_nothrow(forms: &[New], runtimes: fn() -> Option<NewNothrow>, size: usize $(, $align: $usize)?, tag: Nothrow) -> Block {
                 let is_plain = forms.iter().all(|&form| is_ours(form as usize));
-                let block = if is_plain { raw::alloc::<Tls>(size, $alignment).cast() } else { null_mut::<c_void>() };
+                let block = if is_plain { blocks::alloc(size, $alignment).cast() } else { null_mut::<c_void>() };
                 if !block.is_null() {
                     return block;
                 }
@@ -108,7 +104,7 @@ macro_rules! operators {
             #[unsafe(no_mangle)]
             unsafe extern "C" fn $delete(block: Block $(, _: $usize)?) {
                 // SAFETY: rule 1 (the C contract).
-                unsafe { release(block) }
+                unsafe { blocks::free(block.cast()) }
             }
 
             forward!($delete_sized(block: Block, _: usize $(, $align: $usize)?) => $delete(block $(, $align)?));

@@ -1,16 +1,22 @@
-//! Blocks from glibc's own `malloc`, which a library opened with `RTLD_DEEPBIND` binds to.
+//! Blocks from glibc's own `malloc`, which a library can still reach where `redirect` was refused.
 
 use crate::symbol::{Home, Symbol};
 use core::ffi::c_void;
-use heap::__private::{fatal, keeping_errno};
+use heap::__private::system::{fatal, keeping_errno};
 
-const GLIBC: &[Home] = &[Home::Loaded(c"libc.so.6")];
+const GLIBC: &[Home] = &[Home::Glibc];
 
 // SAFETY: the type is that of the C function.
 static FREE: Symbol<unsafe extern "C" fn(*mut c_void)> = unsafe { Symbol::new(c"free", GLIBC) };
 // SAFETY: the type is that of the C function.
 static USABLE_SIZE: Symbol<unsafe extern "C" fn(*mut c_void) -> usize> =
     unsafe { Symbol::new(c"malloc_usable_size", GLIBC) };
+
+/// Comes before the C library's table is changed.
+pub(crate) fn look_up_now() {
+    FREE.get();
+    USABLE_SIZE.get();
+}
 
 fn stray(block: *mut c_void) -> ! {
     fatal(format_args!("invalid pointer, from no allocator in this process: {block:p}"))

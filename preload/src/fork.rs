@@ -5,6 +5,7 @@
 //! list of streams, so that is taken ahead of the heap.
 
 use crate::symbol::{Home, Symbol};
+use crate::{early, sampling};
 use core::ffi::{c_int, c_void};
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -31,7 +32,7 @@ unsafe extern "C" fn __register_atfork(
     static HAS_STREAM_HANDLERS: AtomicBool = AtomicBool::new(false);
     let Some(register) = REGISTER.get() else { return libc::ENOMEM };
     // This comes back here once, unless it is the heap that is calling.
-    heap::__private::register_fork_handlers();
+    heap::__private::heap::register_fork_handlers();
     // SAFETY: the arguments are our caller's.
     let result = unsafe { register(prepare, parent, child, library) };
     if !HAS_STREAM_HANDLERS.swap(true, Relaxed) {
@@ -39,8 +40,9 @@ unsafe extern "C" fn __register_atfork(
         unsafe {
             register(Some(_IO_list_lock), Some(_IO_list_unlock), Some(_IO_list_resetlock), core::ptr::null_mut())
         };
-        #[cfg(feature = "stacks")]
-        crate::stacks::register_fork_handlers();
+        // SAFETY: the handler is a safe function.
+        unsafe { register(None, None, Some(early::restart_in_child), core::ptr::null_mut()) };
+        sampling::register_fork_handlers();
     }
     result
 }

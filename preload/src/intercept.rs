@@ -1,14 +1,12 @@
 //! Calls of the program's that the heap has to hear of. Each is passed on to the next definition, usually glibc's.
 
-use crate::malloc::fail;
-use crate::symbol::{Home, Symbol};
-use core::ffi::{c_char, c_int, c_void};
-use heap::__private::intercepted::{
-    follow_advice, promise_to_report_changes, report_advice, report_protection, stop_helper,
-};
+use crate::errno::fail;
+use crate::symbol::{Home, Symbol, c_name};
+use core::ffi::{CStr, c_char, c_int, c_void};
+use heap::__private::heap::{follow_advice, report_advice, report_protection, stop_helper};
 use libc::{gid_t, uid_t};
 
-/// Defines functions that end the helper thread first, and `find_ahead`, which looks up their next definitions.
+/// Defines functions that end the helper thread first, and `for_each`.
 ///
 /// The kernel refuses a namespace to a process with a second thread. And glibc makes each change of ids on every thread,
 /// and aborts if they disagree, as they do when only the program's own thread has kept its capabilities.
@@ -17,10 +15,9 @@ macro_rules! without_helper {
         $(mod $name {
             use super::*;
 
-            const NAME: &[u8] = concat!(stringify!($name), "\0").as_bytes();
             pub(super) static NEXT: Symbol<unsafe extern "C" fn($($type),*) -> c_int> =
-                // SAFETY: the name ends with its one zero, and the type is that of the C function.
-                unsafe { Symbol::new(core::ffi::CStr::from_bytes_with_nul_unchecked(NAME), &[Home::Next]) };
+                // SAFETY: the type is that of the C function.
+                unsafe { Symbol::new(c_name!($name), &[Home::Next]) };
 
             #[unsafe(no_mangle)]
             unsafe extern "C" fn $name($($argument: $type),*) -> c_int {
@@ -30,8 +27,10 @@ macro_rules! without_helper {
             }
         })*
 
-        fn find_ahead() {
-            $($name::NEXT.get();)*
+        /// Calls `visit` with the name of each function in this file, and the address that it passes its calls to.
+        pub(crate) fn for_each(mut visit: impl FnMut(&'static CStr, Option<usize>)) {
+            $(visit($name::NEXT.name(), $name::NEXT.address());)*
+            [&MPROTECT, &MADVISE].into_iter().for_each(|next| visit(next.name(), next.address()));
         }
     };
 }
@@ -64,23 +63,11 @@ static MPROTECT: Symbol<OnPages> = unsafe { Symbol::new(c"mprotect", &[Home::Nex
 // SAFETY: the type is that of the C function.
 static MADVISE: Symbol<OnPages> = unsafe { Symbol::new(c"madvise", &[Home::Next]) };
 
-/// The heap calls these from inside `malloc`, where nothing can be looked up. Until the constructor has run, the bare
-/// system call stands in.
-///
-/// # Safety
-/// The arguments are those of the C function.
-unsafe fn pass_on(next: &Symbol<OnPages>, number: libc::c_long, start: *mut c_void, len: usize, value: c_int) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe {
-        next.found().map_or_else(|| libc::syscall(number, start, len, value) as c_int, |next| next(start, len, value))
-    }
-}
-
 #[unsafe(no_mangle)]
 unsafe extern "C" fn mprotect(start: *mut c_void, len: usize, protection: c_int) -> c_int {
     report_protection(start.addr(), len, protection);
     // SAFETY: the arguments are our caller's.
-    unsafe { pass_on(&MPROTECT, libc::SYS_mprotect, start, len, protection) }
+    MPROTECT.get().map_or_else(missing, |next| unsafe { next(start, len, protection) })
 }
 
 #[unsafe(no_mangle)]
@@ -91,17 +78,5 @@ unsafe extern "C" fn madvise(start: *mut c_void, len: usize, advice: c_int) -> c
     }
     report_advice(start.addr(), len, advice);
     // SAFETY: the arguments are our caller's.
-    unsafe { pass_on(&MADVISE, libc::SYS_madvise, start, len, advice) }
-}
-
-#[used]
-#[unsafe(link_section = ".init_array")]
-static CONSTRUCTOR: extern "C" fn() = at_load;
-
-/// Looks everything up now, because these calls may come from a signal handler or from the child of a `vfork`.
-extern "C" fn at_load() {
-    find_ahead();
-    MPROTECT.get();
-    MADVISE.get();
-    promise_to_report_changes();
+    MADVISE.get().map_or_else(missing, |next| unsafe { next(start, len, advice) })
 }

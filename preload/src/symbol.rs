@@ -1,14 +1,19 @@
 //! Other libraries' definitions of the functions that this one replaces.
 
+use crate::objects;
 use core::ffi::{CStr, c_void};
 use core::marker::PhantomData;
-use core::sync::atomic::{AtomicPtr, Ordering::Relaxed};
-use heap::__private::keeping_errno;
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use heap::__private::system::keeping_errno;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Home {
-    /// The next definition in the search order.
+    /// The next definition in the search order, of a function that the C library has. The search takes no lock.
     Next,
+    /// The C library's own. Nor does this one.
+    Glibc,
+    /// The next definition of any function. This search and the one below take the loader's lock, and may allocate.
+    Anywhere,
     /// A library that is loaded, even out of the search order, as Python loads its extensions' libraries.
     Loaded(&'static CStr),
 }
@@ -17,7 +22,7 @@ pub(crate) enum Home {
 pub(crate) struct Symbol<F> {
     name: &'static CStr,
     homes: &'static [Home],
-    address: AtomicPtr<c_void>,
+    address: AtomicUsize,
     signature: PhantomData<F>,
 }
 
@@ -25,42 +30,52 @@ impl<F: Copy> Symbol<F> {
     /// # Safety
     /// `F` is the function pointer type of `name`.
     pub(crate) const unsafe fn new(name: &'static CStr, homes: &'static [Home]) -> Self {
-        Self { name, homes, address: AtomicPtr::new(core::ptr::null_mut()), signature: PhantomData }
+        Self { name, homes, address: AtomicUsize::new(0), signature: PhantomData }
     }
 
-    /// The function, if it has been looked up.
-    pub(crate) fn found(&self) -> Option<F> {
-        let address = self.address.load(Relaxed);
-        // SAFETY: the promise of `new`.
-        (!address.is_null()).then(|| unsafe { core::mem::transmute_copy(&address) })
+    pub(crate) fn name(&self) -> &'static CStr {
+        self.name
     }
 
-    /// May allocate.
-    pub(crate) fn get(&self) -> Option<F> {
-        self.found().or_else(|| {
-            let mut found = self.homes.iter().map(|&home| keeping_errno(|| self.look_up(home)).0);
-            self.address.store(found.find(|address| !address.is_null())?, Relaxed);
-            self.found()
+    pub(crate) fn address(&self) -> Option<usize> {
+        Some(self.address.load(Relaxed)).filter(|&address| address != 0).or_else(|| {
+            let address = self.homes.iter().find_map(|&home| self.look_up(home))?;
+            // The first to be found stays: `redirect` may have changed the C library's table since.
+            Some(self.address.compare_exchange(0, address, Relaxed, Relaxed).err().unwrap_or(address))
         })
     }
 
-    fn look_up(&self, home: Home) -> *mut c_void {
-        let handle = match home {
-            Home::Next => libc::RTLD_NEXT,
-            // SAFETY: the name is a C string, and `RTLD_NOLOAD` runs no new code. The handle is never closed.
-            Home::Loaded(library) => unsafe { libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) },
+    pub(crate) fn get(&self) -> Option<F> {
+        // SAFETY: the promise of `new`.
+        self.address().map(|address| unsafe { core::mem::transmute_copy(&address) })
+    }
+
+    fn look_up(&self, home: Home) -> Option<usize> {
+        let ask_loader = |handle: *mut c_void| {
+            // SAFETY: the handle is valid, and the name is a C string.
+            let address = (!handle.is_null()).then(|| unsafe { libc::dlsym(handle, self.name.as_ptr()) });
+            address.map(<*mut c_void>::expose_provenance).filter(|&address| address != 0)
         };
-        // SAFETY: the handle is valid, and the name is a C string.
-        if handle.is_null() { handle } else { unsafe { libc::dlsym(handle, self.name.as_ptr()) } }
+        // SAFETY: the name is a C string, and `RTLD_NOLOAD` runs no new code. The handle is never closed.
+        let open = |library: &CStr| unsafe { libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+        match home {
+            Home::Next => objects::from_ours().skip(1).find_map(|object| object.address_of(self.name)),
+            Home::Glibc => objects::c_library()?.address_of(self.name),
+            Home::Anywhere => keeping_errno(|| ask_loader(libc::RTLD_NEXT)).0,
+            Home::Loaded(library) => keeping_errno(|| ask_loader(open(library))).0,
+        }
     }
 }
 
-/// Whether a code address lies in this library.
-pub(crate) fn is_ours(function: usize) -> bool {
-    unsafe extern "C" {
-        static __ehdr_start: u8;
-    }
-    /// Data lies above code, and this library's segments are adjacent.
-    static ABOVE_CODE: core::sync::atomic::AtomicU8 = core::sync::atomic::AtomicU8::new(0);
-    ((&raw const __ehdr_start).addr()..ABOVE_CODE.as_ptr().addr()).contains(&function)
+/// The name of a function as a C string.
+macro_rules! c_name {
+    ($name:ident) => {
+        const {
+            match core::ffi::CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()) {
+                Ok(name) => name,
+                Err(_) => unreachable!(),
+            }
+        }
+    };
 }
+pub(crate) use c_name;

@@ -3,12 +3,10 @@
 //! In a shared library `thread_local!` goes through `__tls_get_addr`, which is slow and may call `malloc`.
 
 use core::arch::{asm, global_asm};
-use heap::__private::Slot;
+use heap::__private::heap::Slot;
 
-#[cfg(not(feature = "stacks"))]
-type AfterWord = ();
-#[cfg(feature = "stacks")]
-type AfterWord = crate::stacks::Pace;
+/// The zeroed bytes that follow the word, for the sampler.
+pub(crate) const EXTRA_BYTES: usize = if cfg!(feature = "stacks") { 832 } else { 0 };
 
 global_asm!(
     ".pushsection .tbss,\"awT\",@nobits",
@@ -19,7 +17,7 @@ global_asm!(
     ".size millpond_thread_word, {len}",
     "millpond_thread_word: .zero {len}",
     ".popsection",
-    len = const size_of::<usize>() + size_of::<AfterWord>(),
+    len = const size_of::<usize>() + EXTRA_BYTES,
 );
 
 pub(crate) struct Tls;

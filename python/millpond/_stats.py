@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import astuple, dataclass, field, fields
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from ._native import _PoolStatsFields, _StatsFields
 
 
 @dataclass(frozen=True)
@@ -71,14 +67,17 @@ class PoolStats:
         return f"{self.memory}, {self.hits} hits, {self.misses} misses, {self.waits} waits ({self.waited:.2f} s)"
 
 
-def stats_from(values: _StatsFields) -> Stats:
-    current, peak = Usage(*values[0]), Usage(*values[1])
+def stats_from(words: list[int]) -> Stats:
+    """Reads the layout that the crate's `layout.rs` describes."""
+    current, peak = Usage(*words[8:15]), Usage(*words[15:22])
     fragmentation = (current.cached + current.stranded + current.idle) / max(current.committed, 1)
-    return Stats(current, peak, fragmentation, tuple(ClassStats(*row) for row in values[2]))
+    rows = (words[start : start + 5] for start in range(23, 23 + 5 * words[22], 5))
+    return Stats(current, peak, fragmentation, tuple(ClassStats(*row) for row in rows))
 
 
-def pool_stats_from(values: _PoolStatsFields) -> PoolStats:
-    return PoolStats(stats_from(values[0]), *values[1:])
+def pool_stats_from(words: list[int]) -> PoolStats:
+    hits, misses, waits, nanoseconds = words[:4]
+    return PoolStats(stats_from(words), hits, misses, waits, nanoseconds / 1e9)
 
 
-NO_POOL = pool_stats_from((([0] * 7, [0] * 7, []), 0, 0, 0, 0.0))
+NO_POOL = pool_stats_from([0] * 23)

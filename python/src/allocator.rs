@@ -1,6 +1,6 @@
 //! The shared device pools, as PyTorch's C functions and as an object for CuPy.
 
-use crate::convert::{PoolStatsFields, exception, pool_stats_fields};
+use crate::convert::{exception, words};
 use crate::exceptions;
 use crate::foreign::allocator::{self, Totals};
 use core::cell::RefCell;
@@ -104,8 +104,8 @@ pub fn device_totals(device: usize, reset_peaks: bool) -> [usize; 4] {
 }
 
 #[pyfunction]
-pub fn device_stats(py: Python<'_>, device: usize) -> PoolStatsFields {
-    py.detach(|| pool_stats_fields(&allocator::stats(device)))
+pub fn device_stats(py: Python<'_>, device: usize) -> Vec<u64> {
+    py.detach(|| words(&allocator::stats(device)))
 }
 
 /// Freed in its stream's order when it is dropped.

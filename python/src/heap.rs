@@ -1,8 +1,7 @@
 //! The preloaded heap, which is another copy of millpond than this extension's, and the watcher.
 
-use crate::convert::{StatsFields, stats_fields};
 use core::ffi::{CStr, c_void};
-use millpond::__private::{Mark, Reading, WORDS};
+use millpond::__private::layout::STATS_WORDS;
 use pyo3::prelude::*;
 
 /// # Safety
@@ -15,11 +14,12 @@ unsafe fn preloaded<F>(name: &CStr) -> Option<F> {
 }
 
 #[pyfunction]
-pub fn heap_stats() -> Option<StatsFields> {
-    // SAFETY: that is its type, and its name changes with `WORDS`.
-    let read = unsafe { preloaded::<extern "C" fn(*const u8, &mut [u64; WORDS]) -> bool>(c"millpond_counters_2") }?;
-    let (probe, mut words) = (Box::new(0), [0; WORDS]);
-    read(&raw const *probe, &mut words).then(|| Reading::decode(&words))?.map(|read| stats_fields(&read.stats.memory))
+pub fn heap_stats() -> Option<[u64; STATS_WORDS]> {
+    // SAFETY: that is its type, and its name changes with the layout.
+    let read =
+        unsafe { preloaded::<extern "C" fn(*const u8, &mut [u64; STATS_WORDS]) -> bool>(c"millpond_counters_3") }?;
+    let (probe, mut words) = (Box::new(0), [0; STATS_WORDS]);
+    read(&raw const *probe, &mut words).then_some(words)
 }
 
 #[pyfunction]
@@ -32,10 +32,10 @@ pub fn heap_trim(py: Python<'_>) -> Option<usize> {
 
 #[pyfunction]
 pub fn mark(label: &str) {
-    Mark::send(label);
+    millpond::mark(label);
 }
 
 #[pyfunction]
 pub fn check_spill_folder(folder: std::path::PathBuf) -> std::io::Result<()> {
-    millpond::__private::check_spill_folder(&folder)
+    millpond::__private::limit::check_spill_folder(&folder)
 }

@@ -1,6 +1,6 @@
 //! A pool as a Python object. Whatever may wait runs without the GIL.
 
-use crate::convert::{PoolStatsFields, exception, pool_stats_fields};
+use crate::convert::{exception, words};
 use crate::foreign::{self, Kind, Lender};
 use crate::memory::Memory;
 use core::pin::pin;
@@ -111,8 +111,8 @@ impl Pool {
         py.detach(|| self.0.fence_dropped_loans());
     }
 
-    fn stats(&self, py: Python<'_>) -> PoolStatsFields {
-        py.detach(|| pool_stats_fields(&self.0.stats()))
+    fn stats(&self, py: Python<'_>) -> Vec<u64> {
+        py.detach(|| words(&self.0.stats()))
     }
 
     fn trim(&self, py: Python<'_>) -> usize {

@@ -100,6 +100,7 @@ impl Heap {
         let is_due = size >= self.pressure.measure_from.load(Relaxed) && (size >= LIMIT_FROM || self.spill.is_on());
         if is_due {
             self.measure();
+            self.pressure.gauge.job.wait_if_paused();
         }
         is_due
     }

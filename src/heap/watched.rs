@@ -6,13 +6,15 @@
 use super::Heap;
 use super::arena::ZoneId;
 use super::stats::Effort;
+use crate::metrics::PoolStats;
 use crate::os::backing::CHUNK;
+use crate::os::board::Board;
 use crate::os::{self, Span, memory};
 use crate::settings;
 use crate::space::classes;
 use crate::sync::plain::{AtomicBool, AtomicU64};
 use crate::sync::{Acquire, Relaxed, Release};
-use crate::watch::{self, Board, Reading};
+use crate::watch::{self, Counters, Origin};
 use core::cell::UnsafeCell;
 
 /// A smaller heap opens no board, so a tree of short commands pays nothing for being watched.
@@ -38,7 +40,7 @@ struct State {
     floor_until_ms: u64,
     next_count_ms: u64,
     /// Kept here, since it is too large for the stack of an allocating thread.
-    reading: Reading,
+    counters: Counters,
 }
 
 impl Watched {
@@ -49,7 +51,7 @@ impl Watched {
             floor: 0,
             floor_until_ms: 0,
             next_count_ms: 0,
-            reading: Reading::EMPTY,
+            counters: Counters::new(Origin::Heap, PoolStats::EMPTY),
         };
         Self { is_busy: AtomicBool::new(false), next_post_ms: AtomicU64::new(0), state: UnsafeCell::new(state) }
     }
@@ -58,16 +60,17 @@ impl Watched {
 impl State {
     #[inline(never)]
     fn post(&mut self) {
-        let current = &self.reading.stats.memory.current;
+        let current = &self.counters.stats.memory.current;
         self.board.take_if(|board| !board.is_this_process());
         if self.board.is_none() && !self.is_refused && current.committed >= POST_FROM {
-            let opened = watch::open(watch::COUNTERS, watch::WORDS);
+            let opened = watch::open(watch::COUNTERS, watch::COUNTER_WORDS);
             self.is_refused = !matches!(opened, Ok(_) | Err(libc::EAGAIN | libc::EMFILE | libc::ENOMEM));
             self.board = opened.ok();
         }
         let Some(board) = &self.board else { return };
-        self.reading.dip = if os::now_ms() < self.floor_until_ms { current.live.saturating_sub(self.floor) } else { 0 };
-        self.reading.post(board);
+        self.counters.dip =
+            if os::now_ms() < self.floor_until_ms { current.live.saturating_sub(self.floor) } else { 0 };
+        self.counters.post(board);
     }
 }
 
@@ -87,7 +90,7 @@ impl Heap {
     #[inline(never)]
     pub(super) fn note_growth(&self) {
         let is_posted = self.if_watched(|state| {
-            self.fill_stats(Effort::Bounded, &mut state.reading.stats.memory);
+            self.fill_stats(Effort::Bounded, &mut state.counters.stats.memory);
             state.post();
         });
         if !is_posted {
@@ -108,15 +111,15 @@ impl Heap {
             let is_recent = now < core::mem::replace(&mut state.floor_until_ms, now + PERIOD_MS) + 4 * PERIOD_MS;
             if effort == Effort::Exact && now >= state.next_count_ms {
                 let began = os::thread_time_ns();
-                state.reading.unwritten = self.count_unwritten();
-                state.reading.stats.misses += 1;
+                state.counters.unwritten = self.count_unwritten();
+                state.counters.unwritten_counts += 1;
                 state.next_count_ms = now + (os::thread_time_ns() - began) * COUNT_COST_RATIO / 1_000_000;
             }
             let small = classes::all().iter().map(|class| self.classes[class.index].central.lock().take_dip(class));
             let large = (0..self.arenas.count()).map(|index| self.with_arena(index, |arena| arena.take_dip()));
             let spilled = self.spill.has_files().then(|| self.spill.with_space(|space| space.take_dip()));
             let dip: usize = small.chain(large).chain(spilled).sum();
-            let stats = &mut state.reading.stats.memory;
+            let stats = &mut state.counters.stats.memory;
             self.fill_stats(effort, stats);
             state.floor = stats.current.live.saturating_sub(if is_recent { dip } else { 0 });
             state.post();
@@ -126,7 +129,7 @@ impl Heap {
     /// Whether the counters can go out of date with no call to the heap, as the program fills its blocks.
     pub(super) fn has_unwritten(&self) -> bool {
         let mut has_unwritten = false;
-        self.if_watched(|state| has_unwritten = state.reading.unwritten > CHUNK && state.board.is_some());
+        self.if_watched(|state| has_unwritten = state.counters.unwritten > CHUNK && state.board.is_some());
         has_unwritten
     }
 
@@ -160,8 +163,8 @@ impl Heap {
         }
         self.if_watched(|state| {
             (state.board, state.is_refused, state.floor_until_ms, state.next_count_ms) = (None, false, 0, 0);
-            state.reading.unwritten = 0;
-            [state.reading.inherited, _] = self.usage(Effort::Exact, &mut |_, _| ());
+            state.counters.unwritten = 0;
+            [state.counters.inherited, _] = self.usage(Effort::Exact, &mut |_, _| ());
         });
     }
 }

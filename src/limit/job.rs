@@ -4,49 +4,59 @@
 //! a reader adds up the slots: ranks that allocate at the same moment then see each other. The layout is private to one
 //! release. Anything may have written there, so the words only steer, and no address or index is taken from them unchecked.
 
-use super::level::{Level, Unwritten};
+use super::level::Level;
 use crate::os::board::Board;
 use crate::os::process::Resident;
+use crate::os::{now_ms, thread};
 use crate::settings;
 use crate::sync::plain::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use crate::sync::{Acquire, Relaxed, Release};
 use core::sync::atomic::Ordering::SeqCst;
-use std::collections::HashMap;
-use std::os::fd::{AsRawFd, OwnedFd};
+use core::time::Duration;
 
 const SLOTS: usize = 1024;
-const WORDS: usize = size_of::<Layout>() / size_of::<u64>();
+const WORDS: usize = size_of::<JobBoard>() / size_of::<u64>();
 /// Any larger value is damage.
 const MAX_BYTES: u64 = 1 << 56;
+/// The longest that a heap waits for the command's warning.
+pub const MAX_PAUSE: Duration = Duration::from_secs(10);
 
+/// The board. It is valid with any contents, and starts as zeros.
 #[repr(C)]
-struct Layout {
+pub struct JobBoard {
     /// The watcher's key, by which a process knows the board.
-    key: AtomicU64,
+    pub key: AtomicU64,
     /// 0 once the command has left.
-    limit: AtomicU64,
+    pub limit: AtomicU64,
     /// The limit that the command was given, or 0.
-    stated: AtomicU64,
-    resident: AtomicU64,
+    pub stated: AtomicU64,
+    /// What the kernel cannot reclaim of the limit.
+    pub resident: AtomicU64,
     /// The promised bytes, less the sum of the slots' growth. It wraps.
-    base: AtomicU64,
-    notices: AtomicU64,
+    pub base: AtomicU64,
+    /// Heaps do not grow while this many bytes are promised, since the command has yet to say why and would be killed with
+    /// them. 0 for never.
+    pub pause_from: AtomicU64,
+    /// A bit for each [`Notice`] that has been given.
+    pub notices: AtomicU64,
     slots_used: AtomicU64,
-    slots: [Slot; SLOTS],
+    slots: [JobSlot; SLOTS],
 }
 
+/// One process's part of the board.
 #[repr(C)]
-struct Slot {
-    process: AtomicU64,
+pub struct JobSlot {
+    /// Its id, or 0 for a free slot.
+    pub process: AtomicU64,
     /// The anonymous bytes that its heaps have committed, less those that it inherited. It wraps.
-    growth: AtomicU64,
+    pub growth: AtomicU64,
     /// Its resident anonymous bytes before that growth.
-    first_anonymous: AtomicU64,
+    pub first_anonymous: AtomicU64,
     /// The resident pages of its spill files.
-    mapped: AtomicU64,
+    pub mapped: AtomicU64,
 }
 
-impl Layout {
+impl JobBoard {
     /// # Safety
     /// The board has [`WORDS`] words, and is never unmapped while the result is used.
     unsafe fn of<'a>(board: &Board) -> &'a Self {
@@ -54,13 +64,26 @@ impl Layout {
         unsafe { &*board.words().as_ptr().cast() }
     }
 
-    fn slots(&self) -> &[Slot] {
+    /// Those that have ever been in use.
+    pub fn slots(&self) -> &[JobSlot] {
         &self.slots[..(self.slots_used.load(SeqCst) as usize).min(SLOTS)]
+    }
+
+    /// The resident bytes, and those that heaps have committed and not yet written.
+    fn promised(&self) -> u64 {
+        let growth = self.slots().iter().map(|slot| slot.growth.load(SeqCst));
+        growth.fold(self.base.load(Relaxed), u64::wrapping_add).cast_signed().clamp(0, MAX_BYTES.cast_signed()) as u64
+    }
+
+    /// Whether heaps that grow have to wait now.
+    pub fn is_paused(&self) -> bool {
+        let from = self.pause_from.load(Relaxed);
+        from != 0 && self.promised() >= from
     }
 
     /// The slot of `process`, which its heaps share.
     fn claim(&self, process: u64) -> Option<usize> {
-        let is_claimed = |slot: &Slot| slot.process.compare_exchange(0, process, SeqCst, Relaxed).is_ok();
+        let is_claimed = |slot: &JobSlot| slot.process.compare_exchange(0, process, SeqCst, Relaxed).is_ok();
         let own = self.slots().iter().position(|slot| slot.process.load(Relaxed) == process);
         let index = own.or_else(|| {
             let anonymous = Resident::read().map_or(0, |own| own.anonymous as u64);
@@ -75,15 +98,17 @@ impl Layout {
 
 /// A line that is printed once for a whole job.
 #[derive(Clone, Copy)]
-pub(crate) enum Notice {
+pub enum Notice {
+    /// That the job has begun to spill.
     Spilling = 1,
+    /// That it no longer can.
     CannotSpill = 2,
 }
 
 /// A heap's side of the board.
 pub(crate) struct Member {
     has_tried: AtomicBool,
-    layout: AtomicPtr<Layout>,
+    layout: AtomicPtr<JobBoard>,
     /// Its slot plus 1, or 0.
     slot: AtomicUsize,
     /// The committed bytes that the slot accounts for.
@@ -97,7 +122,7 @@ impl Member {
     }
 
     #[inline]
-    fn layout(&self) -> Option<&'static Layout> {
+    fn layout(&self) -> Option<&'static JobBoard> {
         // SAFETY: it is null, or a board that is never unmapped.
         unsafe { self.layout.load(Acquire).as_ref() }
     }
@@ -108,12 +133,12 @@ impl Member {
         let board = (!self.has_tried.swap(true, Relaxed)).then(|| Board::attach(process, descriptor, key, WORDS));
         if let Some(Ok(board)) = board {
             // SAFETY: it has that many words, and is never dropped.
-            let layout = unsafe { Layout::of(&core::mem::ManuallyDrop::new(board)) };
+            let layout = unsafe { JobBoard::of(&core::mem::ManuallyDrop::new(board)) };
             self.layout.store(core::ptr::from_ref(layout).cast_mut(), Release);
         }
     }
 
-    fn slot(&self) -> Option<&'static Slot> {
+    fn slot(&self) -> Option<&'static JobSlot> {
         let layout = self.layout()?;
         if self.slot.load(Relaxed) == 0 {
             self.slot.store(layout.claim(std::process::id().into()).unwrap_or(SLOTS) + 1, Relaxed);
@@ -142,12 +167,22 @@ impl Member {
         let layout = self.layout()?;
         let [limit, stated, resident] =
             [&layout.limit, &layout.stated, &layout.resident].map(|word| word.load(Relaxed).min(MAX_BYTES) as usize);
-        let growth = layout.slots().iter().map(|slot| slot.growth.load(SeqCst));
-        let promised = growth.fold(layout.base.load(Relaxed), u64::wrapping_add).cast_signed();
-        let promised = promised.clamp(0, MAX_BYTES.cast_signed()) as usize;
+        let promised = layout.promised() as usize;
         // What was released since the sample is no longer resident.
         let level = Level { limit, resident: resident.min(promised), promised, is_stated: limit == stated };
         (limit > 0).then_some((level, stated))
+    }
+
+    /// Waits while the command has paused the job's growth. If it never answers, nobody waits again.
+    pub(crate) fn wait_if_paused(&self) {
+        let Some(layout) = self.layout().filter(|layout| layout.is_paused()) else { return };
+        let end = now_ms() + MAX_PAUSE.as_millis() as u64;
+        while layout.is_paused() {
+            if now_ms() >= end {
+                layout.pause_from.store(0, Relaxed);
+            }
+            thread::nap(Duration::from_millis(2));
+        }
     }
 
     pub(super) fn is_first(&self, notice: Notice) -> bool {
@@ -157,77 +192,5 @@ impl Member {
     pub(super) fn restart_in_child(&self, committed: usize) {
         self.slot.store(0, Relaxed);
         self.reported.store(committed, Relaxed);
-    }
-}
-
-/// The command's side of the board.
-pub struct JobBoard {
-    board: Board,
-    file: OwnedFd,
-    unwritten: HashMap<u64, Unwritten>,
-}
-
-/// The slots as they were just before the job's size was read.
-pub struct JobSample {
-    growth: u64,
-    unwritten: usize,
-}
-
-impl JobBoard {
-    /// Returns an error number on failure. `stated` is 0 for no stated limit. A `quiet` job does not say that it spills.
-    pub fn new(key: u64, stated: u64, quiet: bool) -> Result<Self, i32> {
-        let (board, file) = Board::create(WORDS)?;
-        let job = Self { board, file, unwritten: HashMap::new() };
-        job.layout().key.store(key, Relaxed);
-        job.layout().stated.store(stated, Relaxed);
-        job.layout().notices.store(if quiet { Notice::Spilling as u64 } else { 0 }, Relaxed);
-        Ok(job)
-    }
-
-    fn layout(&self) -> &Layout {
-        // SAFETY: it has that many words, and lives as long as `self`.
-        unsafe { Layout::of(&self.board) }
-    }
-
-    /// The variable by which the job's processes find it.
-    pub fn variable(&self) -> (&'static str, String) {
-        (settings::JOB_BOARD, format!("{},{}", std::process::id(), self.file.as_raw_fd()))
-    }
-
-    /// Reads the slots. `anonymous` gives a process's resident anonymous bytes, or `None` if it has ended.
-    pub fn sample(&mut self, anonymous: impl Fn(i32) -> Option<u64>) -> JobSample {
-        let (mut sample, mut earlier) = (JobSample { growth: 0, unwritten: 0 }, core::mem::take(&mut self.unwritten));
-        // SAFETY: as in `layout`. This only spares the borrow of `self`.
-        let layout = unsafe { Layout::of(&self.board) };
-        for slot in layout.slots().iter().filter(|slot| slot.process.load(SeqCst) != 0) {
-            let (process, growth) = (slot.process.load(Relaxed), slot.growth.load(SeqCst));
-            let Some(bytes) = anonymous(process as i32) else {
-                layout.base.fetch_add(slot.growth.swap(0, SeqCst), Relaxed);
-                slot.mapped.store(0, Relaxed);
-                slot.process.store(0, SeqCst);
-                continue;
-            };
-            let first = Unwritten::new(slot.first_anonymous.load(SeqCst) as usize);
-            let mut unwritten = earlier.remove(&process).unwrap_or(first);
-            sample.unwritten += unwritten.update(growth as usize, bytes as usize).min(MAX_BYTES as usize / SLOTS);
-            sample.growth = sample.growth.wrapping_add(growth);
-            self.unwritten.insert(process, unwritten);
-        }
-        sample
-    }
-
-    /// Shows the nearest limit, and how much of it the job has `resident` that the kernel cannot reclaim.
-    pub fn publish(&self, sample: &JobSample, limit: u64, resident: u64) {
-        let layout = self.layout();
-        layout.base.store((resident + sample.unwritten as u64).wrapping_sub(sample.growth), Relaxed);
-        layout.resident.store(resident, Relaxed);
-        layout.limit.store(limit, Relaxed);
-    }
-}
-
-impl Drop for JobBoard {
-    /// Processes that outlive the command go on with their own measurements.
-    fn drop(&mut self) {
-        self.layout().limit.store(0, Relaxed);
     }
 }

@@ -42,7 +42,7 @@ impl Level {
 
 /// An estimate of the bytes that a process has committed and not yet written, from how the two have changed.
 #[derive(Clone, Copy)]
-pub(super) struct Unwritten {
+pub struct Unwritten {
     pub(super) bytes: usize,
     committed: usize,
     anonymous: usize,
@@ -50,12 +50,12 @@ pub(super) struct Unwritten {
 
 impl Unwritten {
     /// For a process that has committed nothing yet.
-    pub(super) const fn new(anonymous: usize) -> Self {
+    pub const fn new(anonymous: usize) -> Self {
         Self { bytes: 0, committed: 0, anonymous }
     }
 
     /// `committed` may be counted from any base, and wrap.
-    pub(super) fn update(&mut self, committed: usize, anonymous: usize) -> usize {
+    pub fn update(&mut self, committed: usize, anonymous: usize) -> usize {
         let grown = committed.wrapping_sub(self.committed).cast_signed();
         // A fall beyond the heap's own is of other memory.
         let written = anonymous.wrapping_sub(self.anonymous).cast_signed().max(grown.min(0));

@@ -9,19 +9,18 @@ mod cgroup;
 mod job;
 mod level;
 
-pub(crate) use job::Notice;
-pub use job::{JobBoard, JobSample};
+pub use cgroup::{CgroupLimit, Cgroups};
+pub use job::{JobBoard, JobSlot, MAX_PAUSE, Notice};
 pub(crate) use level::Level;
+pub use level::Unwritten;
 
 use crate::os::process::Resident;
 use crate::os::raw::read_numbers;
 use crate::settings;
 use crate::sync::plain::{AtomicBool, AtomicUsize};
 use crate::sync::{Acquire, Relaxed, Release};
-use cgroup::Cgroup;
 use core::cell::UnsafeCell;
 use job::Member;
-use level::Unwritten;
 
 pub(crate) struct Gauge {
     pub(crate) job: Member,
@@ -33,7 +32,9 @@ pub(crate) struct Gauge {
 
 struct State {
     unwritten: Unwritten,
-    cgroup: Cgroup,
+    cgroups: Cgroups,
+    /// `None` before the first look. Groups that had no limit then are not read again.
+    has_cgroup_limit: Option<bool>,
 }
 
 // SAFETY: rule 1 (one measurer).
@@ -41,7 +42,8 @@ unsafe impl Sync for Gauge {}
 
 impl Gauge {
     pub(crate) const fn new() -> Self {
-        let state = UnsafeCell::new(State { unwritten: Unwritten::new(0), cgroup: Cgroup::new() });
+        let state =
+            UnsafeCell::new(State { unwritten: Unwritten::new(0), cgroups: Cgroups::NONE, has_cgroup_limit: None });
         Self { job: Member::new(), notices: AtomicUsize::new(0), is_busy: AtomicBool::new(false), state }
     }
 
@@ -78,11 +80,23 @@ impl Gauge {
 }
 
 impl State {
+    /// The nearest limit, and how much of it holds memory that the kernel cannot reclaim.
+    fn measure_cgroups(&mut self) -> Option<[usize; 2]> {
+        match self.has_cgroup_limit {
+            None => self.cgroups.find(c"/proc/self/cgroup"),
+            Some(true) => {}
+            Some(false) => return None,
+        }
+        let nearest = self.cgroups.nearest();
+        self.has_cgroup_limit.get_or_insert(nearest.is_some());
+        nearest.map(|CgroupLimit { bytes, free }| [bytes, bytes - free])
+    }
+
     /// `job` is the job's level, with the limit that its command was given.
     fn measure(&mut self, job: Option<(Level, usize)>, committed: usize, with_machine: bool) -> Level {
         let stated = Some(settings::memory_limit()).filter(|&limit| limit > 0 && job.is_none_or(|job| job.1 != limit));
         let job = job.map(|(level, _)| level);
-        let cgroup = if job.is_none() { self.cgroup.measure() } else { None };
+        let cgroup = if job.is_none() { self.measure_cgroups() } else { None };
         let with_machine = with_machine && job.is_none();
         let Some(own) = (stated.is_some() || cgroup.is_some() || with_machine).then(Resident::read).flatten() else {
             return job.unwrap_or(Level::UNLIMITED);

@@ -1,5 +1,4 @@
-//! The calls that serve `millpond run`: shared pages that this process writes and the command reads, and reading a
-//! process's memory.
+//! The calls that serve `millpond run`: shared pages that this process writes and the command reads.
 //!
 //! They are made from inside `malloc`, so they are bare system calls. No descriptor stays open there.
 
@@ -7,9 +6,11 @@ use super::raw::{RawDescriptor, address_of, call, open_at, resource_limit};
 use super::socket::{self, Rights};
 use super::{Errno, Span, memory};
 use crate::sync::plain::AtomicU64;
-use core::ffi::{CStr, c_void};
+use core::ffi::CStr;
 use std::io::Write;
-use std::os::fd::{FromRawFd, OwnedFd};
+
+/// The name of every board's memfd.
+pub const BOARD_NAME: &CStr = c"millpond-board";
 
 /// A mapping of a file that only this process and its watcher hold.
 pub struct Board {
@@ -40,30 +41,10 @@ pub(crate) fn tell(name: &[u8], message: &[u8]) -> Result<(), Errno> {
     unsafe { call(libc::SYS_sendto, [line.0, address_of(message.as_ptr()), message.len(), flags, 0]) }.map(drop)
 }
 
-/// Copies the `pieces`, each an address and a length, from `process` into `room`, up to the first byte that cannot be
-/// read. Returns how many bytes that was.
-pub(crate) fn read_memory(process: i32, pieces: &[[usize; 2]], room: &mut [u8]) -> usize {
-    let local = [room.as_mut_ptr().expose_provenance(), room.len()];
-    let arguments = [process as usize, address_of(&local), 1, address_of(pieces.as_ptr()), pieces.len()];
-    // SAFETY: a pair of words is an `iovec`, `room` is valid for writing, and the kernel checks the other addresses.
-    unsafe { call(libc::SYS_process_vm_readv, arguments) }.unwrap_or(0)
-}
-
-/// The address of a symbol in a process that is watched or may spill, or null. For a constructor, which runs before the
-/// settings are read.
-pub fn symbol_if_watched(name: &CStr) -> *mut c_void {
-    // SAFETY: the name is a C string. The loader, which runs constructors, reads the environment too.
-    if [c"MILLPOND_WATCHER", c"MILLPOND_SPILL"].iter().all(|name| unsafe { libc::getenv(name.as_ptr()) }.is_null()) {
-        return core::ptr::null_mut();
-    }
-    // SAFETY: the name is a C string. `dlerror` clears the error that a failed search leaves.
-    unsafe { (libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()), libc::dlerror()).0 }
-}
-
 fn create_file(len: usize) -> Result<RawDescriptor, Errno> {
     // Going past `ulimit -f` would raise a signal.
     (len as u64 <= resource_limit(libc::RLIMIT_FSIZE as _)?).then_some(()).ok_or(libc::EFBIG)?;
-    let (name, flags) = (address_of(c"millpond-board".as_ptr()), libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING);
+    let (name, flags) = (address_of(BOARD_NAME.as_ptr()), libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING);
     // SAFETY: the name is a C string.
     let file = RawDescriptor(unsafe { call(libc::SYS_memfd_create, [name, flags as _, 0, 0, 0]) }?);
     let seal = [libc::F_ADD_SEALS as usize, libc::F_SEAL_SHRINK as _];
@@ -84,14 +65,6 @@ impl Board {
         // SAFETY: without `MAP_FIXED` nothing is replaced.
         let start = unsafe { call(libc::SYS_mmap, [0, len, access as _, libc::MAP_SHARED as _, file.0]) }?;
         Ok(Self { span: Span::at(start, len), process: process_id() })
-    }
-
-    /// For the watcher: maps `words` zeroed words, which others can [`Self::attach`] while the file is open.
-    pub(crate) fn create(words: usize) -> Result<(Self, OwnedFd), Errno> {
-        let file = create_file(bytes_for(words))?;
-        let board = Self::map(&file, words)?;
-        // SAFETY: the descriptor is open, and has no other owner from now on.
-        Ok((board, unsafe { OwnedFd::from_raw_fd(core::mem::ManuallyDrop::new(file).0 as _) }))
     }
 
     /// Maps a board that another process has open, if its first word is `key`. That process may have ended, and its id

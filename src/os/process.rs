@@ -7,6 +7,8 @@ use core::mem::MaybeUninit;
 
 /// Calls `visit` with each `NAME=value` entry. False if there is no environment, as when the loader calls `malloc`.
 ///
+/// A privileged process, such as a setuid one, has no entries: its environment is from whoever started it.
+///
 /// # Safety
 /// No other thread changes the environment meanwhile.
 pub(crate) unsafe fn for_each_variable(mut visit: impl FnMut(&[u8])) -> bool {
@@ -15,6 +17,10 @@ pub(crate) unsafe fn for_each_variable(mut visit: impl FnMut(&[u8])) -> bool {
     }
     // SAFETY: the caller's promise.
     let mut entry = unsafe { environ };
+    // SAFETY: the call has no preconditions.
+    if !entry.is_null() && keeping_errno(|| unsafe { libc::getauxval(libc::AT_SECURE) }).0 != 0 {
+        return true;
+    }
     // SAFETY: `environ` is null, or an array that ends with a null.
     while let Some(&text) = unsafe { entry.as_ref() }.filter(|text| !text.is_null()) {
         // SAFETY: each entry is a C string.
@@ -22,6 +28,12 @@ pub(crate) unsafe fn for_each_variable(mut visit: impl FnMut(&[u8])) -> bool {
         entry = entry.wrapping_add(1);
     }
     !entry.is_null()
+}
+
+/// The address of a symbol in the process's global scope, or null. It takes the loader's lock.
+pub(crate) fn global_symbol(name: &CStr) -> *mut c_void {
+    // SAFETY: the name is a C string. `dlerror` clears the error that a failed search leaves.
+    unsafe { (libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()), libc::dlerror()).0 }
 }
 
 /// This process's resident bytes.

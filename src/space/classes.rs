@@ -3,9 +3,7 @@
 use super::GRANULE;
 
 /// The largest small block.
-pub(crate) const MAX_SMALL: usize = 32 << 10;
-/// A block above this size is never served from a slab, in this or an earlier release.
-pub const MAX_MEDIUM: usize = 256 << 10;
+pub const MAX_SMALL: usize = 32 << 10;
 /// The alignment of every block.
 pub const MIN_ALIGN: usize = 16;
 /// Classes count from 1, so that a zero byte can mean "no slab". Tables have a row 0 that is never used.

@@ -2,8 +2,9 @@
 //!
 //! A board is read with `pread` and never mapped, so nothing that its writer does to it can fault this process.
 
-use super::tree::Tree;
-use millpond::__private::{self as heap, Mark, Reading};
+use super::counters;
+use crate::kernel::tree::Tree;
+use millpond::__private::watch::{self, Counters};
 use rustix::fs::{SealFlags, fcntl_add_seals, fcntl_get_seals};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SocketFlags};
@@ -33,10 +34,10 @@ pub struct Boards {
     callers: Vec<(OwnedFd, i32, Instant)>,
     received: u64,
     /// Each with its last whole reading.
-    pub counters: Vec<(Board, Option<Reading>)>,
+    pub counters: Vec<(Board, Option<Counters>)>,
     /// Those that have arrived, for someone else to take.
     pub stacks: Vec<Board>,
-    /// Each with its process and its time by [`heap::now_ms`].
+    /// Each with its process and its time by `now_ms`.
     pub marks: Vec<(i32, u64, String)>,
 }
 
@@ -61,7 +62,7 @@ impl Board {
 /// The message, and the board if it has one.
 fn receive(line: &OwnedFd) -> Result<(Vec<u8>, Option<File>), Errno> {
     let (mut greeting, mut room) =
-        ([0; 32 + Mark::MAX_LABEL], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        ([0; 32 + watch::MAX_LABEL], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
     let mut control = RecvAncillaryBuffer::new(&mut room);
     let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
     let len = net::recvmsg(line, &mut [IoSliceMut::new(&mut greeting)], &mut control, flags)?.bytes;
@@ -79,7 +80,7 @@ impl Boards {
         let key = RandomState::new().hash_one(std::process::id()).max(1);
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let listener = net::socket_with(AddressFamily::UNIX, net::SocketType::SEQPACKET, flags, None)?;
-        net::bind(&listener, &net::SocketAddrUnix::new_abstract_name(&heap::address(key))?)?;
+        net::bind(&listener, &net::SocketAddrUnix::new_abstract_name(&watch::address(key))?)?;
         net::listen(&listener, BACKLOG)?;
         let (callers, counters, stacks, marks) = Default::default();
         Ok(Self { key, listener, callers, received: 0, counters, stacks, marks })
@@ -99,15 +100,17 @@ impl Boards {
         let mut senders = Vec::new();
         self.callers.retain(|(line, process, since)| match receive(line) {
             Ok((message, None)) => {
-                self.marks.extend(Mark::decode(&message).map(|mark| (*process, mark.clock_ms, mark.label.to_owned())));
+                self.marks.extend(
+                    counters::decode_mark(&message).map(|(clock_ms, label)| (*process, clock_ms, label.to_owned())),
+                );
                 false
             }
             Ok((greeting, Some(file))) => {
                 self.received += 1;
                 let board = Board { number: self.received, process: *process, file };
                 match &greeting[..] {
-                    heap::COUNTERS => self.counters.push((board, None)),
-                    heap::board::GREETING => self.stacks.push(board),
+                    watch::COUNTERS => self.counters.push((board, None)),
+                    millpond_probe::board::GREETING => self.stacks.push(board),
                     _ => return false,
                 }
                 senders.push(*process);
@@ -121,12 +124,11 @@ impl Boards {
     pub fn refresh(&mut self, tree: &Tree) {
         self.counters.retain(|(board, _)| board.is_in_use(tree));
         for (board, last) in &mut self.counters {
-            let words = board.words(0, heap::WORDS);
-            *last = words.and_then(|words| Reading::decode(&words.try_into().ok()?)).or(last.take());
+            *last = board.words(0, watch::COUNTER_WORDS).and_then(|words| counters::decode(&words)).or(last.take());
         }
     }
 
-    pub fn readings(&self) -> impl Iterator<Item = (&Board, &Reading)> {
+    pub fn readings(&self) -> impl Iterator<Item = (&Board, &Counters)> {
         self.counters.iter().filter_map(|(board, reading)| Some((board, reading.as_ref()?)))
     }
 }

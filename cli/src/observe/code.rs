@@ -1,8 +1,8 @@
 //! The files of code that each process has mapped.
 
-use super::budget::thread_seconds;
-use super::maps;
-use super::tree::Tree;
+use crate::kernel::budget::thread_seconds;
+use crate::kernel::maps;
+use crate::kernel::tree::Tree;
 use crate::recording::Module;
 use procfs::process::MMapPath;
 use std::collections::HashMap;

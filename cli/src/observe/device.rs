@@ -1,6 +1,6 @@
 //! GPU memory, through NVML. A call into the driver can take seconds, so it has a thread that nobody waits for.
 
-use super::budget::Budget;
+use crate::kernel::budget::Budget;
 use crate::recording::{Limit, Limiter};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::enums::device::UsedGpuMemory;

@@ -2,18 +2,17 @@
 //! Dearer kinds of work are each held to a share of one core.
 
 // The layers, bottom up. Each imports only from those before it.
-mod budget;
-mod maps;
-mod tree;
+mod approach;
+mod counters;
+mod device;
+mod owners;
+mod peak;
+mod programs;
+mod segments;
+mod sharing;
 
 mod boards;
 mod code;
-mod device;
-mod limit;
-mod owners;
-mod peak;
-mod segments;
-mod sharing;
 
 mod stacks;
 mod terms;
@@ -24,15 +23,15 @@ mod sites;
 mod sampler;
 
 pub use boards::Boards;
-pub use limit::Rules;
-pub use tree::{ancestors, arguments};
+pub use sampler::{Job, Latest, Snapshot};
 
-use crate::recording::{Exit, Gauges, Program, Recorder, Recording};
-use millpond::__private::Reading;
+use crate::governor::{Link, Status};
+use crate::recording::{Exit, Recorder, Recording};
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sampler::Sampler;
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::atomic::Ordering::Release;
+use std::sync::mpsc::{Receiver, Sender};
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -40,23 +39,19 @@ use std::time::{Duration, Instant};
 /// A job that stays near its limit has that recorded and reported this often.
 const NEAR_LIMIT_PERIOD: Duration = Duration::from_secs(60);
 
-/// The last sample.
-#[derive(Clone, Default)]
-pub struct Snapshot {
-    pub total: Gauges,
-    pub processes: Vec<(i32, Program, Gauges)>,
-    /// Each with its process and the number of its board.
-    pub readings: Vec<(i32, u64, Reading)>,
-}
-
-pub type Latest = Arc<Mutex<Snapshot>>;
-
-/// Gets the run so far when the job comes near its limit. Sampling waits for it.
+/// Gets the run so far when the job comes near its limit. It does not block.
 pub type OnNearLimit = Box<dyn FnMut(Recording) + Send>;
+
+/// What the observer's thread is told.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Call {
+    SampleNow,
+    Stop,
+}
 
 pub struct Observer {
     started: Instant,
-    stop: mpsc::Sender<()>,
+    calls: Sender<Call>,
     /// `None` where the system refused one.
     thread: Option<JoinHandle<()>>,
     /// `None` once the run has ended.
@@ -78,38 +73,44 @@ impl Progress {
 }
 
 impl Observer {
-    /// Call it once `root` is running, with the signals blocked that its threads must not take.
+    /// Call it once the job is running, with the signals blocked that its threads must not take.
     pub fn start(
-        root: i32,
-        started: Instant,
+        job: Job,
         recorder: Recorder,
-        boards: Option<Boards>,
-        rules: Rules,
+        governor: Arc<Link>,
+        (calls, inbox): (Sender<Call>, Receiver<Call>),
         latest: Option<Latest>,
         mut on_near_limit: OnNearLimit,
     ) -> Self {
-        if boards.is_some() {
+        if job.boards.is_some() {
             // Each board is a descriptor.
             let maximum = getrlimit(Resource::Nofile).maximum;
             let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
         }
 
-        let sampler = Arc::new(Mutex::new(Some(Sampler::new(root, started, recorder, boards, rules, latest))));
-        let ((stop, stopped), shared) = (mpsc::channel(), sampler.clone());
+        let started = job.started;
+        let sampler = Arc::new(Mutex::new(Some(Sampler::new(job, recorder, governor.clone(), latest))));
+        let shared = sampler.clone();
         let work = move || {
             let (mut pause, mut quiet_until) = (Duration::ZERO, started);
-            while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+            loop {
+                let calls: Vec<_> = inbox.recv_timeout(pause).into_iter().chain(inbox.try_iter()).collect();
                 let mut guard = shared.lock();
-                let Some(sampler) = guard.as_mut() else { return };
-                pause = sampler.step();
-                if let Some(limit) = sampler.near_limit().filter(|_| Instant::now() >= quiet_until) {
+                let Some(sampler) = guard.as_mut().filter(|_| !calls.contains(&Call::Stop)) else { return };
+                pause = sampler.step(!calls.is_empty());
+                let near = sampler.near_limit();
+                if let Some(limit) = near.filter(|_| Instant::now() >= quiet_until) {
                     quiet_until = Instant::now() + NEAR_LIMIT_PERIOD;
                     sampler.record_near_limit(limit);
                     on_near_limit(so_far(sampler));
                 }
+                // Once a warning is on its way, only that ends a pause.
+                if let Some(number) = sampler.status.pause.filter(|_| quiet_until == started) {
+                    governor.answered_pause.store(number, Release);
+                }
             }
         };
-        Self { started, stop, thread: thread::Builder::new().spawn(work).ok(), sampler }
+        Self { started, calls, thread: thread::Builder::new().name("observer".into()).spawn(work).ok(), sampler }
     }
 
     pub fn progress(&self) -> Progress {
@@ -117,9 +118,9 @@ impl Observer {
     }
 
     /// `high_water` is the kernel's peak of one process, in bytes.
-    pub fn finish(self, exit: Option<Exit>, high_water: u64) -> Recorder {
+    pub fn finish(self, exit: Option<Exit>, high_water: u64, status: Status) -> Recorder {
         let seconds = self.started.elapsed().as_secs_f64();
-        drop(self.stop);
+        let _ = self.calls.send(Call::Stop);
         let was_whole = self.thread.is_some_and(|thread| thread.join().is_ok());
         let mut sampler = self.sampler.lock().take().expect("it is taken once");
         if !was_whole {
@@ -127,7 +128,7 @@ impl Observer {
                 .recorder
                 .note("millpond could not keep a thread for sampling, so it has missed some or all of the run.");
         }
-        sampler.finish(seconds, exit, high_water);
+        sampler.finish(seconds, exit, high_water, status);
         sampler.recorder
     }
 }

@@ -4,11 +4,11 @@
 //! poll is repeated at once. Growth that follows the reading is surely that line's. Growth before it counts for little,
 //! since the line that is found after a short burst is often the next one, and for nothing if the process is asleep.
 
-use super::budget::Budget;
 use super::stacks::{Holdings, Stack, python_place};
-use super::tree::{self, Tree};
+use crate::kernel::budget::Budget;
+use crate::kernel::tree::{self, Tree};
 use crate::recording::{Memory, Place};
-use millpond::__private::cpython::{Author, Frame, Python};
+use millpond_probe::cpython::{Author, Frame, Python};
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};

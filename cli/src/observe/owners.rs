@@ -1,7 +1,7 @@
 //! Who is behind memory that grows outside the heap, judged from a process's libraries and from how it was mapped.
 
-use super::budget::Budget;
-use super::maps;
+use crate::kernel::budget::Budget;
+use crate::kernel::maps;
 use crate::recording::{Gauge, Gauges, Owner, Row};
 use procfs::process::{MMapPath, MemoryMap, VmFlags};
 use std::collections::HashMap;

@@ -1,27 +1,34 @@
 //! One look at the whole job.
 
+use super::approach::Approach;
 use super::boards::Boards;
-use super::budget::thread_seconds;
 use super::code::Code;
 use super::device::Devices;
-use super::limit::{Enforcer, Limits, Rules};
 use super::outside::Outside;
 use super::owners::Owners;
 use super::peak::Peaks;
+use super::programs;
 use super::segments::Segments;
 use super::sharing::Sharing;
 use super::sites::Sites;
 use super::stacks::{Holdings, Reader};
 use super::terms::ProcessTerms;
-use super::tree::{self, Tree};
-use super::{Latest, Snapshot};
+use crate::governor::{Link, Status};
+use crate::kernel::budget::thread_seconds;
+use crate::kernel::segments::Key;
+use crate::kernel::tree::{self, Tree};
 use crate::recording::{
-    Class, End, Exit, Frame, Gauge, Gauges, Limit, Limiter, MAX_PROCESSES, Mark, Owner, Peak, Program, Record,
-    Recorder, Row, kib,
+    Class, End, Exit, Frame, Gauge, Gauges, Limit, MAX_PROCESSES, Mark, Owner, Peak, Program, Record, Recorder, Row,
+    kib,
 };
-use millpond::__private::{Origin, now_ms};
+use millpond::__private::system::now_ms;
+use millpond::__private::watch::{Counters, Origin};
+use parking_lot::Mutex;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 /// The pause between samples: at first, as a rule, and at most. In between it is `PAUSE_IN_COSTS` times a sample's cost.
@@ -29,8 +36,30 @@ const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const USUAL_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const PAUSE_IN_COSTS: f64 = 50.0;
-/// How many of the largest processes have their size polled between samples, when the limit is close.
-const POLLED: usize = 8;
+
+/// What is known of a job when it starts.
+pub struct Job {
+    pub root: i32,
+    pub started: Instant,
+    pub boards: Option<Boards>,
+    /// Its folder, if it may spill.
+    pub spill: Option<PathBuf>,
+    /// The segments that were there before it, with their bytes.
+    pub staged: HashMap<Key, u64>,
+    /// Whether its command lines are recorded whole.
+    pub keeps_arguments: bool,
+}
+
+/// The last sample.
+#[derive(Clone, Default)]
+pub struct Snapshot {
+    pub total: Gauges,
+    pub processes: Vec<(i32, Program, Gauges)>,
+    /// Each with its process and the number of its board.
+    pub readings: Vec<(i32, u64, Counters)>,
+}
+
+pub type Latest = Arc<Mutex<Snapshot>>;
 
 pub struct Sampler {
     pub recorder: Recorder,
@@ -40,11 +69,12 @@ pub struct Sampler {
     next_sample: Instant,
     /// In seconds of processor time, smoothed.
     cost: f64,
-    /// The largest processes, with their resident anonymous bytes at the last sample.
-    polled: Vec<(i32, u64)>,
     tree: Tree,
-    limits: Limits,
-    enforcer: Enforcer,
+    governor: Arc<Link>,
+    /// As it was before the last sample.
+    pub status: Status,
+    approach: Approach,
+    keeps_arguments: bool,
     boards: Option<Boards>,
     sharing: Sharing,
     terms: HashMap<i32, ProcessTerms>,
@@ -70,28 +100,23 @@ fn add(accounts: &mut Accounts, process: i32, gauge: Gauge, value: u64) {
 }
 
 impl Sampler {
-    pub fn new(
-        root: i32,
-        started: Instant,
-        recorder: Recorder,
-        boards: Option<Boards>,
-        rules: Rules,
-        latest: Option<Latest>,
-    ) -> Self {
+    pub fn new(job: Job, recorder: Recorder, governor: Arc<Link>, latest: Option<Latest>) -> Self {
+        let Job { root, started, boards, spill, staged, keeps_arguments } = job;
         Self {
             recorder,
             started,
             started_ms: now_ms().saturating_sub(started.elapsed().as_millis() as u64),
             next_sample: started + FIRST_PAUSE,
             cost: 0.0,
-            polled: Vec::new(),
             tree: Tree::new(root),
-            limits: Limits::of(root, rules),
-            enforcer: Enforcer::default(),
+            governor,
+            status: Status::default(),
+            approach: Approach::new(spill),
+            keeps_arguments,
             boards,
             sharing: Sharing::new(),
             terms: HashMap::new(),
-            segments: Segments::new(),
+            segments: Segments::new(staged),
             segments_named_at: HashMap::new(),
             devices: Devices::start(),
             owners: Owners::new(),
@@ -109,12 +134,9 @@ impl Sampler {
         self.started.elapsed().as_millis() as u64
     }
 
-    /// Takes a sample if one is due, and otherwise polls what cannot wait for one. Returns how long to pause.
-    pub fn step(&mut self) -> Duration {
-        let is_tight = self.limits.longest_pause() < USUAL_PAUSE;
-        let growth = |&(id, before): &(i32, u64)| Some(tree::anonymous_bytes(id)?.saturating_sub(before));
-        let is_urgent = || is_tight && self.limits.is_urgent(self.polled.iter().filter_map(growth).sum());
-        if Instant::now() >= self.next_sample || is_urgent() {
+    /// Takes a sample if one is due or `is_urgent`, and otherwise polls what cannot wait for one. Returns how long to pause.
+    pub fn step(&mut self, is_urgent: bool) -> Duration {
+        if Instant::now() >= self.next_sample || is_urgent {
             let (began, dear) = (thread_seconds(), self.sample());
             // One slow sample does not delay the next by much.
             self.cost = 0.8 * self.cost + 0.2 * (thread_seconds() - began - dear).clamp(0.0, 4.0 * self.cost + 0.001);
@@ -123,13 +145,13 @@ impl Sampler {
             let most = (self.started.elapsed() / 32).max(self.started.elapsed().clamp(FIRST_PAUSE, USUAL_PAUSE));
             self.next_sample = Instant::now() + pause.min(most);
         }
-        let pause = self.next_sample.saturating_duration_since(Instant::now()).min(self.limits.longest_pause());
+        let pause = self.next_sample.saturating_duration_since(Instant::now());
         self.outside.poll().map_or(pause, |sooner| pause.min(sooner))
     }
 
     /// The limit that the job is about to reach, if any.
     pub fn near_limit(&self) -> Option<Limit> {
-        self.limits.near().filter(|_| !self.enforcer.has_killed)
+        self.approach.near(self.status.pause.is_some()).filter(|_| self.status.killed_at.is_none())
     }
 
     /// Brings the recording up to this moment.
@@ -145,9 +167,9 @@ impl Sampler {
 
     /// Does nothing once the root is ending. Returns the seconds of the work that has budgets of its own.
     fn sample(&mut self) -> f64 {
-        let senders = self.accept_boards();
-        self.limits.begin_sample();
-        if !self.tree.refresh(senders.into_iter()) {
+        self.status = self.governor.status();
+        let senders = self.accept_boards().into_iter().filter_map(|id| Some((id, tree::start_time(id)?)));
+        if !self.tree.refresh(senders) {
             return 0.0;
         }
         // The gauges, and the sites that explain them, are read together and before anything that takes long.
@@ -156,7 +178,7 @@ impl Sampler {
         self.code.update(&self.tree);
         let (mut holdings, mut fullest) = self.read_stacks();
         let began = thread_seconds();
-        if !self.limits.is_closing_in() {
+        if !self.approach.is_closing_in() {
             self.sharing.update(&self.tree);
             self.segments.update(&self.tree);
         } else {
@@ -165,8 +187,7 @@ impl Sampler {
         let mut dear = thread_seconds() - began;
 
         let mut accounts = self.accounts();
-        let charges = self.sharing.charges(&self.tree).map(|(_, _, charge)| [charge.anonymous, charge.shared]);
-        let [anonymous, mapped_shared] = charges.fold([0; 2], |sum, own| [sum[0] + own[0], sum[1] + own[1]]);
+        let anonymous: u64 = self.sharing.charges(&self.tree).map(|(_, _, charge)| charge.anonymous).sum();
         self.add_segments(&mut accounts);
         let device_limit = self.add_devices(&mut accounts);
         let total = |which: usize| {
@@ -178,8 +199,6 @@ impl Sampler {
         let (now, mut processes) = (total(0), rows(1));
         processes.sort_by_key(|Row(_, _, low)| Reverse(low.held()));
         processes.truncate(MAX_PROCESSES);
-        let sizes = processes.iter().filter_map(|row| Some((row.0, self.tree.members.get(&row.0)?)));
-        self.polled = sizes.map(|(id, member)| (id, member.anonymous - member.swapped)).take(POLLED).collect();
         processes.sort_by_key(|row| row.0);
 
         let imported =
@@ -194,11 +213,11 @@ impl Sampler {
         let peak = resident + self.tree.members.values().map(|member| member.missed_peak).max().unwrap_or(0);
         self.peaks.offer_size(ms, peak, &now, &mut self.recorder);
         let allocated = self.readers.iter().fold(0, |sum, reader| reader.total.saturating_add(sum));
-        let held = anonymous + now.get(Gauge::SharedMemory);
-        self.limits.update(held, allocated);
+        self.approach.update(self.status.limit, anonymous + now.get(Gauge::SharedMemory), allocated);
+        self.governor.idle_bytes.store(now.get(Gauge::Idle), Relaxed);
 
         let began = thread_seconds();
-        if !self.limits.is_closing_in() {
+        if !self.approach.is_closing_in() {
             self.name_owners(&processes);
         }
         dear += thread_seconds() - began;
@@ -214,19 +233,10 @@ impl Sampler {
             low: total(1),
             processes,
             sites,
-            limits: [self.limits.nearest(), device_limit, self.limits.disk()].into_iter().flatten().collect(),
+            limits: [self.approach.nearest(), device_limit, self.approach.disk()].into_iter().flatten().collect(),
         });
-        self.enforce_limit([held, anonymous + mapped_shared, now.get(Gauge::Idle)]);
+        self.governor.has_last_sample.store(self.status.killed_at.is_some(), Relaxed);
         dear
-    }
-
-    /// `sizes` are as for [`Enforcer::is_over`].
-    fn enforce_limit(&mut self, sizes: [u64; 3]) {
-        let Some(bytes) = self.limits.rules.stated.filter(|_| self.limits.rules.spill.is_none()) else { return };
-        if self.enforcer.is_over(&self.tree, bytes, sizes) {
-            self.enforcer.kill(&mut self.tree);
-            self.record_near_limit(Limit { of: Limiter::Stated, bytes, free_bytes: 0 });
-        }
     }
 
     /// Returns the processes that have sent some.
@@ -294,10 +304,11 @@ impl Sampler {
             let terms = self.terms.entry(id).or_default();
             // Workers soon rename themselves.
             if terms.age() < 3 || terms.program.is_none() {
-                let program = tree::program(id, member.is_forked);
-                terms.program = program.map(|program| self.recorder.program(program)).or(terms.program);
+                let program = programs::read(id, member.is_forked, self.keeps_arguments);
+                terms.program =
+                    program.map(|(program, arguments)| self.recorder.program(program, arguments)).or(terms.program);
             }
-            let program = terms.program.unwrap_or_else(|| self.recorder.program(Program::default()));
+            let program = terms.program.unwrap_or_else(|| self.recorder.program(Program::default(), 0));
             let boards = self.readers.iter().filter(|reader| reader.board.process == id);
             charge.shared = charge.shared.saturating_sub(boards.map(|reader| reader.board.resident_bytes()).sum());
             (id, (Some(program), terms.gauges(member, charge, readings.get(&id).map_or(&[], Vec::as_slice))))
@@ -392,13 +403,16 @@ impl Sampler {
 
     /// Records the last marks and sites, what kept it from seeing, and the end. `high_water` is the kernel's peak of
     /// one process, in bytes.
-    pub fn finish(&mut self, seconds: f64, exit: Option<Exit>, high_water: u64) {
+    pub fn finish(&mut self, seconds: f64, exit: Option<Exit>, high_water: u64, status: Status) {
         self.accept_boards();
         let (_, mut fullest) = self.read_stacks();
         fullest.extend(self.outside.holdings());
         self.offer_to_peak(self.elapsed_ms(), &fullest);
         self.recorder.flush();
-        let oom_kills = self.limits.oom_kills() + u64::from(self.enforcer.has_killed);
+        if let Some(limit) = status.killed_at {
+            self.record_near_limit(limit);
+        }
+        let oom_kills = status.oom_kills + u64::from(status.killed_at.is_some());
         let was_killed = oom_kills > 0 || exit.is_some_and(|exit| exit.is_by_sigkill());
         self.peaks.finish(high_water, was_killed, &mut self.recorder);
         if self.sharing.is_refused {

@@ -1,21 +1,17 @@
 //! Shared memory that a job has made, which is in no process's resident size unless that process maps and touches it.
 
-use super::budget::Budget;
-use super::maps;
-use super::tree::Tree;
-use procfs::process::MMapPath;
+use crate::kernel::budget::Budget;
+use crate::kernel::maps;
+use crate::kernel::segments::{self, FOLDER, Key, entries, written_bytes};
+use crate::kernel::tree::Tree;
 use procfs::{Current, SharedMemorySegments};
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-const FOLDER: &str = "/dev/shm";
 /// A process with no more shared memory resident, as one is with only its board, is taken to map none.
 const LITTLE: u64 = 256 << 10;
-
-/// A device and an inode, or 0 and the id of a System V segment.
-type Key = (u64, u64);
 
 /// What one process has open or has left behind.
 #[derive(Clone, Default)]
@@ -50,6 +46,8 @@ struct History {
     output: HashMap<i32, u64>,
     /// The descriptor counts of processes that held no segment, which are not searched while that stays.
     idle: HashMap<i32, u64>,
+    /// The bytes that files had before the job began. Opening one does not make those the job's.
+    staged: HashMap<Key, u64>,
     surveys: u32,
     has_gpu_open: bool,
 }
@@ -62,9 +60,10 @@ pub struct Segments {
 }
 
 impl Segments {
-    pub fn new() -> Self {
+    pub fn new(staged: HashMap<Key, u64>) -> Self {
+        let history = History { staged, ..History::default() };
         // The advance has to last through a short run: a series that stalls for want of credit reads as flat.
-        Self { budget: Budget::new(0.003, 0.50), rest: 0.0, history: History::default(), survey: Survey::default() }
+        Self { budget: Budget::new(0.003, 0.50), rest: 0.0, history, survey: Survey::default() }
     }
 
     pub fn update(&mut self, tree: &Tree) {
@@ -76,12 +75,11 @@ impl Segments {
     }
 }
 
-fn entries(folder: impl AsRef<Path>) -> impl Iterator<Item = fs::DirEntry> {
-    fs::read_dir(folder).into_iter().flatten().flatten()
-}
-
 fn file_segment(process: i32, file: &Metadata, name: &Path) -> (Key, Segment) {
-    ((file.dev(), file.ino()), Segment { process, bytes: file.blocks() * 512, name: name.display().to_string() })
+    (
+        segments::key_of_file(file),
+        Segment { process, bytes: segments::bytes_of(file), name: name.display().to_string() },
+    )
 }
 
 /// The numbers in a name that may be process ids. Small ones are more often counters.
@@ -96,12 +94,9 @@ impl History {
         let idle = std::mem::take(&mut self.idle);
         for (&id, member) in &tree.members {
             let is_unchanged = idle.get(&id) == Some(&member.descriptors) && !self.surveys.is_multiple_of(16);
-            for entry in (!is_unchanged).then(|| entries(format!("/proc/{id}/fd"))).into_iter().flatten() {
-                let Ok(target) = fs::read_link(entry.path()) else { continue };
-                let text = target.to_string_lossy();
-                self.has_gpu_open |= text.starts_with("/dev/nvidia");
-                let is_segment = target.starts_with(FOLDER) || text.starts_with("/memfd:");
-                if let Some(file) = is_segment.then(|| fs::metadata(entry.path()).ok()).flatten() {
+            for (link, target) in (!is_unchanged).then(|| segments::descriptors(id)).into_iter().flatten() {
+                self.has_gpu_open |= target.to_string_lossy().starts_with("/dev/nvidia");
+                if let Some(file) = segments::is_segment(&target).then(|| fs::metadata(link).ok()).flatten() {
                     survey.holdings.entry(id).or_default().descriptors += 1;
                     let (key, segment) = file_segment(id, &file, &target);
                     segments.entry(key).or_insert(segment);
@@ -115,16 +110,14 @@ impl History {
         let mappers = tree.members.iter().filter(|(_, member)| member.shared > LITTLE && !segments.is_empty());
         let mapped: HashSet<Key> = mappers
             .flat_map(|(&id, _)| maps::with_permission(id, 's'))
-            .map(|map| match map.pathname {
-                MMapPath::Vsys(_) => (0, map.inode),
-                _ => (rustix::fs::makedev(map.dev.0 as u32, map.dev.1 as u32), map.inode),
-            })
+            .map(|map| segments::key_of_mapping(&map))
             .collect();
         let mut segments: Vec<_> = segments.into_iter().collect();
         segments.sort_unstable_by_key(|((_, inode), _)| *inode);
         for (key, Segment { process, bytes, name }) in segments {
             let holding = survey.holdings.entry(process).or_default();
-            *(if mapped.contains(&key) { &mut survey.mapped } else { &mut holding.unmapped }) += bytes;
+            *(if mapped.contains(&key) { &mut survey.mapped } else { &mut holding.unmapped }) +=
+                bytes.saturating_sub(*self.staged.get(&key).unwrap_or(&0));
             holding.name = Some(name);
         }
         survey
@@ -134,11 +127,10 @@ impl History {
     /// user is the job's if it is seen open there or has one of its ids in its name. Failing that, it is if it is not
     /// named after another process, and one of the job's has just written enough to explain it.
     fn add_named(&mut self, tree: &Tree, segments: &mut HashMap<Key, Segment>) {
-        let output = |id| procfs::process::Process::new(id).and_then(|process| process.io()).map_or(0, |io| io.wchar);
         let output: HashMap<_, _> = tree
             .members
             .iter()
-            .map(|(&id, member)| (id, (output(id) + member.faulted).saturating_sub(member.anonymous)))
+            .map(|(&id, member)| (id, (written_bytes(id) + member.faulted).saturating_sub(member.anonymous)))
             .collect();
         let recent = output.iter().map(|(id, bytes)| (bytes.saturating_sub(*self.output.get(id).unwrap_or(&0)), *id));
         let (mut unexplained, busiest) = recent.max().unwrap_or_default();

@@ -4,9 +4,9 @@
 //! in a form that holds while workers come and go: a parent is charged for all its pages, and a forked child for those
 //! that it does not share.
 
-use super::budget::Budget;
-use super::maps;
-use super::tree::{Member, Tree};
+use crate::kernel::budget::Budget;
+use crate::kernel::maps;
+use crate::kernel::tree::{Member, Tree};
 use std::collections::HashMap;
 use std::time::Instant;
 

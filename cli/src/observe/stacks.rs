@@ -3,9 +3,9 @@
 use super::boards::Board;
 use super::code::CodeMap;
 use crate::recording::{Memory, Module, Place, authors};
-use millpond::__private::Resource;
-use millpond::__private::board::{self, Row, Slot};
-use millpond::__private::cpython::{MAX_TEXT, Python};
+use millpond::__private::sampling::Resource;
+use millpond_probe::board::{self, Row, Slot};
+use millpond_probe::cpython::{MAX_TEXT, Python};
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::Arc;

@@ -1,9 +1,9 @@
 //! Dividing one process's memory into terms, from the kernel's view and its heaps' and pools' own.
 
 use super::sharing::Charge;
-use super::tree::Member;
+use crate::kernel::tree::Member;
 use crate::recording::{Gauge, Gauges};
-use millpond::__private::{Origin, Reading};
+use millpond::__private::watch::{Counters, Origin};
 use std::collections::VecDeque;
 
 /// The two views are taken at different moments, so their difference is the median of this many samples.
@@ -42,7 +42,7 @@ impl ProcessTerms {
     }
 
     /// The gauges now, and at their recent lowest. `readings` come with the numbers of their boards.
-    pub fn gauges(&mut self, member: &Member, charge: Charge, readings: &[(u64, &Reading)]) -> [Gauges; 2] {
+    pub fn gauges(&mut self, member: &Member, charge: Charge, readings: &[(u64, &Counters)]) -> [Gauges; 2] {
         let (mut now, mut dip, mut count) = (Gauges::default(), 0, 0usize);
         let earlier = std::mem::take(&mut self.inherited);
         for &(board, reading) in readings {
@@ -59,7 +59,7 @@ impl ProcessTerms {
             self.inherited.push((board, inherited));
             now.add(Gauge::Unwritten, reading.unwritten as u64);
             dip += reading.dip as u64;
-            count = count.wrapping_add(reading.unwritten).wrapping_add(reading.stats.misses as usize);
+            count = count.wrapping_add(reading.unwritten).wrapping_add(reading.unwritten_counts);
         }
         // The heap counts a page in swap as one that is not there.
         now.set(Gauge::Unwritten, now.get(Gauge::Unwritten).saturating_sub(member.swapped));

@@ -1,7 +1,7 @@
 //! Telling the user's own code from that of libraries and runtimes, by paths and names.
 
 use super::Place;
-use millpond::__private::cpython::Author;
+use millpond_probe::cpython::Author;
 
 /// How names start in the libraries that stand between a program and its allocator. A program may use the same.
 const RUNTIMES: &str = "std:: __gnu_cxx:: alloc:: core:: hashbrown:: Py _Py strdup strndup g_malloc g_realloc \

@@ -1,6 +1,7 @@
 //! What was seen of a run. A live run and a saved one are both built from records, so they give the same verdict.
 
 pub mod authors;
+mod checks;
 mod file;
 mod format;
 mod gauges;

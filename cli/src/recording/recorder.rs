@@ -20,7 +20,7 @@ pub struct Recorder {
     outputs: Vec<Sender<Vec<u8>>>,
     /// Samples that are not written yet, because the next may fall in the same frame.
     pending: Option<Frame>,
-    programs: HashMap<Program, u32>,
+    programs: HashMap<(Program, u64), u32>,
     modules: HashMap<Module, u32>,
     places: HashMap<Place, u32>,
     program_bytes: usize,
@@ -102,17 +102,20 @@ impl Recorder {
         }
     }
 
-    /// A job with ever new command lines comes to be named by first words, and then not at all.
-    pub fn program(&mut self, mut program: Program) -> u32 {
-        if !self.programs.contains_key(&program) && self.program_bytes > PROGRAM_BYTES / 2 {
-            program.command.truncate(program.command.find(' ').unwrap_or(usize::MAX));
+    /// `arguments` is a hash that tells apart programs with one name, and is not recorded. A job with ever new command lines
+    /// comes to be named by first words, and then not at all.
+    pub fn program(&mut self, program: Program, arguments: u64) -> u32 {
+        let mut key = (program, arguments);
+        if !self.programs.contains_key(&key) && self.program_bytes > PROGRAM_BYTES / 2 {
+            key.0.command.truncate(key.0.command.find(' ').unwrap_or(usize::MAX));
+            key.1 = 0;
         }
-        if !self.programs.contains_key(&program) && self.program_bytes > PROGRAM_BYTES {
-            program = Program::default();
+        if !self.programs.contains_key(&key) && self.program_bytes > PROGRAM_BYTES {
+            key.0 = Program::default();
         }
-        self.programs.get(&program).copied().unwrap_or_else(|| {
-            self.program_bytes += self.push(Record::Program(program.clone()));
-            *self.programs.entry(program).or_insert(self.recording.programs.len() as u32 - 1)
+        self.programs.get(&key).copied().unwrap_or_else(|| {
+            self.program_bytes += self.push(Record::Program(key.0.clone()));
+            *self.programs.entry(key).or_insert(self.recording.programs.len() as u32 - 1)
         })
     }
 

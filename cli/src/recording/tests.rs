@@ -17,7 +17,7 @@ fn a_week_stays_small() {
         Gauge::TERMS.iter().for_each(|&(term, ..)| low.set(term, 900 << 20));
         low.set(Gauge::Resident, 8 << 30);
         low.add(Gauge::Live, ms * 10);
-        let program = recorder.program(Program { command: format!("job {ms:0196}"), ..Program::default() });
+        let program = recorder.program(Program { command: format!("job {ms:0196}"), ..Program::default() }, 0);
         let processes = (0..MAX_PROCESSES as i32).map(|index| Row(4_000_000 + index, program, low)).collect();
         let sites = (0..MAX_SITES as u32).map(|site| (1000 + site, 1 << 20)).collect();
         recorder.sample(Frame { ms, samples: 1, work_ms: ms, mean: low, low, processes, sites, ..Frame::default() });
@@ -89,6 +89,31 @@ fn descriptions_have_limits_and_blank_lines_are_no_damage() {
     let too_deep = "line 3 is damaged: its number of calls is 40000, and the limit is 128";
     assert_eq!(read_with(&[module(9), site(40_000)], "\n"), Err(too_deep.into()));
     assert!(read_with(&[module(60_000)], "\n").unwrap_err().contains("the length of its path is 60000"));
+}
+
+#[test]
+fn a_recording_past_a_limit_is_refused_before_it_takes_much_memory() {
+    let refusal = |first: &str, repeated: &str, count: usize| {
+        let header = serde_json::to_string(&Header::new(Vec::new(), false, true)).unwrap();
+        let text = format!("{header}\n{first}\n{}", format!("{repeated}\n").repeat(count));
+        format!("{:#}", read(text.as_bytes()).map(drop).unwrap_err())
+    };
+    let list = |item: &str, count: usize| vec![item; count].join(",");
+    let site = r#"{"site":{"calls":[]}}"#;
+    let names = |count| format!(r#"{{"names":{{"site":0,"frames":[{}]}}}}"#, list("{}", count));
+    let parts = format!(r#"{{"parts":{{"site":0,"kib":1,"parts":[{}]}}}}"#, list("[0,1]", MAX_SITES));
+    for (message, cause) in [
+        (refusal(site, &names(2_000_000), 1), "a line may have"),
+        (refusal(site, &names(100_000), 1), "its number of objects"),
+        (refusal(site, &names(60_000), 30), "its descriptions may take"),
+        (refusal(&format!("{site}\n{}", names(60_000)), &parts, 1), "its largest stacks"),
+        (refusal("", r#"{"note":""}"#, 100), "the number of notes"),
+        (refusal("", "", 2_000_000), "lines"),
+    ] {
+        assert!(message.contains(cause), "{message}");
+    }
+    let header = format!(r#"{{"format":"{FORMAT}","version":1,"command":[{}]}}"#, list(r#""""#, 2_000_000));
+    assert!(format!("{:#}", read(header.as_bytes()).map(drop).unwrap_err()).contains("its number of arguments"));
 }
 
 #[test]

@@ -7,6 +7,7 @@ pub mod profile;
 mod text;
 
 use crate::recording::{Class, End, Gauge, Mark, Recording};
+use crate::terminal;
 use crate::verdict::lines::Holder;
 use crate::verdict::{self, Kind, Verdict};
 use serde::Serialize;
@@ -102,6 +103,15 @@ impl<'a> Report<'a> {
     }
 
     pub fn json(&self) -> String {
-        serde_json::to_string_pretty(self).expect("all keys are strings") + "\n"
+        let text = serde_json::to_string_pretty(self).expect("all keys are strings") + "\n";
+        // JSON itself asks for escapes only below the space.
+        text.chars().fold(String::with_capacity(text.len()), |mut json, one| {
+            if one > ' ' && terminal::is_control(one) {
+                json += &format!("\\u{:04x}", u32::from(one))
+            } else {
+                json.push(one)
+            }
+            json
+        })
     }
 }

@@ -4,6 +4,7 @@ use super::Report;
 use super::chart::{self, Event, Series};
 use super::{flame, text};
 use crate::recording::{Class, Frame, Gauge, Place};
+use crate::terminal;
 use crate::verdict::lines::Holder;
 use crate::verdict::{Fate, Finding, Process, words};
 use bytesize::ByteSize;
@@ -55,7 +56,8 @@ impl Report<'_> {
                 }
             }
         };
-        page.into_string()
+        // No markup has such characters, and the style sheet only newlines, so all others are the user's.
+        page.into_string().split('\n').map(terminal::plain).collect::<Vec<_>>().join("\n")
     }
 
     fn series(&self, name: &str, about: &str, colour: usize, value: impl Fn(&Frame) -> u64) -> Series {

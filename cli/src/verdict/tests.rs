@@ -115,7 +115,7 @@ fn noise_seldom_seems_to_grow() {
 /// A busy process, sampled ten times a second. `terms` are in MiB, and `adjust` may change each frame.
 fn run(seconds: u64, terms: impl Fn(f64) -> Vec<(Gauge, f64)>, adjust: impl Fn(&mut Frame)) -> Recording {
     let mut recorder = Recorder::new(Header::new(Vec::new(), false, false), Vec::new());
-    let program = recorder.program(Program { command: "job".into(), forked: false, rank: Some(3) });
+    let program = recorder.program(Program { command: "job".into(), forked: false, rank: Some(3) }, 0);
     for ms in (0..seconds * 1000).step_by(100) {
         let mut low = Gauges::default();
         terms(ms as f64 / 1000.0).into_iter().for_each(|(term, mib)| low.set(term, (mib * 1048576.0) as u64));

@@ -66,7 +66,7 @@ pub fn the_latest_run_is_kept_in_a_bounded_private_store() {
     let (cache, temporary) = (bench.path("cache"), bench.path("temporary"));
     let say = |words: &str| bench.finish(bench.millpond(words).env("XDG_CACHE_HOME", &cache).env("TMPDIR", &temporary));
     say("report").fails("no run has been recorded");
-    (0..23).for_each(|run| _ = say(&format!("run true {run}")));
+    (0..23).for_each(|run| _ = say(&format!("run --keep-arguments true {run}")));
     say("run --no-record true unrecorded");
     say("run --quiet true bare");
     assert_eq!(say("report --json out.json").json["command"][1], "22");
@@ -107,7 +107,7 @@ pub fn a_blocked_output_does_not_outlast_a_signal() {
     let bench = Bench::new();
     for (option, job) in [("--record", "exec sleep 60"), ("--json", "true")] {
         // The command line is in both outputs, and is more than a pipe holds.
-        let mut command = bench.millpond(&format!("run --quiet {option} /dev/stdout sh -c"));
+        let mut command = bench.millpond(&format!("run --quiet --keep-arguments {option} /dev/stdout sh -c"));
         let mut run = Background(command.args([job, &"x".repeat(100_000)]).stdout(Stdio::piped()).spawn().unwrap());
         run.0.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
         rustix::process::kill_process(rustix::process::Pid::from_child(&run.0), rustix::process::Signal::TERM).unwrap();

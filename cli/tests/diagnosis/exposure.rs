@@ -21,17 +21,53 @@ fn hostile_run(bench: &Bench) -> crate::support::Said {
         .arg(bench.path("causes"))
         .status();
     assert!(status.unwrap().success());
-    let mut command = bench.millpond("run --json out.json --html page.html ./causes 4 fragment");
+    let mut command = bench.millpond("run --keep-arguments --json out.json --html page.html ./causes 4 fragment");
     // Sites are ranked by estimates, so this one has to be far ahead of the one that fragments.
     command.args(["leak"; 6]);
     bench.finish(command.arg(OsStr::from_bytes(HOSTILE)))
 }
 
 pub fn hostile_text_stays_text_in_json_and_on_the_terminal() {
-    let said = hostile_run(&Bench::new());
+    let bench = Bench::new();
+    let said = hostile_run(&bench);
+    assert!(!fs::read(bench.path("page.html")).unwrap().contains(&0x1b));
     assert_eq!(said.json["command"][9], HOSTILE_TEXT);
     assert_eq!(said.json["sites"][0]["frames"][0]["function"], HOSTILE_TEXT.trim_end_matches('\u{fffd}'));
     assert!(said.text.lines().all(|line| line.starts_with("millpond: ") && !line.contains('\x1b')), "{}", said.text);
+}
+
+pub fn no_secret_leaves_the_job() {
+    let bench = Bench::new();
+    let source = fs::read_to_string(fixture("causes.c"))
+        .unwrap()
+        .replace("/* the flood */", r#"(void)"postgres://ada:hunter2@db";"#);
+    fs::write(bench.path("job.c"), source).unwrap();
+    bench.build("cc", bench.path("job.c").to_str().unwrap(), "-o job -O1 -g -fno-builtin -pthread");
+    fs::write(bench.path("start.sh"), r#"./job 4 flood "$1" & wait"#).unwrap();
+
+    let said = bench.run("--record out.jsonl --html out.html sh start.sh --token=hunter2");
+    said.is("leak").has("(job)").has("postgres://***@db");
+    assert_eq!(said.json["command"], serde_json::json!(["sh", "start.sh"]));
+    let (_job, address) = serve(&bench, &["sh", "start.sh", "--token=hunter2"]);
+    let metrics = eventually(|| Some(fetch(&address, "/metrics")).filter(|page| page.contains(r#"command="job""#)));
+    let files = ["out.json", "out.jsonl", "out.html"].map(|name| fs::read_to_string(bench.path(name)).unwrap());
+    for text in files.iter().chain([&said.text, &metrics]) {
+        assert!(!text.contains("hunter2"), "{text}");
+    }
+}
+
+pub fn a_file_that_is_no_report_is_not_overwritten() {
+    let bench = Bench::new();
+    fs::write(bench.path("job.py"), "print('a week of work')").unwrap();
+    for option in ["json", "html", "pprof", "record"] {
+        bench.say(&format!("run --{option} job.py touch ran")).fails("would be overwritten");
+        fs::write(bench.path(option), "").unwrap();
+        for _ in ["an empty file", "an earlier report"] {
+            assert!(bench.say(&format!("run --{option} {option} true")).output.status.success());
+        }
+    }
+    bench.say("run --json record true").fails("is no JSON report");
+    assert!(fs::read(bench.path("job.py")).unwrap() == b"print('a week of work')" && !bench.path("ran").exists());
 }
 
 pub fn the_page_works_in_a_browser(browser: &Path) {
@@ -63,7 +99,7 @@ pub fn the_page_works_in_a_browser(browser: &Path) {
             assert!(seen["heading"] == "leak" && seen["shapes"].as_u64().unwrap() >= 4, "{seen}");
             assert!(seen["first"] == seen["site"] && seen["peak"].as_str().unwrap().starts_with("peak, "), "{seen}");
             assert!(seen["flames"] == 2 && seen["frames"].as_u64().unwrap() >= 4, "{seen}");
-            assert!(seen["command"].as_str().unwrap().ends_with(HOSTILE_TEXT), "{seen}");
+            assert!(seen["command"].as_str().unwrap().ends_with(&HOSTILE_TEXT.replace('\x1b', "\\u{1b}")), "{seen}");
             assert!(
                 seen["site"].as_str().unwrap().contains("<script>x</script>\"'") && seen["class"] == "256 B",
                 "{seen}"
@@ -93,8 +129,17 @@ pub fn metrics_cover_the_tree_on_loopback() {
     let bench = Bench::new();
     let job = std::env::current_exe().unwrap();
     let script = OsStr::new(r#""$0" --be-the-job & exec ./causes 30 flat "$1""#);
-    let (_job, address) =
-        serve(&bench, &["sh".as_ref(), "-c".as_ref(), script, job.as_os_str(), OsStr::from_bytes(HOSTILE)]);
+    let (_job, address) = serve(
+        &bench,
+        &[
+            "--keep-arguments".as_ref(),
+            "sh".as_ref(),
+            "-c".as_ref(),
+            script,
+            job.as_os_str(),
+            OsStr::from_bytes(HOSTILE),
+        ],
+    );
     assert!(address.starts_with("127.0.0.1:") && fetch(&address, "/other").contains(" 404 "));
     let page = eventually(|| {
         let answer = fetch(&address, "/metrics");
@@ -104,7 +149,7 @@ pub fn metrics_cover_the_tree_on_loopback() {
         (heaps > 45e6 && pools > 5e6).then(|| page.to_owned())
     });
     assert!(sum(&page, "millpond_tree_live_bytes") > 50e6 && sum(&page, "millpond_pool_misses_total") > 0.0);
-    assert!(page.contains("flat <script>x</script>\\\"'\\\\\\n\x1b[2J\u{fffd}\""), "{page}");
+    assert!(page.contains(&format!(r#"flat <script>x</script>\"'\\\\n\\u{{1b}}[2J{}""#, '\u{fffd}')), "{page}");
 }
 
 pub fn stats_serialise_and_export() {

@@ -1,9 +1,10 @@
 //! `--memory-limit` and `--spill`.
 
-use crate::support::{Bench, Said};
+use crate::support::{Background, Bench, Said, eventually};
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::ExitStatusExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 const MIB: u64 = 1 << 20;
 const SPILLING: &str = "spilling to unnamed files in";
@@ -27,12 +28,71 @@ pub fn a_job_that_passes_its_stated_limit_is_killed_with_a_verdict() {
     assert_eq!(said.output.status.signal(), Some(libc::SIGKILL));
     let worker = said.json["verdict"]["process"]["pid"].as_i64().unwrap() as i32;
     let state = || procfs::process::Process::new(worker).and_then(|process| process.stat()).map(|stat| stat.state);
-    crate::support::eventually(|| matches!(state(), Err(_) | Ok('Z')).then_some(()));
+    eventually(|| matches!(state(), Err(_) | Ok('Z')).then_some(()));
 }
 
 pub fn shared_pages_count_once_against_the_limit() {
     let said = Bench::new().run("--memory-limit 260MiB ./causes 2 share");
     assert!(said.output.status.success(), "{}", said.text);
+}
+
+fn with_segments() -> Bench {
+    let bench = Bench::new();
+    bench.build("cc", "segments.c", "-o segments -O1 -fno-builtin");
+    bench
+}
+
+fn shared_file() -> tempfile::TempPath {
+    let path = tempfile::Builder::new().prefix("millpond-test-").tempfile_in("/dev/shm").unwrap().into_temp_path();
+    fs::remove_file(&path).unwrap();
+    path
+}
+
+pub fn shared_memory_that_another_process_has_filled_is_not_the_jobs() {
+    let bench = with_segments();
+    for case in ["open", "read", "read_unlinked"] {
+        let file = shared_file();
+        fs::write(&file, vec![1; 96 << 20]).unwrap();
+        let said = bench.run(&format!("--memory-limit 48MiB ./segments {case} {}", file.display()));
+        assert!(said.has("finished").output.status.success(), "{case}: {}", said.text);
+        assert!(case != "open" || mib(&said, "peak_bytes") < 16, "{}", said.text);
+    }
+
+    let file = shared_file();
+    let mut command = bench.millpond(&format!("run --memory-limit 48MiB ./segments read_later {}", file.display()));
+    let mut job = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    BufReader::new(job.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    fs::write(&file, vec![1; 96 << 20]).unwrap();
+    writeln!(job.stdin.as_ref().unwrap()).unwrap();
+    assert!(job.wait().unwrap().success());
+}
+
+pub fn all_that_a_job_fills_counts_against_its_limit() {
+    let bench = with_segments();
+    for case in ["anonymous", "system_v", "memfd", "mapped_file", "written_file", "copies", "orphans"] {
+        let file = shared_file();
+        let said = bench.run(&format!("--memory-limit 60MiB ./segments {case} {}", file.display()));
+        assert_eq!(said.output.status.signal(), Some(libc::SIGKILL), "{case}: {}", said.text);
+        said.has("millpond killed the job for memory");
+    }
+}
+
+/// The warning that comes before the kill finds no room in stderr.
+pub fn a_blocked_output_does_not_hold_up_the_kill() {
+    let bench = Bench::new();
+    fs::write(bench.path("job"), "yes >&2 & echo $$; exec ./causes 30 flood").unwrap();
+    let mut command = bench.millpond("run --memory-limit 60MiB sh job");
+    let mut job = Background(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap());
+    let lines: Vec<_> = BufReader::new(job.0.stdout.take().unwrap()).lines().take(1).collect();
+    let id = lines[0].as_ref().unwrap().parse().unwrap();
+    let mut peak_kib = 0;
+    eventually(|| {
+        let resident =
+            procfs::process::Process::new(id).and_then(|job| job.status()).ok().and_then(|status| status.vmrss);
+        peak_kib = peak_kib.max(resident.unwrap_or(0));
+        resident.is_none().then_some(())
+    });
+    assert!((40..100).contains(&(peak_kib >> 10)), "{peak_kib} KiB");
 }
 
 pub fn a_leak_that_spills_finishes_and_is_still_named() {
@@ -73,7 +133,7 @@ pub fn a_wrong_folder_or_size_is_refused_before_the_job_starts() {
     for (folder, cause) in [("none", "does not exist"), ("causes", "not a folder"), ("/dev/shm", "tmpfs")] {
         bench.say(&format!("run --spill {folder} touch ran")).fails(cause);
     }
-    for size in ["8 gigs", "0", "1e99"] {
+    for size in ["8 gigs", "0", "1e99", "8"] {
         let said = bench.finish(bench.millpond("run --memory-limit").args([size, "touch", "ran"]));
         assert!(!said.has("GiB").output.status.success());
     }
@@ -82,8 +142,20 @@ pub fn a_wrong_folder_or_size_is_refused_before_the_job_starts() {
 
 pub fn a_variable_steers_the_heap_and_kills_nothing() {
     let bench = Bench::new();
-    let mut command = bench.millpond("run ./causes 1 flat");
-    assert!(bench.finish(command.env("MILLPOND_MEMORY_LIMIT", "10MiB")).output.status.success());
+    let most_idle = |limit: &str| {
+        let said =
+            bench.finish(bench.millpond("run --json out.json ./causes 2 swing").env("MILLPOND_MEMORY_LIMIT", limit));
+        assert!(said.output.status.success(), "{}", said.text);
+        said.json["timeline"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|frame| frame["idle_bytes"].as_u64().unwrap() / MIB)
+            .max()
+            .unwrap()
+    };
+    let [free, steered] = ["", "10MiB"].map(most_idle);
+    assert!(free > 100 && steered < 16, "{free} and {steered} MiB idle");
 }
 
 /// The job of the next test.

@@ -5,6 +5,7 @@ mod commands;
 mod exposure;
 mod limits;
 mod python;
+mod stacks;
 mod support;
 
 use libtest_mimic::{Arguments, Trial};
@@ -112,6 +113,9 @@ fn main() {
         limits: [
             a_job_that_passes_its_stated_limit_is_killed_with_a_verdict,
             shared_pages_count_once_against_the_limit,
+            shared_memory_that_another_process_has_filled_is_not_the_jobs,
+            all_that_a_job_fills_counts_against_its_limit,
+            a_blocked_output_does_not_hold_up_the_kill,
             a_leak_that_spills_finishes_and_is_still_named,
             a_spike_that_spills_finishes_and_is_still_named,
             workers_share_one_limit,
@@ -121,8 +125,11 @@ fn main() {
             a_variable_steers_the_heap_and_kills_nothing,
             a_rust_program_sets_both_from_code,
         ],
+        stacks: [awkward_stacks_do_no_harm_and_still_have_their_lines],
         exposure: [
             hostile_text_stays_text_in_json_and_on_the_terminal,
+            no_secret_leaves_the_job,
+            a_file_that_is_no_report_is_not_overwritten,
             metrics_cover_the_tree_on_loopback,
             stats_serialise_and_export,
             a_program_that_scribbles_cannot_crash_the_command,
@@ -131,6 +138,8 @@ fn main() {
     for name in (10..=15).map(|minor| format!("python3.{minor}")) {
         let title = format!("python::a_line_is_found_above_a_deep_library::{name}");
         trials.push(with_program(&title, python(&name), python::a_line_is_found_above_a_deep_library));
+        let title = format!("python::allocated_blocks_are_counted::{name}");
+        trials.push(with_program(&title, python(&name), python::allocated_blocks_are_counted));
     }
     // Distributions link theirs statically and without PIE.
     let title = "python::small_objects_are_on_the_heap::system";

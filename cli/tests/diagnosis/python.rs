@@ -49,3 +49,18 @@ pub fn a_worker_that_is_replaced_still_leaks(python: &Path) {
     let said = run(python, &["büffers", "in_workers"], &[]);
     said.is("leak").leads_with("leak.py", "the buffers").has("in worker");
 }
+
+pub fn allocated_blocks_are_counted(python: &Path) {
+    let script = "import sys
+def blocks(): return sys.getallocatedblocks()
+blocks()
+first = blocks()
+kept = [object() for _ in range(50_000)]
+second = blocks()
+del kept
+print(first > 1000, round(second - first, -2), abs(blocks() - first) < 10)";
+    let bench = Bench::new();
+    for options in [&["-S"][..], &[], &["-X", "dev"]] {
+        bench.finish(bench.millpond("run").arg(python).args(options).args(["-c", script])).has("True 50000 True");
+    }
+}

@@ -147,7 +147,7 @@ pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
 
 /// Runs `program` with metrics on a free port, and returns their address.
 pub fn serve<S: AsRef<OsStr>>(bench: &Bench, program: &[S]) -> (Background, String) {
-    let mut child = bench.millpond("run --quiet --metrics 0 --").args(program).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child = bench.millpond("run --quiet --metrics 0").args(program).stderr(Stdio::piped()).spawn().unwrap();
     let line = BufReader::new(child.stderr.take().unwrap()).lines().next().unwrap().unwrap();
     let address = line.strip_prefix("millpond: metrics at http://").unwrap().strip_suffix("/metrics").unwrap();
     (Background(child), address.to_owned())

@@ -115,7 +115,9 @@ cases! {
         assert_eq!(errno(), libc::ERANGE);
     }
 
+    /// Its `malloc` can be reached only where its symbol table cannot be changed.
     fn glibcs_own_blocks_are_handed_back_to_it() {
+        refuse(libc::SYS_mprotect, libc::EACCES);
         let glibc = c!(dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD));
         // SAFETY: these are the functions' types.
         let (malloc, info): (extern "C" fn(usize) -> *mut c_void, extern "C" fn() -> libc::mallinfo2) =

@@ -107,7 +107,8 @@ cases! {
         }
         c!(free(block));
         let maps = Process::myself().unwrap().smaps().unwrap();
-        assert!(!maps.iter().any(|map| map.extension.vm_flags.contains(VmFlags::HG)));
+        let mut of_block = maps.iter().filter(|map| map.address.0 < (block.addr() + 64 * MIB) as u64 && map.address.1 > block.addr() as u64);
+        assert!(!of_block.any(|map| map.extension.vm_flags.contains(VmFlags::HG)));
     }
 
     fn locked_pages_are_cleared_and_released() {

@@ -80,7 +80,7 @@ fn run_apart(case: &Case, mode: Mode) -> Result<Completion, Failed> {
     let mut command = Command::new(std::env::current_exe()?);
     if mode == Mode::Sampled {
         command = Command::new(env!("CARGO_BIN_EXE_millpond"));
-        command.args(["run", "--stacks"]).arg(std::env::current_exe()?).env("XDG_CACHE_HOME", SCRATCH);
+        command.args(["run"]).arg(std::env::current_exe()?).env("XDG_CACHE_HOME", SCRATCH);
     }
     if mode == Mode::Spilled || case.name.contains("::spill::") {
         command.env("MILLPOND_MEMORY_LIMIT", "1").env("MILLPOND_SPILL", SCRATCH);

@@ -3,7 +3,8 @@
 use crate::support::*;
 use rustix::fs::StatVfsMountFlags;
 use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitStatus};
 
 fn compiler_for(source: &str) -> Command {
     let (variable, usual) = if source.ends_with(".c") { ("CC", "cc") } else { ("CXX", "c++") };
@@ -11,7 +12,7 @@ fn compiler_for(source: &str) -> Command {
 }
 
 /// Builds `fixtures/{name}` with each of `builds`' flags in turn, and runs the file `program` that results.
-fn build_and_run(name: &str, builds: &[&[&str]], arguments: &[&str]) {
+fn status_of(name: &str, builds: &[&[&str]], arguments: &[&str]) -> ExitStatus {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let source = format!("{}/tests/preload/fixtures/{name}", env!("CARGO_MANIFEST_DIR"));
     for flags in builds {
@@ -22,7 +23,11 @@ fn build_and_run(name: &str, builds: &[&[&str]], arguments: &[&str]) {
             .args(*flags);
         assert!(compiler.status().unwrap_or_else(|_| skip("no compiler")).success());
     }
-    let status = Command::new(folder.path().join("program")).args(arguments).current_dir(&folder).status().unwrap();
+    Command::new(folder.path().join("program")).args(arguments).current_dir(&folder).status().unwrap()
+}
+
+fn build_and_run(name: &str, builds: &[&[&str]], arguments: &[&str]) {
+    let status = status_of(name, builds, arguments);
     assert!(status.success(), "{status}");
 }
 
@@ -40,6 +45,36 @@ cases! {
     fn a_hook_that_drops_the_destination_of_moves_loses_no_bytes() {
         let builds: [&[&str]; 2] = [&["-DLIBRARY", "-shared", "-olibhook.so"], &["-L.", "-lhook", "-oprogram"]];
         ["0", "1", "5"].into_iter().for_each(|honest_calls| build_and_run("hook.c", &builds, &[honest_calls]));
+    }
+
+    fn a_deeply_bound_library_frees_our_blocks() {
+        let builds: [&[&str]; 2] = [&["-DLIBRARY", "-shared", "-olibdeep.so"], &["-rdynamic", "-ldl", "-oprogram"]];
+        ["now", "lazy"].into_iter().for_each(|binding| build_and_run("deep.c", &builds, &[binding]));
+    }
+
+    fn a_short_programs_blocks_keep_the_contract_without_the_heap() {
+        let builds: [&[&str]; 1] = [&["-w", "-oprogram"]];
+        build_and_run("first.c", &builds, &["rightly"]);
+        for mistake in ["twice", "inside"] {
+            assert_eq!(status_of("first.c", &builds, &[mistake]).signal(), Some(libc::SIGABRT));
+        }
+    }
+
+    fn a_privileged_program_ignores_the_variables() {
+        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let program = folder.path().join("millpond");
+        std::fs::copy(env!("CARGO_BIN_EXE_millpond"), &program).unwrap();
+        let complains = || {
+            let output = Command::new(&program).arg("--version").env_clear().env("MILLPOND_IDLE_MS", "soon").output().unwrap();
+            String::from_utf8_lossy(&output.stderr).contains("MILLPOND_IDLE_MS")
+        };
+        assert!(complains());
+        std::os::unix::fs::chown(&program, None, Some(65534)).unwrap_or_else(|_| skip("there is no second group"));
+        std::fs::set_permissions(&program, PermissionsExt::from_mode(0o2755)).unwrap();
+        if rustix::fs::statvfs(&program).unwrap().f_flag.contains(StatVfsMountFlags::NOSUID) || rustix::thread::no_new_privs() != Ok(false) {
+            skip("setgid has no effect here");
+        }
+        assert!(!complains());
     }
 
     fn operator_new_runs_the_handler_and_throws() {

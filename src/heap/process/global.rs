@@ -1,9 +1,9 @@
 //! The heap as Rust's global allocator.
 
+use super::sampled::{alloc_picked, forget_sample, realloc_sampled};
 use super::thread::{self, Slot};
-use crate::sampling::{Pick, Resource, Sampler, sampler};
-use crate::space::GRANULE;
-use crate::space::classes::{self, MAX_MEDIUM};
+use crate::sampling::{Sampler, sampler};
+use crate::space::classes;
 use core::alloc::{GlobalAlloc, Layout};
 use core::cell::Cell;
 
@@ -66,25 +66,11 @@ extern "C" fn alloc_slow<S: Slot>(size: usize, align: usize, zeroed: bool) -> *m
     }
 }
 
-/// A sampled block is cut to size, by an alignment that no class has, so that `dealloc` can tell it from the others.
-fn alloc_picked<S: Slot>(sampler: &Sampler, pick: Pick, size: usize, align: usize, zeroed: bool) -> *mut u8 {
-    let align = if size > MAX_MEDIUM { align } else { align.max(2 * GRANULE) };
-    let block = super::alloc_slow::<S>(size, align, zeroed);
-    (sampler.record)(block.addr(), pick, Resource::Private);
-    block
-}
-
-fn forget_sample(sampler: &Sampler, block: *mut u8) {
-    if super::is_cut_to_size(block) {
-        (sampler.forget)(block.addr());
-    }
-}
-
 /// # Safety
 /// `block` is a block of this heap that the caller gives up.
 #[inline(never)]
 unsafe extern "C" fn free_slow<S: Slot>(block: *mut u8) {
-    let is_sampling = sampler().inspect(|sampler| forget_sample(sampler, block)).is_some();
+    let is_sampling = sampler().inspect(|&sampler| forget_sample(sampler, block)).is_some();
     // SAFETY: the caller's promise.
     unsafe {
         if !(is_sampling && super::free_cached::<S>(block)) {
@@ -93,28 +79,12 @@ unsafe extern "C" fn free_slow<S: Slot>(block: *mut u8) {
     }
 }
 
-/// Counts as a free and an allocation.
-///
 /// # Safety
-/// `block` is a block of this heap that the caller owns, with this layout.
+/// `block` is a block of this heap that the caller owns, with this alignment.
 #[inline(never)]
-unsafe fn realloc_sampled<S: Slot>(sampler: &Sampler, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-    forget_sample(sampler, block);
-    let pick = sampler.pick(size);
-    if let Some(pick) = pick.filter(|_| size <= MAX_MEDIUM) {
-        let new = alloc_picked::<S>(sampler, pick, size, layout.align(), false);
-        if !new.is_null() {
-            // SAFETY: rule 1 (one owner). Both blocks are ours, and both hold the bytes that are copied.
-            unsafe { new.copy_from_nonoverlapping(block, size.min(layout.size())) };
-            // SAFETY: the caller's promise.
-            unsafe { free_slow::<S>(block) };
-        }
-        return new;
-    }
+unsafe fn realloc_slow<S: Slot>(sampler: &Sampler, block: *mut u8, size: usize, align: usize) -> *mut u8 {
     // SAFETY: the caller's promise.
-    let new = unsafe { super::realloc::<S>(block, size, layout.align()) };
-    pick.inspect(|&pick| (sampler.record)(new.addr(), pick, Resource::Private));
-    new
+    unsafe { realloc_sampled::<S>(sampler, sampler.pick(size), block, size, align) }
 }
 
 // SAFETY: by rule 1 (one owner) a block is its caller's alone until it is freed, and nothing here unwinds.
@@ -152,7 +122,7 @@ unsafe impl GlobalAlloc for Millpond {
         // SAFETY: the caller of `realloc` owns a block of ours with this layout.
         unsafe {
             match sampler() {
-                Some(sampler) => realloc_sampled::<StdSlot>(sampler, block, layout, new_size),
+                Some(sampler) => realloc_slow::<StdSlot>(sampler, block, new_size, layout.align()),
                 None => super::realloc::<UnsampledSlot>(block, new_size, layout.align()),
             }
         }

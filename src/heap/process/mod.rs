@@ -1,10 +1,11 @@
 //! The process's one heap, and the calls that `GlobalAlloc` and the C interface are made of.
 
-mod changes;
+pub(crate) mod changes;
 mod global;
-mod helper;
+pub(crate) mod helper;
 mod hooks;
 mod limits;
+pub(crate) mod sampled;
 mod thread;
 mod ticks;
 
@@ -12,12 +13,6 @@ pub use global::Millpond;
 pub use hooks::register_fork_handlers;
 pub use limits::{check_spill_folder, set_memory_limit, spill_to};
 pub use thread::Slot;
-
-/// For the calls that the preloaded library intercepts.
-pub mod intercepted {
-    pub use super::changes::{follow_advice, promise_to_report_changes, report_advice, report_protection};
-    pub use super::helper::stop_helper;
-}
 
 use super::map::{FORMER, MAP};
 use super::{Block, Heap};
@@ -170,12 +165,6 @@ pub fn keep_address_order() {
 /// The bytes that the owner of `block`, a block of this heap, may use.
 pub fn usable_size(block: *const u8) -> usize {
     Block::at(block.addr()).size()
-}
-
-/// Whether `block`, a block of this heap, belongs to no size class.
-#[inline]
-pub fn is_cut_to_size(block: *const u8) -> bool {
-    MAP.class(block.addr()) == 0
 }
 
 /// Whether `address` lies in the heap, or in a part that the heap has unmapped and nobody has mapped since.

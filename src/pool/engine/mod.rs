@@ -228,7 +228,7 @@ impl Engine {
     }
 
     /// Checks the accounts of an engine at rest, with empty caches, and returns its idle and its released extents.
-    #[cfg(any(test, fuzzing))]
+    #[cfg(all(native, any(test, fuzzing)))]
     pub(super) fn scan(&self, blocks_out: usize) -> (Vec<Span>, Vec<Span>) {
         let state = self.state.lock();
         assert_eq!((state.blocks_out, state.stock.pages.promised), (blocks_out, 0));

@@ -7,7 +7,7 @@ use crate::os::Span;
 use crate::os::thread::Thread;
 use crate::sync::{Relaxed, heavy_fence};
 #[cfg(native)]
-use crate::watch::{self, Reading};
+use crate::watch::{self, Counters};
 use core::time::Duration;
 use std::sync::Arc;
 use std::time::Instant;
@@ -160,7 +160,8 @@ impl Engine {
         let mut next_tick = None;
         #[cfg(native)]
         // SAFETY: only this thread has the board, and a forked child does not have this thread.
-        let board = watch::open(watch::COUNTERS, watch::WORDS).inspect(|board| unsafe { board.keep_from_children() });
+        let board =
+            watch::open(watch::COUNTERS, watch::COUNTER_WORDS).inspect(|board| unsafe { board.keep_from_children() });
         loop {
             self.collect_finished(true);
             let now = Instant::now();
@@ -168,7 +169,7 @@ impl Engine {
                 self.tick();
                 #[cfg(native)]
                 if let Ok(board) = &board {
-                    Reading::new(self.origin, self.update(super::State::stats)).post(board);
+                    Counters::new(self.origin, self.update(super::State::stats)).post(board);
                 }
             }
             // Serves a waiter that has held out for long enough.

@@ -143,7 +143,7 @@ impl Session {
             Call::Receive(token) => return self.lend(token.redeem(engine)?, holder),
             Call::RevokeTokens => return Ok(vec![engine.take_back_all(Holder::Nobody) as u64]),
             Call::Trim => return Ok(vec![engine.trim() as u64]),
-            Call::Stats => return Ok(wire::encode_stats(engine.stats())),
+            Call::Stats => return Ok(crate::layout::stats_to_words(&engine.stats()).collect()),
             Call::Budget => return Ok(wire::encode_budget(engine.budget()).into()),
             Call::Shorten(key, len) => {
                 // SAFETY: the worker holds the block, and uses no more than `len` bytes of it from now on.

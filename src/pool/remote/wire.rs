@@ -1,17 +1,17 @@
 //! The messages between a worker and the owner: 64-bit words, one reply to each call.
 
 use crate::error::{Error, ErrorKind};
-use crate::metrics::{Budget, ClassStats, PoolStats, Stats, Usage};
+use crate::layout::STATS_WORDS;
+use crate::metrics::Budget;
 use crate::os::Span;
 use crate::pool::engine::Ticket;
 use crate::pool::source::Location;
 use crate::pool::token::Token;
-use core::time::Duration;
 
 /// The owner's first message, which carries the memfd and the worker's notifier.
 /// The number changes with the layout of any message.
-pub(super) const GREETING: [u8; 16] = *b"millpond pool 2\0";
-pub(super) const MAX_MESSAGE: usize = 2048;
+pub(super) const GREETING: [u8; 16] = *b"millpond pool 3\0";
+pub(super) const MAX_MESSAGE: usize = 1 + 8 * STATS_WORDS;
 
 /// A request that may have to wait for room.
 #[derive(Clone, Copy)]
@@ -137,35 +137,4 @@ pub(super) fn encode_budget(budget: Option<Budget>) -> [u64; 4] {
 pub(super) fn decode_budget(words: &[u64]) -> Option<Budget> {
     let [limit, room, waiting, wanted] = words.first_chunk()?.map(|value| value as usize);
     (limit != 0).then_some(Budget { limit, room, waiting, wanted })
-}
-
-pub(super) fn encode_stats(PoolStats { memory, hits, misses, waits, waited, budget }: PoolStats) -> Vec<u64> {
-    let terms = [memory.current, memory.peak].map(|u| [u.committed, u.live, u.cached, u.stranded, u.idle]);
-    let classes = memory.classes().iter().map(|c| [c.size, c.slabs, c.live, c.cached, c.stranded]);
-    let rows = terms.into_iter().chain(classes).flatten().map(|value| value as u64);
-    [hits, misses, waits, waited.as_micros() as u64].into_iter().chain(encode_budget(budget)).chain(rows).collect()
-}
-
-pub(super) fn decode_stats(words: &[u64]) -> Option<PoolStats> {
-    let (&[hits, misses, waits, micros, ref budget @ ..], rows) = words.split_first_chunk::<8>()?;
-    let mut rows = rows.as_chunks::<5>().0.iter().map(|row| row.map(|value| value as usize));
-    let usage = |[committed, live, cached, stranded, idle]: [usize; 5]| Usage {
-        committed,
-        live,
-        cached,
-        stranded,
-        idle,
-        ..Usage::ZERO
-    };
-    let (current, peak) = (usage(rows.next()?), usage(rows.next()?));
-    let class = |[size, slabs, live, cached, stranded]: [usize; 5]| ClassStats { size, slabs, live, cached, stranded };
-    let memory = Stats::new(current, peak, &rows.map(class).collect::<Vec<_>>());
-    Some(PoolStats {
-        memory,
-        hits,
-        misses,
-        waits,
-        waited: Duration::from_micros(micros),
-        budget: decode_budget(budget),
-    })
 }

@@ -79,7 +79,7 @@ impl Worker {
     }
 
     pub(in crate::pool) fn stats(&self) -> Option<PoolStats> {
-        wire::decode_stats(&self.call(Call::Stats).ok()?)
+        crate::layout::stats_from_words(&self.call(Call::Stats).ok()?)
     }
 
     pub(in crate::pool) fn budget(&self) -> Option<Budget> {

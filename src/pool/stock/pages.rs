@@ -199,7 +199,7 @@ impl Pages {
     }
 
     /// The idle and the released extents.
-    #[cfg(any(test, fuzzing))]
+    #[cfg(all(native, any(test, fuzzing)))]
     pub(in crate::pool) fn scan(&self) -> (Vec<Span>, Vec<Span>) {
         let extents = self.extents.scan();
         let spans = |state| extents.iter().filter(move |extent| extent.state == state).map(|extent| extent.span);

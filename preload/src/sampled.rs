@@ -1,0 +1,114 @@
+//! The heap's calls, with sampling. Only the library that `millpond run` loads is built with them.
+
+use crate::objects::is_ours;
+use crate::tls::{self, Tls};
+use heap::__private::heap::{self as raw, MIN_ALIGN, Slot};
+use heap::__private::sampling::{Pick, Resource, Sampler, Samples, alloc_picked, forget_sample, realloc_sampled};
+use millpond_probe::cpython::Python;
+use millpond_probe::sampler::{self, Countdown, NativeFrames};
+
+/// Under Python code, the frames further out than these are mostly the interpreter's.
+const FRAMES: NativeFrames = NativeFrames { under_python: 20, is_ours };
+/// For a Python object, unwinding would cost most of the sample, and find the interpreter.
+const FRAMES_OF_OBJECT: NativeFrames = NativeFrames { under_python: 0, ..FRAMES };
+
+/// For the other copies of the crate in this process: a Rust program's `Millpond`, and pools.
+#[unsafe(export_name = "millpond_sampler_2")]
+static SAMPLER: Sampler = {
+    extern "C" fn pick(size: usize) -> Pick {
+        countdown().count_and_pick(size, MIN_ALIGN).unwrap_or(Pick { weight: 0, row: 0 })
+    }
+    extern "C" fn forget(block: usize) {
+        sampler::forget(block);
+    }
+    Sampler { pick, record, forget }
+};
+
+/// This thread's. It lasts as long as the thread, and cannot leave it.
+#[inline(always)]
+pub(crate) fn countdown() -> &'static Countdown {
+    const { assert!(size_of::<Countdown>() <= tls::EXTRA_BYTES) };
+    // SAFETY: there is zeroed room for it after the thread's word.
+    unsafe { &*Tls::address().add(1).cast() }
+}
+
+pub(crate) extern "C" fn record(block: usize, pick: Pick, resource: Resource) {
+    sampler::record(countdown(), block, pick, resource, FRAMES);
+}
+
+/// The samples of `malloc`'s own blocks.
+struct Own(NativeFrames);
+
+impl Samples for Own {
+    fn record(&self, block: usize, pick: Pick) {
+        sampler::record(countdown(), block, pick, Resource::Private, self.0);
+    }
+
+    #[inline(always)]
+    fn forget(&self, block: usize) {
+        sampler::forget(block);
+    }
+}
+
+#[inline(always)]
+pub(crate) fn alloc_cached(size: usize, align: usize) -> Option<*mut u8> {
+    if countdown().count(raw::index_for(size, align)?.into(), size) {
+        None
+    } else {
+        raw::alloc_cached::<Tls>(size, align)
+    }
+}
+
+/// For a request that [`alloc_cached`] has turned down.
+#[inline(always)]
+pub(crate) fn alloc_slow(size: usize, align: usize, zeroed: bool, is_python_object: bool) -> *mut u8 {
+    let Some(pick) = countdown().pick(size, align) else { return raw::alloc_slow::<Tls>(size, align, zeroed) };
+    alloc_picked::<Tls>(&Own(if is_python_object { FRAMES_OF_OBJECT } else { FRAMES }), pick, size, align, zeroed)
+}
+
+/// # Safety
+/// `block` is a block of the heap that the caller gives up.
+#[inline(always)]
+pub(crate) unsafe fn free_slow(block: *mut u8) {
+    forget_sample(&Own(FRAMES), block);
+    // SAFETY: the caller's promise.
+    unsafe { raw::free_slow::<Tls>(block) }
+}
+
+/// # Safety
+/// `block` is a block of the heap that the caller owns.
+pub(crate) unsafe fn realloc(block: *mut u8, size: usize) -> *mut u8 {
+    let pick = countdown().count_and_pick(size, MIN_ALIGN);
+    // SAFETY: the caller's promise.
+    unsafe { realloc_sampled::<Tls>(&Own(FRAMES), pick, block, size, MIN_ALIGN) }
+}
+
+/// Called once, after the heap's and the streams' and ahead of any other library's.
+pub(crate) fn register_fork_handlers() {
+    extern "C" fn in_child() {
+        sampler::after_fork_in_child(countdown());
+    }
+    // SAFETY: the handlers are safe functions, and this library is never unloaded.
+    if unsafe { libc::pthread_atfork(Some(sampler::before_fork), Some(sampler::after_fork_in_parent), Some(in_child)) }
+        != 0
+    {
+        // No sample is ever taken, since a child would write to its parent's board.
+        sampler::before_fork();
+    }
+}
+
+/// Gives samples the Python frames of this interpreter.
+///
+/// # Safety
+/// `thread_state` is its `PyGILState_GetThisThreadState`.
+pub(crate) unsafe fn follow_python(
+    minor_version: u32,
+    is_free_threaded: bool,
+    code_type: usize,
+    thread_state: unsafe extern "C" fn() -> usize,
+    has_objects_on_heap: bool,
+) {
+    let python = Python { process: 0, minor_version, is_free_threaded, code_type, main_thread: 0 };
+    // SAFETY: the caller's promise.
+    unsafe { sampler::follow_python(python, thread_state, has_objects_on_heap) }
+}

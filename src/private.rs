@@ -1,0 +1,63 @@
+//! What millpond's own crates use of this one. They are released in step with it, and none of this is part of its API.
+
+/// The calls that `libmillpond.so` is made of.
+pub mod heap {
+    pub use crate::heap::process::changes::{
+        follow_advice, promise_to_report_changes, report_advice, report_protection,
+    };
+    pub use crate::heap::process::helper::stop_helper;
+    pub use crate::heap::process::{
+        Slot, alloc, alloc_cached, alloc_slow, alloc_zeroed, free_cached, free_slow, realloc,
+    };
+    pub use crate::heap::process::{keep_address_order, owns, register_fork_handlers, trim_with, usable_size};
+    pub use crate::space::classes::{MAX_SMALL, MIN_ALIGN, index_for};
+}
+
+/// Where the heap and the pools meet the sampler.
+pub mod sampling {
+    pub use crate::heap::process::sampled::{Samples, alloc_picked, forget_sample, realloc_sampled};
+    pub use crate::sampling::{Pick, Resource, Sampler};
+}
+
+/// Snapshots as words.
+pub mod layout {
+    pub use crate::layout::{STATS_WORDS, stats_from_words, stats_to_words, usage_from_words};
+}
+
+/// The writing side of the boards, and the layout of counters and marks.
+pub mod watch {
+    pub use crate::os::board::{BOARD_NAME, Board};
+    pub use crate::watch::{COUNTER_WORDS, COUNTERS, Counters, MARK, MAX_LABEL, Origin, address, checksum, open};
+}
+
+/// What the command's governor shares with the heaps that it steers.
+pub mod limit {
+    pub use crate::heap::process::check_spill_folder;
+    pub use crate::limit::{CgroupLimit, Cgroups, JobBoard, JobSlot, MAX_PAUSE, Notice, Unwritten};
+}
+
+/// The `MILLPOND_*` variables, and sizes as users write them.
+pub mod settings {
+    pub use crate::settings::{JOB_BOARD, SETTINGS, SIZE_FORMS, WATCHER};
+    pub use crate::settings::{is_mistaken, is_watched, load_settings, may_spill, parse_size};
+}
+
+/// Calls that are safe inside `malloc`.
+pub mod system {
+    pub use crate::os::{fatal, memory::page_size, now_ms, stack::run_on_stack};
+    pub use crate::sync::keeping_errno;
+}
+
+/// What the wheel needs to lend pools' memory to other libraries.
+#[cfg(feature = "cuda")]
+pub mod lending {
+    pub use crate::cuda::{Context, Fence, Scope, Stream, stream_id};
+    pub use crate::os::thread::{set_name as set_thread_name, spawn as spawn_thread};
+    pub use crate::os::{Generation, process::on_fork};
+    pub use crate::pool::raw::{DeviceTuning, DeviceWork, PER_THREAD, Pinner, Quota, RawBlock, RawDevice, Unfinished};
+    pub use crate::pool::raw::{add_stats, error, pinned_in_place, take_polled};
+    pub use crate::sync::Mutex;
+}
+
+#[cfg(fuzzing)]
+pub use crate::{heap::tests::fuzz::fuzz_heap, pool::tests::fuzz::fuzz_pool};
