@@ -9,7 +9,7 @@ pub(crate) use crate::sampling::alloc_cached;
 /// For a request that [`alloc_cached`] has turned down. Null if there is no memory.
 #[inline(always)]
 pub(crate) fn alloc_slow(size: usize, align: usize, zeroed: bool) -> *mut u8 {
-    early::alloc(size, align).unwrap_or_else(|| sampling::alloc_slow(size, align, zeroed, false))
+    early::alloc(size, align, zeroed).unwrap_or_else(|| sampling::alloc_slow(size, align, zeroed, false))
 }
 
 #[inline(never)]

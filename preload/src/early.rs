@@ -1,96 +1,130 @@
-//! A process's first blocks, cut one after another from a static area.
+//! A process's first blocks, which are cut from a small static area by first fit.
 //!
 //! Setting up the heap takes a table and several pages for each size, which is half the life of a program such as `cat`. Most
-//! processes of a build or a script end before they have used up this area, and so never pay that.
+//! processes of a build or a script never need more than this area, and so never pay that. A shell can stay here for good,
+//! and each of its forks then has few pages to copy.
 //!
-//! Only the thread that allocates first cuts blocks, so threads share no cache lines here. Any thread may free one. Freed
-//! blocks are not used again, so every new one is zeroed.
+//! Rule 3 (one cutter): only the thread that allocates first cuts blocks, so threads share no cache lines here. Any thread may
+//! free one, and changes only that block's bits.
 
 use crate::tls::Tls;
 use core::cell::UnsafeCell;
-use core::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use heap::__private::heap::{MIN_ALIGN, Slot};
+use core::ops::Range;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicU64, AtomicUsize};
+use heap::__private::heap::{MAX_SMALL, MIN_ALIGN, Slot};
 use heap::__private::system::fatal;
 
-const AREA_BYTES: usize = 1 << 20;
-/// What a process may take of it. A forked child may take as much again, while the area lasts.
-const SHARE_BYTES: usize = 320 << 10;
 /// Enough for the buffers of GNU's tools, and for the C++ runtime's reserve for exceptions.
-const MAX_BLOCK: usize = 160 << 10;
+const AREA_BYTES: usize = 384 << 10;
+const UNITS: usize = AREA_BYTES / MIN_ALIGN;
 const MAX_ALIGN: usize = 4096;
-const WORD_BYTES: usize = MIN_ALIGN * u64::BITS as usize;
+/// A program that allocates more often than this between two forks is better served by the heap's caches.
+const MAX_CALLS: usize = 4096;
+const WORD: usize = u64::BITS as usize;
+
+/// Cutters that are no thread. A forked child may begin again after the first.
+const STOPPED: usize = 1;
+const CLOSED: usize = 2;
 
 #[repr(C, align(4096))]
 struct Area(UnsafeCell<[u8; AREA_BYTES]>);
 
-// SAFETY: nothing here reads or writes the bytes, and each block has one owner.
+// SAFETY: the bytes are reached only through blocks, and each block has one owner.
 unsafe impl Sync for Area {}
 
 /// A bit for each unit of [`MIN_ALIGN`] bytes.
 struct Bits {
-    /// Set where a block ends.
-    ends: AtomicU64,
-    /// Set where a block begins that has not been freed.
-    live: AtomicU64,
+    used: AtomicU64,
+    /// Of each live block.
+    first: AtomicU64,
+    last: AtomicU64,
 }
 
 /// In one piece, so that a short program touches one page for it.
-#[repr(C)]
+#[repr(C, align(4096))]
 struct State {
-    /// The address of the cutting thread's word, or 0 before the first block. Only that thread writes the next three.
-    owner: AtomicUsize,
-    used: AtomicUsize,
-    /// Where this process's share began.
-    share_start: AtomicUsize,
-    cut_bytes: AtomicUsize,
-    freed_bytes: AtomicUsize,
-    bits: [Bits; AREA_BYTES / WORD_BYTES + 1],
+    /// The address of the cutting thread's word, or 0 before the first block. Only that thread writes the next two.
+    cutter: AtomicUsize,
+    calls: AtomicUsize,
+    /// The units from here on have never been used, and are zeroed.
+    fresh: AtomicUsize,
+    live_units: AtomicUsize,
+    bits: [Bits; UNITS / WORD],
 }
-
-/// Owners that are no thread. A forked child may begin again after the first.
-const USED_UP: usize = 1;
-const CLOSED: usize = 2;
 
 static AREA: Area = Area(UnsafeCell::new([0; _]));
 static STATE: State = State {
-    owner: AtomicUsize::new(0),
-    used: AtomicUsize::new(0),
-    share_start: AtomicUsize::new(0),
-    cut_bytes: AtomicUsize::new(0),
-    freed_bytes: AtomicUsize::new(0),
-    bits: [const { Bits { ends: AtomicU64::new(0), live: AtomicU64::new(0) } }; _],
+    cutter: AtomicUsize::new(0),
+    calls: AtomicUsize::new(0),
+    fresh: AtomicUsize::new(0),
+    live_units: AtomicUsize::new(0),
+    bits: [const { Bits { used: AtomicU64::new(0), first: AtomicU64::new(0), last: AtomicU64::new(0) } }; _],
 };
 
-fn bit_at(offset: usize) -> (&'static Bits, u64) {
-    (&STATE.bits[offset / WORD_BYTES], 1 << (offset % WORD_BYTES / MIN_ALIGN))
+/// The words that have `units`, each with the bits of those.
+fn masks(units: Range<usize>) -> impl Iterator<Item = (&'static Bits, u64)> {
+    (units.start / WORD..units.end.div_ceil(WORD)).map(move |word| {
+        let (start, end) = (units.start.saturating_sub(word * WORD), (units.end - word * WORD).min(WORD));
+        (&STATE.bits[word], u64::MAX << start & u64::MAX >> (WORD - end))
+    })
 }
 
-/// A zeroed block, or `None` if the heap has to serve the request.
+fn bit(unit: usize) -> (&'static Bits, u64) {
+    (&STATE.bits[unit / WORD], 1 << (unit % WORD))
+}
+
+/// The first of `units` whose bit is set in what `read` gives.
+fn find(units: Range<usize>, read: impl Fn(&Bits) -> u64) -> Option<usize> {
+    let found = (units.start / WORD..).zip(masks(units)).map(|(word, (bits, mask))| (word, read(bits) & mask));
+    found.filter(|&(_, bits)| bits != 0).map(|(word, bits)| word * WORD + bits.trailing_zeros() as usize).next()
+}
+
+fn first_fit(len: usize, align: usize) -> Option<Range<usize>> {
+    let mut from = 0;
+    loop {
+        let start = find(from..UNITS, |bits| !bits.used.load(Relaxed))?.next_multiple_of(align);
+        let units = Some(start..start + len).filter(|units| units.end <= UNITS)?;
+        // What a block's last owner wrote comes before what its next one does.
+        match find(units.clone(), |bits| bits.used.load(Acquire)) {
+            Some(used) => from = used,
+            None => return Some(units),
+        }
+    }
+}
+
+/// `None` if the heap has to serve the request.
 #[inline(always)]
-pub(crate) fn alloc(size: usize, align: usize) -> Option<*mut u8> {
-    if matches!(STATE.owner.load(Relaxed), USED_UP | CLOSED) { None } else { cut(size, align) }
+pub(crate) fn alloc(size: usize, align: usize, zeroed: bool) -> Option<*mut u8> {
+    if matches!(STATE.cutter.load(Relaxed), STOPPED | CLOSED) { None } else { cut(size, align, zeroed) }
 }
 
 #[inline(never)]
-fn cut(size: usize, align: usize) -> Option<*mut u8> {
+fn cut(size: usize, align: usize, zeroed: bool) -> Option<*mut u8> {
     let this_thread = Tls::address().addr();
-    let owner = STATE.owner.compare_exchange(0, this_thread, Relaxed, Relaxed).err().unwrap_or(this_thread);
-    if owner != this_thread {
+    if STATE.cutter.compare_exchange(0, this_thread, Relaxed, Relaxed).is_err_and(|cutter| cutter != this_thread) {
         return None;
     }
-    let start = STATE.used.load(Relaxed).next_multiple_of(align.clamp(MIN_ALIGN, MAX_ALIGN));
-    let end = start + size.clamp(1, MAX_BLOCK).next_multiple_of(MIN_ALIGN);
-    // Once the heap is needed, its cost has to be paid anyway.
-    if size > MAX_BLOCK || align > MAX_ALIGN || end > AREA_BYTES.min(STATE.share_start.load(Relaxed) + SHARE_BYTES) {
-        STATE.owner.store(USED_UP, Relaxed);
+    let may_fit = size <= AREA_BYTES / 2 && align <= MAX_ALIGN && STATE.calls.fetch_add(1, Relaxed) < MAX_CALLS;
+    let Some(units) = may_fit.then(|| first_fit(size.max(1).div_ceil(MIN_ALIGN), align.div_ceil(MIN_ALIGN))).flatten()
+    else {
+        // Once the heap is needed, its cost has to be paid anyway.
+        STATE.cutter.store(STOPPED, Relaxed);
         return None;
+    };
+    masks(units.clone()).for_each(|(bits, mask)| _ = bits.used.fetch_or(mask, Relaxed));
+    let ((first, first_bit), (last, last_bit)) = (bit(units.start), bit(units.end - 1));
+    first.first.fetch_or(first_bit, Relaxed);
+    last.last.fetch_or(last_bit, Relaxed);
+    STATE.live_units.fetch_add(units.len(), Relaxed);
+
+    let block = AREA.0.get().cast::<u8>().wrapping_add(units.start * MIN_ALIGN);
+    let used_before = STATE.fresh.fetch_max(units.end, Relaxed).clamp(units.start, units.end) - units.start;
+    if zeroed {
+        // SAFETY: the block is ours until we return it.
+        unsafe { block.write_bytes(0, used_before * MIN_ALIGN) };
     }
-    let ((first, first_bit), (last, last_bit)) = (bit_at(start), bit_at(end));
-    first.live.fetch_or(first_bit, Relaxed);
-    last.ends.fetch_or(last_bit, Relaxed);
-    STATE.used.store(end, Relaxed);
-    STATE.cut_bytes.store(STATE.cut_bytes.load(Relaxed) + (end - start), Relaxed);
-    Some(AREA.0.get().cast::<u8>().wrapping_add(start))
+    Some(block)
 }
 
 #[inline(always)]
@@ -98,50 +132,57 @@ pub(crate) fn owns(block: *const u8) -> bool {
     block.addr().wrapping_sub(AREA.0.get().addr()) < AREA_BYTES
 }
 
-/// For an address that [`owns`] accepts. Ends the process unless it is a block that has not been freed.
-pub(crate) fn usable_size(block: *const u8) -> usize {
-    let start = block.addr() - AREA.0.get().addr();
-    let (first, first_bit) = bit_at(start);
-    if !start.is_multiple_of(MIN_ALIGN) || first.live.load(Relaxed) & first_bit == 0 {
-        no_block(block);
-    }
-    let (mut word, mut ends) = (start / WORD_BYTES, first.ends.load(Relaxed) & !(first_bit | (first_bit - 1)));
-    while ends == 0 {
-        word += 1;
-        ends = STATE.bits[word].ends.load(Relaxed);
-    }
-    word * WORD_BYTES + ends.trailing_zeros() as usize * MIN_ALIGN - start
+/// For an address that [`owns`] accepts. Ends the process unless it is a live block.
+fn units_of(block: *const u8) -> Range<usize> {
+    let start = (block.addr() - AREA.0.get().addr()) / MIN_ALIGN;
+    let (bits, mask) = bit(start);
+    let is_block = block.addr().is_multiple_of(MIN_ALIGN) && bits.first.load(Relaxed) & mask != 0;
+    let last = find(start..UNITS, |bits| bits.last.load(Relaxed)).filter(|_| is_block);
+    start..1 + last.unwrap_or_else(|| {
+        fatal(format_args!("double free, or an invalid pointer into the middle of a block: {block:p}"))
+    })
 }
 
-/// As for [`usable_size`].
+/// As for [`units_of`].
+pub(crate) fn usable_size(block: *const u8) -> usize {
+    units_of(block).len() * MIN_ALIGN
+}
+
+/// As for [`units_of`].
 #[inline(never)]
 pub(crate) fn free(block: *mut u8) {
-    let (size, (first, first_bit)) = (usable_size(block), bit_at(block.addr() - AREA.0.get().addr()));
-    first.live.fetch_and(!first_bit, Relaxed);
-    STATE.freed_bytes.fetch_add(size, Relaxed);
+    let units = units_of(block);
+    let ((first, first_bit), (last, last_bit)) = (bit(units.start), bit(units.end - 1));
+    first.first.fetch_and(!first_bit, Relaxed);
+    last.last.fetch_and(!last_bit, Relaxed);
+    STATE.live_units.fetch_sub(units.len(), Relaxed);
+    // A program may leave a longer one protected, so its pages are not used again.
+    if units.len() * MIN_ALIGN <= MAX_SMALL {
+        masks(units).for_each(|(bits, mask)| _ = bits.used.fetch_and(!mask, Release));
+    }
 }
 
-#[cold]
-fn no_block(block: *const u8) -> ! {
-    fatal(format_args!("double free, or an invalid pointer into the middle of a block: {block:p}"))
-}
-
-/// The bytes that have been used, and those of them in live blocks.
+/// The bytes that have ever been used, and those in live blocks.
 pub(crate) fn usage() -> [usize; 2] {
-    let live = STATE.cut_bytes.load(Relaxed).saturating_sub(STATE.freed_bytes.load(Relaxed));
-    [STATE.used.load(Relaxed).max(live), live]
+    let live = STATE.live_units.load(Relaxed);
+    [STATE.fresh.load(Relaxed).max(live), live].map(|units| units * MIN_ALIGN)
 }
 
 /// For the constructor of a process that is sure to need the heap. Its forked children take nothing here either.
 pub(crate) fn close() {
-    STATE.owner.store(CLOSED, Relaxed);
+    STATE.cutter.store(CLOSED, Relaxed);
 }
 
-/// A shell's child mostly calls `exec` after a few more blocks, for which the heap would make new slabs.
-pub(crate) extern "C" fn restart_in_child() {
-    // A cutting thread that is not the forking one may have been half way through a block.
-    let owner = STATE.owner.load(Relaxed);
-    let may_go_on = [0, USED_UP, Tls::address().addr()].contains(&owner);
-    STATE.share_start.store(STATE.used.load(Relaxed), Relaxed);
-    STATE.owner.store(if may_go_on { 0 } else { CLOSED }, Relaxed);
+pub(crate) extern "C" fn after_fork_in_parent() {
+    if STATE.cutter.load(Relaxed) == Tls::address().addr() {
+        STATE.calls.store(0, Relaxed);
+    }
+}
+
+/// A child mostly calls `exec` after a few more blocks, for which the heap would make new slabs.
+pub(crate) extern "C" fn after_fork_in_child() {
+    // Another thread may have been half way through cutting a block.
+    let may_go_on = [0, STOPPED, Tls::address().addr()].contains(&STATE.cutter.load(Relaxed));
+    STATE.calls.store(0, Relaxed);
+    STATE.cutter.store(if may_go_on { 0 } else { CLOSED }, Relaxed);
 }

@@ -40,8 +40,10 @@ unsafe extern "C" fn __register_atfork(
         unsafe {
             register(Some(_IO_list_lock), Some(_IO_list_unlock), Some(_IO_list_resetlock), core::ptr::null_mut())
         };
-        // SAFETY: the handler is a safe function.
-        unsafe { register(None, None, Some(early::restart_in_child), core::ptr::null_mut()) };
+        // SAFETY: the handlers are safe functions.
+        unsafe {
+            register(None, Some(early::after_fork_in_parent), Some(early::after_fork_in_child), core::ptr::null_mut())
+        };
         sampling::register_fork_handlers();
     }
     result

@@ -33,8 +33,9 @@ pub(crate) struct Gauge {
 struct State {
     unwritten: Unwritten,
     cgroups: Cgroups,
-    /// `None` before the first look. Groups that had no limit then are not read again.
-    has_cgroup_limit: Option<bool>,
+    has_looked: bool,
+    /// As of the first look. Groups that had no limit then are not read again.
+    has_cgroup_limit: bool,
 }
 
 // SAFETY: rule 1 (one measurer).
@@ -42,8 +43,12 @@ unsafe impl Sync for Gauge {}
 
 impl Gauge {
     pub(crate) const fn new() -> Self {
-        let state =
-            UnsafeCell::new(State { unwritten: Unwritten::new(0), cgroups: Cgroups::NONE, has_cgroup_limit: None });
+        let state = UnsafeCell::new(State {
+            unwritten: Unwritten::new(0),
+            cgroups: Cgroups::NONE,
+            has_looked: false,
+            has_cgroup_limit: false,
+        });
         Self { job: Member::new(), notices: AtomicUsize::new(0), is_busy: AtomicBool::new(false), state }
     }
 
@@ -82,14 +87,14 @@ impl Gauge {
 impl State {
     /// The nearest limit, and how much of it holds memory that the kernel cannot reclaim.
     fn measure_cgroups(&mut self) -> Option<[usize; 2]> {
-        match self.has_cgroup_limit {
-            None => self.cgroups.find(c"/proc/self/cgroup"),
-            Some(true) => {}
-            Some(false) => return None,
+        if core::mem::replace(&mut self.has_looked, true) && !self.has_cgroup_limit {
+            return None;
+        } else if !self.has_cgroup_limit {
+            self.cgroups.find(c"/proc/self/cgroup");
         }
-        let nearest = self.cgroups.nearest();
-        self.has_cgroup_limit.get_or_insert(nearest.is_some());
-        nearest.map(|CgroupLimit { bytes, free }| [bytes, bytes - free])
+        let CgroupLimit { bytes, free } = self.cgroups.nearest()?;
+        self.has_cgroup_limit = true;
+        Some([bytes, bytes - free])
     }
 
     /// `job` is the job's level, with the limit that its command was given.

@@ -60,6 +60,14 @@ cases! {
         }
     }
 
+    /// The heap's state is large, and each of its pages in the file would be copied by every process.
+    fn the_library_has_little_initialised_data() {
+        use object::{Object, ObjectSection};
+        let bytes = std::fs::read(LIBRARY).unwrap();
+        let size = object::File::parse(&*bytes).unwrap().section_by_name(".data").unwrap().size();
+        assert!(size < 8 << 10, "{size} bytes");
+    }
+
     fn a_privileged_program_ignores_the_variables() {
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let program = folder.path().join("millpond");

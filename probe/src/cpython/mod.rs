@@ -21,6 +21,8 @@ const INNER_FRAMES: usize = 24;
 const MAX_DEPTH: usize = 4096;
 /// How many threads are looked at for one that waits.
 const MAX_THREADS: usize = 8;
+/// How many of their frames are read, in all. Each of them gets at least [`MAX_FRAMES`].
+const MAX_DEPTH_OF_OTHERS: usize = 1024;
 /// How many frames' code objects are read with one system call.
 const BATCH: usize = 32;
 /// No page is smaller.
@@ -173,8 +175,8 @@ impl Python {
         Some(self.read::<1>(structure.checked_add(offset).filter(|_| structure != 0)?)?[0])
     }
 
-    /// The frames of a thread, without their files.
-    fn frames(&self, thread: usize) -> impl Iterator<Item = Frame> {
+    /// The frames of a thread, without their files. Each of CPython's own counts towards `most` too.
+    fn frames(&self, thread: usize, most: usize) -> impl Iterator<Item = Frame> {
         let layout = self.layout();
         let mut next = layout.path.iter().try_fold(thread, |at, &offset| self.word(at, offset)).unwrap_or(0);
         let mut window = Window::<PAGE>::EMPTY;
@@ -192,7 +194,7 @@ impl Python {
             next = window.word(next + layout.previous)?;
             Some(frame)
         };
-        core::iter::from_fn(step).take(MAX_DEPTH).filter(|frame| frame.code != 0).fuse()
+        core::iter::from_fn(step).take(most).filter(|frame| frame.code != 0).fuse()
     }
 
     /// The names of some frames, in their order. One system call reads the files of those that are not recent.
@@ -224,13 +226,15 @@ impl Python {
     fn stack_of(
         &self,
         thread: usize,
+        depth_left: &mut usize,
         recent: &mut RecentFrames,
         name: &mut impl FnMut(Frame) -> Option<(u32, Author)>,
     ) -> Stack {
-        let (mut stack, mut frames, mut leaf) = (Stack::EMPTY, self.frames(thread), None);
+        let (mut stack, mut frames, mut leaf) = (Stack::EMPTY, self.frames(thread, MAX_FRAMES.max(*depth_left)), None);
         while stack.len < MAX_FRAMES || stack.leaf_of_user_code.is_none() {
             let mut batch = [Frame::default(); BATCH];
             let count = batch.iter_mut().zip(&mut frames).map(|(place, frame)| *place = frame).count();
+            *depth_left = depth_left.saturating_sub(count);
             if count == 0 {
                 break;
             }
@@ -256,16 +260,16 @@ impl Python {
     /// the thread that most likely waits for it follows. `name` numbers the frames.
     pub fn capture(&self, thread: usize, mut name: impl FnMut(Frame) -> Option<(u32, Author)>) -> Stack {
         let mut recent = RecentFrames([(Frame::default(), None); _]);
-        let mut stack = self.stack_of(thread, &mut recent, &mut name);
+        let mut stack = self.stack_of(thread, &mut { MAX_DEPTH }, &mut recent, &mut name);
         if stack.leaf_of_user_code.is_some() || thread == self.main_thread {
             return stack;
         }
         // A thread state begins with a pointer to the next newer one. A thread that is inside a package is more likely
         // to have asked for the work than one in the standard library's `join` or `wait`.
         let threads = core::iter::successors(Some(self.main_thread), |&state| self.word(state, 0));
-        let mut waiting = Stack::EMPTY;
+        let (mut waiting, mut depth_left) = (Stack::EMPTY, MAX_DEPTH_OF_OTHERS);
         for other in threads.take(MAX_THREADS).filter(|&other| other != thread) {
-            let other = self.stack_of(other, &mut recent, &mut name);
+            let other = self.stack_of(other, &mut depth_left, &mut recent, &mut name);
             if other.leaf_of_user_code > waiting.leaf_of_user_code || stack.len + waiting.len == 0 {
                 waiting = other;
             }

@@ -120,7 +120,8 @@ fn charge_at(&Sample { row, size, took_ns, worked_ns }: &Sample, now: u64) {
     let Some(Row { level, last_ms }) = ROW_STATES.get(row) else { return };
     let is_often = now.saturating_sub(last_ms.swap(now, Relaxed)) < often_ms(row, debt);
     if debt > ALLOWED_DEBT_NS && is_often {
-        level.store((level.load(Relaxed) + 1).min(MAX_LEVEL), Relaxed);
+        let steps = 1 + (debt / DOUBLING_DEBT_NS).checked_ilog2().unwrap_or(0) as u8;
+        level.store((level.load(Relaxed) + steps).min(MAX_LEVEL), Relaxed);
     } else if debt < ALLOWED_DEBT_NS / 2 {
         level.store(level.load(Relaxed).saturating_sub(1), Relaxed);
     }

@@ -1,6 +1,6 @@
 //! The helper thread: starting it, its loop, and ending it before the program does what a second thread would spoil.
 
-use super::{HEAP, ticks};
+use super::{HEAP, first_use, ticks};
 use crate::heap::activity::Activity;
 use crate::heap::policy::{self, AGE, HELPER_FROM};
 use crate::heap::stats::Effort;
@@ -107,7 +107,9 @@ fn wake() {
 
 pub(super) fn set_anchored(is_anchored: bool) {
     IS_ANCHORED.store(is_anchored, Release);
-    wake();
+    if first_use::has_happened() {
+        wake();
+    }
 }
 
 /// When the helper last saw a slow path, and how many ticks it still has to make for that.

@@ -1,6 +1,6 @@
 //! What runs when this code is loaded, and around `fork`. The heap works before either, without thread caches.
 
-use super::{HEAP, helper, limits, thread, ticks};
+use super::{HEAP, first_use, helper, limits, thread, ticks};
 use crate::os::{process, schedule};
 use crate::sync::{Relaxed, plain::AtomicBool};
 use crate::{sampling, settings};
@@ -49,25 +49,36 @@ pub fn register_fork_handlers() {
 }
 
 extern "C" fn before_fork() {
-    helper::before_fork();
-    HEAP.freeze();
+    first_use::freeze();
+    if first_use::has_happened() {
+        helper::before_fork();
+        HEAP.freeze();
+    }
 }
 
 unsafe extern "C" fn in_parent() {
-    helper::after_fork();
-    // SAFETY: `fork` calls this on the thread that ran `before_fork`.
-    unsafe { HEAP.thaw() };
+    if first_use::has_happened() {
+        helper::after_fork();
+        // SAFETY: `fork` calls this on the thread that ran `before_fork`, and a first use since then has frozen the heap too.
+        unsafe { HEAP.thaw() };
+    }
+    // SAFETY: as above.
+    unsafe { first_use::thaw() };
 }
 
 unsafe extern "C" fn in_child() {
     // SAFETY: `fork` calls this on the copy of the thread that ran `before_fork`.
-    unsafe { HEAP.thaw() };
-    crate::os::spill::children::forget();
-    // SAFETY: that is the child's only thread.
-    unsafe {
-        ticks::restart_in_child();
-        HEAP.become_child(thread::own_cache());
+    unsafe { first_use::thaw() };
+    if first_use::has_happened() {
+        // SAFETY: as in the parent.
+        unsafe { HEAP.thaw() };
+        crate::os::spill::children::forget();
+        // SAFETY: that is the child's only thread.
+        unsafe {
+            ticks::restart_in_child();
+            HEAP.become_child(thread::own_cache());
+        }
+        HEAP.wants_helper.fetch_or(HEAP.must_page(), Relaxed);
     }
-    HEAP.wants_helper.fetch_or(HEAP.must_page(), Relaxed);
     thread::watch_main_thread();
 }

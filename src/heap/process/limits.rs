@@ -1,6 +1,6 @@
 //! Setting the heap's memory limit and its spill folder, from the environment or from Rust.
 
-use super::HEAP;
+use super::{HEAP, first_use};
 use crate::os::backing::CHUNK;
 use crate::os::spill::{Folder, Reason, SpillFile};
 use crate::os::{self, Errno};
@@ -69,6 +69,7 @@ fn warn_of(folder: Folder) {
 }
 
 fn use_folder(folder: Folder) {
+    first_use::announce();
     HEAP.spill.set_folder(folder);
     HEAP.pressure.expire();
 }
@@ -83,5 +84,7 @@ pub(super) fn apply_settings() {
             os::report(format_args!("MILLPOND_SPILL=\"{path}\" is refused, and nothing will spill: {}", Reason(why)));
         }
     });
-    HEAP.pressure.expire();
+    if first_use::has_happened() {
+        HEAP.pressure.expire();
+    }
 }

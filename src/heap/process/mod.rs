@@ -1,6 +1,7 @@
 //! The process's one heap, and the calls that `GlobalAlloc` and the C interface are made of.
 
 pub(crate) mod changes;
+mod first_use;
 mod global;
 pub(crate) mod helper;
 mod hooks;
@@ -33,6 +34,7 @@ static HEAP: Heap = Heap::new();
 /// assert!(millpond::stats().current.live >= batch.len());
 /// ```
 pub fn stats() -> Stats {
+    first_use::announce();
     HEAP.stats()
 }
 
@@ -45,6 +47,7 @@ pub fn trim() -> usize {
 
 /// [`trim`], for the threads of `S`.
 pub fn trim_with<S: Slot>() -> usize {
+    first_use::announce();
     HEAP.trim(thread::cache::<S>())
 }
 
@@ -64,6 +67,7 @@ pub extern "C" fn alloc_slow<S: Slot>(size: usize, align: usize, zeroed: bool) -
 
 #[inline(never)]
 extern "C" fn alloc_from_heap<S: Slot>(size: usize, align: usize, zeroed: bool) -> *mut u8 {
+    first_use::announce();
     let cache = thread::cache_for_slow_path::<S>();
     let block = ticks::around_slow_path(|| HEAP.alloc(cache, size, align, zeroed));
     thread::start_helper_if_wanted::<S>();

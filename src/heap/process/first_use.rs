@@ -1,0 +1,49 @@
+//! Whether the heap has been used at all.
+//!
+//! Until then a `fork` leaves it alone. Taking its locks would write dozens of pages, which both sides would then have to
+//! copy, and the preloaded library serves a shell without the heap.
+
+use super::HEAP;
+use crate::sync::{Acquire, Lock, Release, plain::AtomicBool};
+
+static HAS_HAPPENED: AtomicBool = AtomicBool::new(false);
+/// Held to set that, and frozen across a `fork`.
+static GATE: Lock<()> = Lock::new(());
+
+#[inline(always)]
+pub(super) fn has_happened() -> bool {
+    HAS_HAPPENED.load(Acquire)
+}
+
+/// Comes before any call that may take one of the heap's locks, unless the caller has one of its blocks.
+#[inline(always)]
+pub(super) fn announce() {
+    #[cold]
+    #[inline(never)]
+    fn first() {
+        let _gate = GATE.lock();
+        if !has_happened() {
+            // Another library's `fork` handler is allocating. Other threads are about to be let in.
+            if GATE.is_frozen_here() {
+                HEAP.freeze();
+            }
+            HEAP.pressure.expire();
+            HAS_HAPPENED.store(true, Release);
+        }
+    }
+    if !has_happened() {
+        first();
+    }
+}
+
+/// Keeps other threads from a first use until [`thaw`].
+pub(super) fn freeze() {
+    GATE.freeze();
+}
+
+/// # Safety
+/// This thread has called [`freeze`].
+pub(super) unsafe fn thaw() {
+    // SAFETY: the caller's promise, and no guard outlives `announce`.
+    unsafe { GATE.thaw() };
+}
