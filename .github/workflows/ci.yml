@@ -67,6 +67,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
+      - uses: mamba-org/setup-micromamba@v2
       - run: scripts/release ${{ matrix.parts }}
       - uses: actions/upload-artifact@v4
         with:
