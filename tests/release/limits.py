@@ -1,4 +1,4 @@
-"""threadpoolctl holds the loader's lock while it waits for the GIL, beside a NumPy thread that allocates with the GIL held."""
+"""threadpoolctl holds the loader's lock and waits for the GIL, while a NumPy thread allocates with the GIL held."""
 
 import os
 import sys
