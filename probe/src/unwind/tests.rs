@@ -66,18 +66,20 @@ fn junk_on_the_stack_ends_the_walk_without_a_fault() {
     let (mut stack, mut longest) = (vec![0; 4096], 0);
     let start = stack.as_ptr().addr();
     for _ in 0..300 {
-        let mut word = || match random.u8(..8) {
+        let mut word = || match random.u8(..12) {
             0 => random.usize(..),
             1 => random.usize(..8192),
             2 => usize::MAX - random.usize(..64),
             3 => start + random.usize(..40_000),
             4 => real[random.usize(..real.len())] + random.usize(..300),
+            // Where callers are found by the frame pointer, as on aarch64, a walk goes on only through these.
+            5..9 => start + random.usize(..2048) * 16,
             _ => real[random.usize(..real.len())],
         };
         stack.fill_with(&mut word);
         let mut steps = 0;
-        for stack in [start, word()] {
-            unwinder.walk(Registers { address: word(), stack, frame: word() }, |_| {
+        for [stack, frame] in [[start, start], [start, word()], [word(), word()]] {
+            unwinder.walk(Registers { address: word(), stack, frame }, |_| {
                 steps += 1;
                 true
             });
