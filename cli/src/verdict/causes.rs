@@ -185,7 +185,8 @@ pub fn in_lines<'a>(frames: &'a [Frame], lines: &Lines) -> Option<Cause<'a>> {
 }
 
 /// The part of a process's life up to its highest, its rate and the term that grew most, if it grew until its end.
-/// The kernel's figure decides, since a young heap posts its counters seldom.
+/// A young heap posts its counters seldom, so the kernel's figure is asked first. That one stalls while the heap gives
+/// back spare pages, and then live bytes still show the growth.
 fn lifelong_growth(life: &[Frame], process: i32) -> Option<(&[Frame], f64, Gauge)> {
     let private = |frame: &Frame| {
         let gauges = frame.row(process)?.2;
@@ -193,11 +194,15 @@ fn lifelong_growth(life: &[Frame], process: i32) -> Option<(&[Frame], f64, Gauge
             [Gauge::FileCache, Gauge::SharedMemory, Gauge::CopyOnWrite].map(|term| gauges.get(term)).iter().sum();
         Some((frame.seconds(), gauges.get(Gauge::Resident).saturating_sub(others) as f64))
     };
-    let points: Vec<_> = life.iter().filter_map(private).collect();
-    let top = trend::highest(&points)?;
+    let series = [life.iter().filter_map(private).collect(), own(life, process, Gauge::Live)];
+    series.iter().find_map(|points| growth_to_the_end(life, process, points))
+}
+
+fn growth_to_the_end<'a>(life: &'a [Frame], process: i32, points: &[Point]) -> Option<(&'a [Frame], f64, Gauge)> {
+    let top = trend::highest(points)?;
     let rising = &points[..=points.iter().position(|point| point.1 == top)?];
     let seconds = trend::seconds(rising);
-    (seconds >= LEAST_WORKER_SECONDS.max(0.8 * trend::seconds(&points))).then_some(())?;
+    (seconds >= LEAST_WORKER_SECONDS.max(0.8 * trend::seconds(points))).then_some(())?;
     // A short life is judged as if it had been just long enough.
     let stretch = (trend::LEAST_SECONDS / seconds).max(1.0);
     let stretched: Vec<_> = rising.iter().map(|(time, value)| (time * stretch, *value)).collect();

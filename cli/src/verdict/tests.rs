@@ -383,6 +383,13 @@ fn workers_that_are_replaced_leak_if_they_grow_until_their_end() {
 }
 
 #[test]
+fn spare_pages_that_go_back_hide_no_leak_in_a_worker() {
+    let replace = |frame: &mut Frame| frame.processes[0].0 = 100 + (frame.ms / 2000) as i32;
+    let terms = |age: f64| vec![(Gauge::Live, 60.0 * age), (Gauge::Resident, (85.0 * age).min(120.0))];
+    assert_eq!(judge(&run(12, |time| terms(time % 2.0), replace)).first.kind, Kind::Leak);
+}
+
+#[test]
 fn a_stall_at_the_limit_hides_no_leak_and_a_last_rush_is_none() {
     let mut stalled = with_lines(20, "", |time| vec![30.0 * time.min(9.0)]);
     stalled.frames.iter_mut().skip(90).for_each(|frame| frame.limits[0].free_bytes = 1 << 20);
