@@ -22,16 +22,26 @@ const SIZE_LIMIT: u64 = 1 << 48;
 /// The words are made one at a time, so that a call inside `malloc` needs little stack.
 pub fn stats_to_words(stats: &PoolStats) -> impl Iterator<Item = u64> {
     let PoolStats { memory, hits, misses, waits, waited, budget } = stats;
-    let budget = budget.map_or([0; 4], |budget| [budget.limit, budget.room, budget.waiting, budget.wanted]);
     let terms = [&memory.current, &memory.peak].into_iter().flat_map(|usage| usage.terms());
     let rows = memory.classes().iter().flat_map(|row| [row.size, row.slabs, row.live, row.cached, row.stranded]);
-    let sizes = budget.into_iter().chain(terms).chain([memory.classes().len()]).chain(rows);
-    [*hits, *misses, *waits, waited.as_nanos() as u64].into_iter().chain(sizes.map(|size| size as u64))
+    let sizes = terms.chain([memory.classes().len()]).chain(rows);
+    let counts = [*hits, *misses, *waits, waited.as_nanos() as u64].into_iter();
+    counts.chain(budget_to_words(*budget)).chain(sizes.map(|size| size as u64))
+}
+
+/// No budget has the limit 0.
+pub(crate) fn budget_to_words(budget: Option<Budget>) -> [u64; 4] {
+    budget.map_or([0; 4], |budget| [budget.limit, budget.room, budget.waiting, budget.wanted].map(|value| value as u64))
+}
+
+pub(crate) fn budget_from_words(words: &[u64; 4]) -> Option<Budget> {
+    let [limit, room, waiting, wanted] = words.map(|word| word as usize);
+    (limit != 0).then_some(Budget { limit, room, waiting, wanted })
 }
 
 /// `None` for words that are no size.
 pub fn usage_from_words(words: &[u64; 7]) -> Option<Usage> {
-    let [committed, live, cached, stranded, idle, metadata, spilled] = sizes(words)?;
+    let [committed, live, cached, stranded, idle, metadata, spilled] = sizes_from_words(words)?;
     Some(Usage { committed, live, cached, stranded, idle, metadata, spilled })
 }
 
@@ -43,16 +53,22 @@ pub fn stats_from_words(words: &[u64]) -> Option<PoolStats> {
     let (peak, words) = words.split_first_chunk()?;
     let (&class_count, words) = words.split_first().filter(|&(&count, _)| count < ROWS as u64)?;
     let class = |row| {
-        sizes(row).map(|[size, slabs, live, cached, stranded]| ClassStats { size, slabs, live, cached, stranded })
+        sizes_from_words(row).map(|[size, slabs, live, cached, stranded]| ClassStats {
+            size,
+            slabs,
+            live,
+            cached,
+            stranded,
+        })
     };
     let rows: Option<Vec<_>> = words.as_chunks().0.get(..class_count as usize)?.iter().map(class).collect();
     let memory = Stats::new(usage_from_words(current)?, usage_from_words(peak)?, &rows?);
-    let [limit, room, waiting, wanted] = budget.map(|word| word as usize);
-    let budget = (limit != 0).then_some(Budget { limit, room, waiting, wanted });
+    let budget = budget_from_words(budget);
     Some(PoolStats { memory, hits, misses, waits, waited: Duration::from_nanos(waited), budget })
 }
 
-fn sizes<const N: usize>(words: &[u64; N]) -> Option<[usize; N]> {
+/// `None` if one is too large to be a size.
+pub fn sizes_from_words<const N: usize>(words: &[u64; N]) -> Option<[usize; N]> {
     words.iter().all(|&word| word < SIZE_LIMIT).then(|| words.map(|word| word as usize))
 }
 

@@ -6,9 +6,7 @@ pub mod heap {
         follow_advice, promise_to_report_changes, report_advice, report_protection,
     };
     pub use crate::heap::process::helper::stop_helper;
-    pub use crate::heap::process::{
-        Slot, alloc, alloc_cached, alloc_slow, alloc_zeroed, free_cached, free_slow, realloc,
-    };
+    pub use crate::heap::process::{Slot, alloc_cached, alloc_slow, free_cached, free_slow, realloc};
     pub use crate::heap::process::{keep_address_order, owns, register_fork_handlers, trim_with, usable_size};
     pub use crate::space::classes::{MAX_SMALL, MIN_ALIGN, index_for};
 }
@@ -21,12 +19,12 @@ pub mod sampling {
 
 /// Snapshots as words.
 pub mod layout {
-    pub use crate::layout::{STATS_WORDS, stats_from_words, stats_to_words, usage_from_words};
+    pub use crate::layout::{STATS_WORDS, sizes_from_words, stats_from_words, stats_to_words, usage_from_words};
 }
 
 /// The writing side of the boards, and the layout of counters and marks.
 pub mod watch {
-    pub use crate::os::board::{BOARD_NAME, Board};
+    pub use crate::os::board::{BOARD_NAME, Board, create_board_file};
     pub use crate::watch::{COUNTER_WORDS, COUNTERS, Counters, MARK, MAX_LABEL, Origin, address, checksum, open};
 }
 

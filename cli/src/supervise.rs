@@ -1,6 +1,6 @@
 //! Standing in for a program while it runs: passing signals on, and stopping and ending as it does.
 
-use crate::kernel::segments;
+use crate::kernel::listing;
 use crate::recording::Exit;
 use crate::signals::{self, Set};
 use crate::terminal;
@@ -104,8 +104,7 @@ pub fn let_go_of_descriptors() {
     if let Ok(null) = std::fs::File::open("/dev/null") {
         let _ = (rustix::stdio::dup2_stdin(&null), rustix::stdio::dup2_stdout(&null));
     }
-    let numbers = segments::entries("/proc/self/fd").filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    for number in numbers.filter(|&number: &c_int| number > libc::STDERR_FILENO).collect::<Vec<_>>() {
+    for number in listing::numbers("/proc/self/fd").filter(|&number| number > libc::STDERR_FILENO).collect::<Vec<_>>() {
         // SAFETY: the call takes no pointers. It fails for a number that is not open.
         if unsafe { libc::fcntl(number, libc::F_GETFD) } == 0 {
             // SAFETY: all that this process opens is closed at `exec`, so this one was inherited, and nothing here owns it.

@@ -33,6 +33,7 @@ pub(crate) struct Gauge {
 struct State {
     unwritten: Unwritten,
     cgroups: Cgroups,
+    /// With the next, two flags and no `Option`: the heap starts as zeros, which keeps it out of the library's file.
     has_looked: bool,
     /// As of the first look. Groups that had no limit then are not read again.
     has_cgroup_limit: bool,

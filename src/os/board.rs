@@ -8,6 +8,7 @@ use super::{Errno, Span, memory};
 use crate::sync::plain::AtomicU64;
 use core::ffi::CStr;
 use std::io::Write;
+use std::os::fd::{FromRawFd, OwnedFd};
 
 /// The name of every board's memfd.
 pub const BOARD_NAME: &CStr = c"millpond-board";
@@ -57,6 +58,13 @@ fn create_file(len: usize) -> Result<RawDescriptor, Errno> {
 
 fn bytes_for(words: usize) -> usize {
     (words * size_of::<u64>()).next_multiple_of(memory::page_size())
+}
+
+/// For the command: the file of a board of `words` zeroed words, which cannot shrink. Others can attach to it while it is open.
+pub fn create_board_file(words: usize) -> std::io::Result<OwnedFd> {
+    let file = create_file(bytes_for(words)).map_err(std::io::Error::from_raw_os_error)?;
+    // SAFETY: the descriptor is open, and has no other owner from now on.
+    Ok(unsafe { OwnedFd::from_raw_fd(core::mem::ManuallyDrop::new(file).0 as _) })
 }
 
 impl Board {

@@ -5,14 +5,10 @@ use crate::recording::{Limit, Limiter};
 use memmap2::MmapRaw;
 use millpond::__private::limit::{JobBoard, Notice, Unwritten};
 use millpond::__private::settings::JOB_BOARD;
-use millpond::__private::system::page_size;
-use millpond::__private::watch::BOARD_NAME;
-use rustix::fs::{MemfdFlags, Mode, SealFlags, fchmod, fcntl_add_seals, memfd_create};
-use rustix::process::{Resource, getrlimit};
+use millpond::__private::watch::create_board_file;
 use std::collections::HashMap;
-use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// No process has more unwritten, so the sum cannot overflow whatever the slots hold.
@@ -21,7 +17,7 @@ const MAX_UNWRITTEN: usize = 1 << 46;
 pub struct Board {
     /// The watcher's.
     pub key: u64,
-    file: File,
+    file: OwnedFd,
     mapping: MmapRaw,
     unwritten: HashMap<u64, Unwritten>,
 }
@@ -36,15 +32,7 @@ pub struct Growth {
 impl Board {
     /// A `quiet` job does not say that it spills.
     pub fn new(key: u64, stated: Option<u64>, is_quiet: bool) -> io::Result<Self> {
-        let len = size_of::<JobBoard>().next_multiple_of(page_size()) as u64;
-        // Going past `ulimit -f` would raise a signal.
-        if getrlimit(Resource::Fsize).current.is_some_and(|most| most < len) {
-            return Err(io::ErrorKind::FileTooLarge.into());
-        }
-        let file = File::from(memfd_create(BOARD_NAME, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
-        fchmod(&file, Mode::RUSR | Mode::WUSR)?;
-        file.set_len(len)?;
-        fcntl_add_seals(&file, SealFlags::SHRINK)?;
+        let file = create_board_file(size_of::<JobBoard>() / size_of::<u64>())?;
         let board = Self { key, mapping: MmapRaw::map_raw(&file)?, file, unwritten: HashMap::new() };
         board.words().key.store(key, Relaxed);
         board.words().stated.store(stated.unwrap_or(0), Relaxed);

@@ -13,6 +13,12 @@ pub struct Rules {
     pub spill: Option<PathBuf>,
 }
 
+impl Rules {
+    pub fn is_any(&self) -> bool {
+        self.stated.is_some() || self.spill.is_some()
+    }
+}
+
 pub struct Limits {
     pub rules: Rules,
     cgroups: Cgroups,

@@ -46,8 +46,7 @@ impl Plan {
     /// Opens the board, if there is a limit to steer by. Returns the variable that leads to it.
     pub fn open_board(&mut self, key: u64, is_quiet: bool) -> io::Result<Option<(&'static str, String)>> {
         let mut limits = Limits::of(std::process::id() as i32, self.rules.clone());
-        let is_asked = self.rules.stated.is_some() || self.rules.spill.is_some();
-        let Some(limit) = limits.nearest(0).filter(|limit| is_asked || limit.of != Limiter::Machine) else {
+        let Some(limit) = limits.nearest(0).filter(|limit| self.rules.is_any() || limit.of != Limiter::Machine) else {
             return Ok(None);
         };
         let board = self.board.insert(Board::new(key, self.rules.stated, is_quiet)?);

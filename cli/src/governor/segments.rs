@@ -4,9 +4,9 @@
 //! while the job can write to it counts. Of what it had when the job was first seen with it, a new memfd counts whole, and a
 //! new file in `/dev/shm` as far as the job's writes and faults explain it.
 
-use crate::kernel::maps;
-use crate::kernel::segments::{self, FOLDER, Key, bytes_of, key_of_file, key_of_mapping};
+use crate::kernel::segments::{self, FOLDER, Key, LITTLE, bytes_of, key_of_file, key_of_mapping};
 use crate::kernel::tree::Tree;
+use crate::kernel::{listing, maps};
 use millpond::__private::watch::BOARD_NAME;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 use procfs::{Current, SharedMemorySegments};
@@ -14,9 +14,6 @@ use std::collections::{HashMap, HashSet};
 use std::fs::{self, Metadata};
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
-
-/// A process with no more shared memory resident, as one is with only its boards, is taken to map none.
-const LITTLE: u64 = 256 << 10;
 
 /// A segment that the job has been seen to hold for writing.
 struct Held {
@@ -36,7 +33,7 @@ pub struct Segments {
     foreign: HashSet<Key>,
     /// The bytes of the job's System V segments.
     system_v: HashMap<Key, u64>,
-    /// By process: the bytes that it has written or faulted in, less those that it still has.
+    /// By process: its [`segments::output_bytes`] at the last survey.
     output: HashMap<i32, u64>,
 }
 
@@ -88,7 +85,7 @@ impl Segments {
     fn new_output(&mut self, tree: &Tree) -> u64 {
         let earlier = std::mem::take(&mut self.output);
         let each = tree.members.iter().map(|(&id, member)| {
-            let bytes = (segments::written_bytes(id) + member.faulted).saturating_sub(member.anonymous);
+            let bytes = segments::output_bytes(id, member);
             self.output.insert(id, bytes);
             bytes.saturating_sub(*earlier.get(&id).unwrap_or(&0))
         });
@@ -97,7 +94,7 @@ impl Segments {
 
     pub fn survey(&mut self, tree: &Tree) {
         let device = fs::metadata(FOLDER).map_or(0, |folder| folder.dev());
-        let listed = segments::entries(FOLDER).map(|entry| (device, entry.ino())).collect();
+        let listed = listing::entries(FOLDER).map(|entry| (device, entry.ino())).collect();
         let found: Vec<_> =
             tree.members.iter().flat_map(|(&id, member)| writable(id, member.shared > LITTLE)).collect();
         let (mut output, mut earlier) = (self.new_output(tree), std::mem::take(&mut self.held));
@@ -151,8 +148,7 @@ impl Segments {
 
     /// Stops counting what a process outside the job holds too: that one may have filled it. This reads all of `/proc`.
     pub fn leave_out_outsiders(&mut self, tree: &Tree) {
-        let ids = segments::entries("/proc").filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let outsiders = ids.filter(|&id| id != std::process::id() as i32 && !tree.reaches(id));
+        let outsiders = listing::numbers("/proc").filter(|&id| id != std::process::id() as i32 && !tree.reaches(id));
         for id in outsiders {
             let open = segments::descriptors(id).filter(|(_, target)| segments::is_segment(target));
             let open = open.filter_map(|(link, _)| Some(key_of_file(&fs::metadata(link).ok()?)));

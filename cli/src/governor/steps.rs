@@ -5,7 +5,7 @@ use super::charges::Charges;
 use super::kill;
 use super::limits::Limits;
 use super::pause::Pause;
-use crate::kernel::budget::thread_seconds;
+use crate::kernel::budget::{smoothed_cost, thread_seconds};
 use crate::kernel::segments::Key;
 use crate::kernel::tree;
 use crate::recording::{Limit, Limiter};
@@ -84,8 +84,7 @@ impl Steps {
         existing: HashSet<Key>,
         link: Arc<Link>,
     ) -> Self {
-        let charges =
-            (limits.rules.stated.is_some() || limits.rules.spill.is_some()).then(|| Charges::new(root, existing));
+        let charges = limits.rules.is_any().then(|| Charges::new(root, existing));
         let (pause, status) = (pauses.then(Pause::default), Status::default());
         Self { limits, board, charges, pause, link, status, over_since: None, free_at_wake: 0, cost: 0.0 }
     }
@@ -97,7 +96,7 @@ impl Steps {
         self.refresh_charges();
         let mut charged = self.charges.as_ref().map_or(0, Charges::estimate);
         self.status.limit = self.limits.nearest(charged);
-        self.cost = 0.8 * self.cost + 0.2 * (thread_seconds() - began).min(4.0 * self.cost + 0.001);
+        self.cost = smoothed_cost(self.cost, thread_seconds() - began);
         if let Some(corrected) = self.walk_if_needed(charged, wake) {
             (charged, self.status.limit) = (corrected, self.limits.nearest(corrected));
         }

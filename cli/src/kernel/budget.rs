@@ -24,6 +24,11 @@ pub fn thread_seconds() -> f64 {
     time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
 }
 
+/// The usual cost of some work, after it has taken `latest` seconds. One slow turn does not raise it by much.
+pub fn smoothed_cost(usual: f64, latest: f64) -> f64 {
+    0.8 * usual + 0.2 * latest.clamp(0.0, 4.0 * usual + 0.001)
+}
+
 impl Budget {
     /// `advance` is the seconds that it may spend before it has earned any.
     pub fn new(share: f64, advance: f64) -> Self {

@@ -2,7 +2,9 @@
 
 // The layers, bottom up. Each imports only from those before it.
 pub mod budget;
+pub mod listing;
 pub mod maps;
 
-pub mod segments;
 pub mod tree;
+
+pub mod segments;

@@ -1,5 +1,6 @@
 //! The processes of a job, and what the kernel tells of each at little cost.
 
+use super::listing;
 use procfs::process::{Process, StatFlags};
 use procfs::{Current, LoadAverage};
 use std::collections::{BTreeMap, HashMap};
@@ -172,8 +173,7 @@ impl Tree {
 
     /// Only processes that are new are read.
     fn list_processes(&mut self) {
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-        let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let ids = listing::numbers("/proc");
         self.parents =
             ids.filter_map(|id| Some((id, self.parents.get(&id).copied().or_else(|| parent(id))?))).collect();
     }

@@ -1,16 +1,13 @@
 //! Reading what heaps, pools and programs send: boards of counters, and marks. Nothing in them is trusted.
 
-use millpond::__private::layout::{stats_from_words, usage_from_words};
+use millpond::__private::layout::{sizes_from_words, stats_from_words, usage_from_words};
 use millpond::__private::watch::{Counters, MARK, Origin, checksum};
-
-/// No size is this large, so those that are read can be added up.
-const SIZE_LIMIT: u64 = 1 << 48;
 
 /// `None` unless the words are one whole snapshot.
 pub fn decode(words: &[u64]) -> Option<Counters> {
     let (_, words) = words.split_first().filter(|&(&sum, words)| sum == checksum(words))?;
-    let (sizes, words) = words.split_first_chunk().filter(|(sizes, _)| sizes.iter().all(|&size| size < SIZE_LIMIT))?;
-    let [origin, dip, unwritten, unwritten_counts] = sizes.map(|size| size as usize);
+    let (sizes, words) = words.split_first_chunk()?;
+    let [origin, dip, unwritten, unwritten_counts] = sizes_from_words(sizes)?;
     let (inherited, words) = words.split_first_chunk()?;
     let origin = *[Origin::Heap, Origin::HostPool, Origin::SharedPool, Origin::DevicePool].get(origin)?;
     Some(Counters {

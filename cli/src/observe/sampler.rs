@@ -14,7 +14,7 @@ use super::sites::Sites;
 use super::stacks::{Holdings, Reader};
 use super::terms::ProcessTerms;
 use crate::governor::{Link, Status};
-use crate::kernel::budget::thread_seconds;
+use crate::kernel::budget::{smoothed_cost, thread_seconds};
 use crate::kernel::segments::Key;
 use crate::kernel::tree::{self, Tree};
 use crate::recording::{
@@ -138,8 +138,7 @@ impl Sampler {
     pub fn step(&mut self, is_urgent: bool) -> Duration {
         if Instant::now() >= self.next_sample || is_urgent {
             let (began, dear) = (thread_seconds(), self.sample());
-            // One slow sample does not delay the next by much.
-            self.cost = 0.8 * self.cost + 0.2 * (thread_seconds() - began - dear).clamp(0.0, 4.0 * self.cost + 0.001);
+            self.cost = smoothed_cost(self.cost, thread_seconds() - began - dear);
             let pause = Duration::from_secs_f64(PAUSE_IN_COSTS * self.cost).clamp(USUAL_PAUSE, LONGEST_PAUSE);
             // A short run needs its samples whatever they cost.
             let most = (self.started.elapsed() / 32).max(self.started.elapsed().clamp(FIRST_PAUSE, USUAL_PAUSE));

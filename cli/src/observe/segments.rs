@@ -1,17 +1,15 @@
 //! Shared memory that a job has made, which is in no process's resident size unless that process maps and touches it.
 
 use crate::kernel::budget::Budget;
+use crate::kernel::listing::entries;
 use crate::kernel::maps;
-use crate::kernel::segments::{self, FOLDER, Key, entries, written_bytes};
+use crate::kernel::segments::{self, FOLDER, Key, LITTLE};
 use crate::kernel::tree::Tree;
 use procfs::{Current, SharedMemorySegments};
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-
-/// A process with no more shared memory resident, as one is with only its board, is taken to map none.
-const LITTLE: u64 = 256 << 10;
 
 /// What one process has open or has left behind.
 #[derive(Clone, Default)]
@@ -127,11 +125,8 @@ impl History {
     /// user is the job's if it is seen open there or has one of its ids in its name. Failing that, it is if it is not
     /// named after another process, and one of the job's has just written enough to explain it.
     fn add_named(&mut self, tree: &Tree, segments: &mut HashMap<Key, Segment>) {
-        let output: HashMap<_, _> = tree
-            .members
-            .iter()
-            .map(|(&id, member)| (id, (written_bytes(id) + member.faulted).saturating_sub(member.anonymous)))
-            .collect();
+        let output: HashMap<_, _> =
+            tree.members.iter().map(|(&id, member)| (id, segments::output_bytes(id, member))).collect();
         let recent = output.iter().map(|(id, bytes)| (bytes.saturating_sub(*self.output.get(id).unwrap_or(&0)), *id));
         let (mut unexplained, busiest) = recent.max().unwrap_or_default();
         let user = fs::metadata(format!("/proc/{busiest}")).map(|process| process.uid()).ok();

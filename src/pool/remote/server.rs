@@ -144,7 +144,7 @@ impl Session {
             Call::RevokeTokens => return Ok(vec![engine.take_back_all(Holder::Nobody) as u64]),
             Call::Trim => return Ok(vec![engine.trim() as u64]),
             Call::Stats => return Ok(crate::layout::stats_to_words(&engine.stats()).collect()),
-            Call::Budget => return Ok(wire::encode_budget(engine.budget()).into()),
+            Call::Budget => return Ok(crate::layout::budget_to_words(engine.budget()).into()),
             Call::Shorten(key, len) => {
                 // SAFETY: the worker holds the block, and uses no more than `len` bytes of it from now on.
                 self.change_lease(key, holder, unsafe { engine.shorten(self.leased(key, holder)?, len) })?;

@@ -2,7 +2,6 @@
 
 use crate::error::{Error, ErrorKind};
 use crate::layout::STATS_WORDS;
-use crate::metrics::Budget;
 use crate::os::Span;
 use crate::pool::engine::Ticket;
 use crate::pool::source::Location;
@@ -127,14 +126,4 @@ pub(super) fn decode_grant(words: &[u64]) -> Option<(u64, Location)> {
     let region = Span::between(region_start as usize, region_end as usize);
     let span = Span::between(start as usize, end as usize);
     (span.overlap(region) == span).then_some((key, Location { region, span }))
-}
-
-/// No budget has the limit 0.
-pub(super) fn encode_budget(budget: Option<Budget>) -> [u64; 4] {
-    budget.map_or([0; 4], |budget| [budget.limit, budget.room, budget.waiting, budget.wanted].map(|value| value as u64))
-}
-
-pub(super) fn decode_budget(words: &[u64]) -> Option<Budget> {
-    let [limit, room, waiting, wanted] = words.first_chunk()?.map(|value| value as usize);
-    (limit != 0).then_some(Budget { limit, room, waiting, wanted })
 }

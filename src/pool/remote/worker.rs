@@ -83,7 +83,7 @@ impl Worker {
     }
 
     pub(in crate::pool) fn budget(&self) -> Option<Budget> {
-        wire::decode_budget(&self.call(Call::Budget).ok()?)
+        crate::layout::budget_from_words(self.call(Call::Budget).ok()?.first_chunk()?)
     }
 }
 
