@@ -69,7 +69,8 @@ pub fn send(process: u32, signal: c_int) {
 /// Lets a signal's default action happen to this process. Returns if that was a stop, once it is continued.
 pub fn suffer(signal: c_int) {
     set_ignored(signal, false);
-    send(std::process::id(), signal);
+    // SAFETY: the call takes no pointers. It is aimed at this thread, since another may be waiting to take such a signal.
+    unsafe { libc::raise(signal) };
     Set::of(&[signal]).mask(libc::SIG_UNBLOCK);
     Set::of(&[signal]).mask(libc::SIG_BLOCK);
 }
