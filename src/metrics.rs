@@ -15,7 +15,7 @@ pub struct Usage {
     pub committed: usize,
     /// The usable size of the blocks that the program holds, rounding included.
     pub live: usize,
-    /// Free blocks that wait in threads' caches or between threads.
+    /// Free blocks that wait in threads' caches, and the empty slabs that threads keep.
     pub cached: usize,
     /// Free space in slabs that still hold other blocks. Only the slab's own size class can use it.
     pub stranded: usize,

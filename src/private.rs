@@ -6,8 +6,10 @@ pub mod heap {
         follow_advice, promise_to_report_changes, report_advice, report_protection,
     };
     pub use crate::heap::process::helper::stop_helper;
-    pub use crate::heap::process::{Slot, alloc_cached, alloc_slow, free_cached, free_slow, realloc};
-    pub use crate::heap::process::{keep_address_order, owns, register_fork_handlers, trim_with, usable_size};
+    pub use crate::heap::process::{
+        Slot, alloc_cached, alloc_slow, free_cached, free_cached_sized, free_slow, realloc,
+    };
+    pub use crate::heap::process::{owns, register_fork_handlers, trim_if_worth_it, trim_with, usable_size};
     pub use crate::space::classes::{MAX_SMALL, MIN_ALIGN, index_for};
 }
 

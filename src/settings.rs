@@ -1,10 +1,7 @@
 //! The `MILLPOND_*` variables, read once: when the heap is loaded, or else when a pool or a mark needs them.
 
 use crate::os;
-use crate::sync::{
-    Acquire, Relaxed, Release,
-    plain::{AtomicBool, AtomicU64},
-};
+use crate::sync::{Relaxed, plain::AtomicU64, plain::Status};
 use core::fmt::{self, Display};
 
 const PREFIX: &str = "MILLPOND_";
@@ -210,11 +207,11 @@ pub fn is_mistaken(name: &[u8], value: &[u8]) -> bool {
 
 /// Reads the variables and reports the mistaken ones, unless that has been done. It does not allocate.
 pub fn load_settings() {
-    static IS_LOADED: AtomicBool = AtomicBool::new(false);
-    if !IS_LOADED.load(Acquire) {
+    static IS_LOADED: Status = Status::new();
+    if IS_LOADED.get() == 0 {
         // SAFETY: whoever changes the environment promises that no other thread reads it meanwhile.
         let has_environment = unsafe { os::process::for_each_variable(apply) };
-        IS_LOADED.store(has_environment, Release);
+        IS_LOADED.set(has_environment.into());
     }
 }
 

@@ -1,10 +1,13 @@
 //! Looks for cliffs: ways of calling `malloc`, taken from real libraries, on which an allocator is far slower or fatter
-//! than glibc. The part `scaling` measures throughput against the number of threads.
+//! than glibc. The part `mixes` draws such programs from seeds, `scaling` measures throughput against the number of
+//! threads, and `latency` the slowest calls.
 //!
 //! It runs on the process's own `malloc`, so that any allocator can be preloaded:
 //! `cargo bench -p millpond-benches --bench patterns -- --library NAME=PATH [PART]...`
 
 mod block;
+mod latency;
+mod mixes;
 mod patterns;
 mod scaling;
 
@@ -14,7 +17,9 @@ use patterns::PATTERNS;
 use std::num::NonZeroUsize;
 use std::process::{Command, ExitCode};
 
+const MIXES: &str = "mixes";
 const SCALING: &str = "scaling";
+const LATENCY: &str = "latency";
 
 #[derive(Parser)]
 struct Options {
@@ -27,10 +32,15 @@ struct Options {
     /// Multiplies each pattern's block size, and divides its count of blocks
     #[arg(long, default_value = "1")]
     scale: f64,
+    /// The first seed of `mixes`, and how many it tries
+    #[arg(long, default_value = "1")]
+    first_seed: usize,
+    #[arg(long, default_value = "20")]
+    seeds: usize,
     /// The parts to run [default: all]
-    #[arg(value_parser = PossibleValuesParser::new(PATTERNS.iter().map(|pattern| pattern.name).chain([SCALING])))]
+    #[arg(value_parser = PossibleValuesParser::new(PATTERNS.iter().map(|pattern| pattern.name).chain([MIXES, SCALING, LATENCY])))]
     parts: Vec<String>,
-    /// Runs the one part in this process. For `scaling`, on this many threads
+    /// Runs the one part in this process. For `scaling`, on this many threads, and for `mixes` with this seed
     #[arg(long, hide = true)]
     here: Option<usize>,
     /// Passed by `cargo bench`
@@ -45,7 +55,7 @@ impl Options {
     }
 
     /// For each allocator, the least of each of the two figures that `part` prints.
-    fn measure(&self, part: &str, threads: usize) -> std::io::Result<Vec<[f64; 2]>> {
+    fn measure(&self, part: &str, number: usize) -> std::io::Result<Vec<[f64; 2]>> {
         let libraries = self.libraries();
         let (mut least, mut order) = (vec![[f64::INFINITY; 2]; libraries.len()], Vec::from_iter(0..libraries.len()));
         for _ in 0..self.rounds.get() {
@@ -53,7 +63,7 @@ impl Options {
             fastrand::shuffle(&mut order);
             for &index in &order {
                 let mut command = Command::new(std::env::current_exe()?);
-                command.args([part, &format!("--here={threads}"), &format!("--scale={}", self.scale)]);
+                command.args([part, &format!("--here={number}"), &format!("--scale={}", self.scale)]);
                 let output = command.env("LD_PRELOAD", libraries[index].1).output()?;
                 assert!(output.status.success() && output.stderr.is_empty(), "{}: {output:?}", libraries[index].0);
                 let text = String::from_utf8_lossy(&output.stdout);
@@ -88,32 +98,47 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
     let options = Options::parse();
     let is_chosen = |name: &str| options.parts.is_empty() || options.parts.iter().any(|part| part == name);
     let patterns: Vec<_> = PATTERNS.iter().filter(|pattern| is_chosen(pattern.name)).collect();
-    if let Some(threads) = options.here {
+    if let Some(number) = options.here {
         let [first, second] = match patterns.first() {
             Some(pattern) => {
                 let (size, count) = (pattern.size as f64 * options.scale, pattern.count as f64 / options.scale);
                 (pattern.run)(size as usize, count.ceil() as usize);
                 own_figures()?
             }
-            None => scaling::nanoseconds_per_block(threads),
+            None if is_chosen(MIXES) => {
+                mixes::Mix::new(number as u64).run();
+                own_figures()?
+            }
+            None if is_chosen(LATENCY) => latency::percentiles(),
+            None => scaling::nanoseconds_per_block(number),
         };
         println!("{first} {second}");
         return Ok(ExitCode::SUCCESS);
     }
 
     let mut cliffs = 0;
-    if !patterns.is_empty() {
+    if !patterns.is_empty() || is_chosen(MIXES) {
         options.print_heading(
             "Processor seconds and peak MiB. A cliff is 1.25 x glibc's time + 20 ms, or 1.15 x its peak + 16.",
         );
     }
-    for pattern in patterns {
-        let figures = options.measure(pattern.name, 1)?;
+    let seeds = (options.first_seed..).take(if is_chosen(MIXES) { options.seeds } else { 0 });
+    for (part, number) in patterns.iter().map(|pattern| (pattern.name, 1)).chain(seeds.map(|seed| (MIXES, seed))) {
+        let figures = options.measure(part, number)?;
         let (own, glibc) = (figures[0], figures[figures.len() - 1]);
         let is_cliff = own[0] > 1.25 * glibc[0] + 0.02 || own[1] > 1.15 * glibc[1] + 16.0;
         cliffs += usize::from(is_cliff);
         let cells = String::from_iter(figures.iter().map(|[seconds, peak]| format!("{seconds:11.3}{peak:7.0}")));
-        println!("{:22}{cells}{}", pattern.name, if is_cliff { "  cliff" } else { "" });
+        let name = if part == MIXES { format!("mix {number}") } else { part.to_owned() };
+        println!("{name:22}{cells}{}", if is_cliff { "  cliff" } else { "" });
+        if is_cliff && part == MIXES {
+            println!("  {:?}", mixes::Mix::new(number as u64));
+        }
+    }
+    if is_chosen(LATENCY) {
+        options.print_heading("Microseconds for one malloc of 4 KiB to 4 MiB: the 99th and the 99.9th percentile.");
+        let cells = options.measure(LATENCY, 1)?.into_iter().map(|[most, all]| format!("{most:11.0}{all:7.0}"));
+        println!("{:22}{}", LATENCY, String::from_iter(cells));
     }
     if is_chosen(SCALING) {
         let cores = std::thread::available_parallelism()?.get();

@@ -4,7 +4,7 @@ use crate::errno::fail;
 use crate::tls::Tls;
 use crate::{blocks, early};
 use core::ffi::c_int;
-use heap::__private::heap::trim_with;
+use heap::__private::heap::{trim_if_worth_it, trim_with};
 use heap::__private::layout::{STATS_WORDS, stats_to_words};
 use heap::{PoolStats, Stats, Usage};
 use std::io::Write;
@@ -25,7 +25,7 @@ fn stats() -> Stats {
 
 #[unsafe(no_mangle)]
 extern "C" fn malloc_trim(_keep: usize) -> c_int {
-    c_int::from(trim_with::<Tls>() > 0)
+    c_int::from(trim_if_worth_it::<Tls>() > 0)
 }
 
 /// Private to the Python package, which may be of another release: the number changes with the layout. False unless

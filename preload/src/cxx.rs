@@ -7,9 +7,10 @@
 use crate::blocks;
 use crate::objects::is_ours;
 use crate::symbol::{Home, Symbol, c_name};
+use crate::tls::Tls;
 use core::ffi::c_void;
 use core::ptr::null_mut;
-use heap::__private::heap::MIN_ALIGN;
+use heap::__private::heap::{MIN_ALIGN, free_cached_sized};
 use heap::__private::system::fatal;
 
 const RUNTIMES: &[Home] = &[Home::Anywhere, Home::Loaded(c"libstdc++.so.6"), Home::Loaded(c"libc++.so.1")];
@@ -107,7 +108,17 @@ macro_rules! operators {
                 unsafe { blocks::free(block.cast()) }
             }
 
-            forward!($delete_sized(block: Block, _: usize $(, $align: $usize)?) => $delete(block $(, $align)?));
+            #[unsafe(no_mangle)]
+            unsafe extern "C" fn $delete_sized(block: Block, size: usize $(, $align: $usize)?) {
+                let delete = in_force!($delete: Delete);
+                // SAFETY: rule 1 (the C contract).
+                unsafe {
+                    if !(is_ours(delete as usize) && free_cached_sized::<Tls>(block.cast(), size, $alignment)) {
+                        delete(block $(, $align)?);
+                    }
+                }
+            }
+
             forward!($delete_nothrow(block: Block $(, $align: $usize)?, _: Nothrow) => $delete(block $(, $align)?));
             forward!($delete_array(block: Block $(, $align: $usize)?) => $delete(block $(, $align)?));
             forward!($delete_array_sized(block: Block, _: usize $(, $align: $usize)?) => $delete_array(block $(, $align)?));

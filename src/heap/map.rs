@@ -5,9 +5,9 @@
 
 use crate::os::backing::CHUNK;
 use crate::os::{Mapping, Span, memory};
-use crate::space::{GRANULE, Id, Tags};
-use crate::sync::plain::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64};
-use crate::sync::{Acquire, Relaxed, Release};
+use crate::space::{GRANULE, Id, Stamp, Tags};
+use crate::sync::Relaxed;
+use crate::sync::plain::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Published};
 use core::ops::Range;
 
 /// The kernel maps nothing above this unless asked to.
@@ -35,7 +35,7 @@ const LEVELS: [usize; 4] = {
 struct Edge {
     /// A large block's length, a free extent's id, or the id of the slab that the next granule is in.
     start: AtomicU32,
-    /// A large block's notes, or a free extent's id.
+    /// A large block's notes, a free extent's id, or the owner of the slab that the last granule is in.
     end: AtomicU32,
 }
 
@@ -56,11 +56,11 @@ struct Leaf {
 
 pub(super) struct PageMap {
     has_changes: AtomicBool,
-    leaves: [AtomicPtr<Leaf>; ADDRESS_LIMIT / LEAF_SPAN],
+    leaves: [Published<Leaf>; ADDRESS_LIMIT / LEAF_SPAN],
 }
 
 pub(super) static MAP: PageMap =
-    PageMap { has_changes: AtomicBool::new(false), leaves: [const { AtomicPtr::new(core::ptr::null_mut()) }; _] };
+    PageMap { has_changes: AtomicBool::new(false), leaves: [const { Published::new() }; _] };
 
 fn granule(address: usize) -> usize {
     address % LEAF_SPAN / GRANULE
@@ -74,7 +74,7 @@ impl PageMap {
     #[inline(always)]
     fn leaf(&self, address: usize) -> Option<&'static Leaf> {
         // SAFETY: an entry is null or a leaf, and leaves are never unmapped.
-        unsafe { self.leaves.get(address / LEAF_SPAN)?.load(Acquire).as_ref() }
+        unsafe { self.leaves.get(address / LEAF_SPAN)?.get().as_ref() }
     }
 
     #[inline(always)]
@@ -87,7 +87,7 @@ impl PageMap {
     pub(super) fn cover(&self, span: Span) -> Option<()> {
         for piece in Span::at(span.start, span.len() + 1).pieces(LEAF_SPAN).filter(|at| self.leaf(at.start).is_none()) {
             let (entry, leaf) = (self.leaves.get(piece.start / LEAF_SPAN)?, Mapping::new(size_of::<Leaf>())?);
-            if entry.compare_exchange(core::ptr::null_mut(), leaf.span().as_ptr(), Release, Acquire).is_ok() {
+            if entry.replace(core::ptr::null_mut(), leaf.span().as_ptr()) {
                 leaf.leak();
             }
         }
@@ -107,20 +107,36 @@ impl PageMap {
     /// The index of the size class whose slab holds `address`, or 0.
     #[inline(always)]
     pub(super) fn class(&self, address: usize) -> u8 {
-        self.leaf(address).map_or(0, |leaf| leaf.classes[granule(address)].load(Relaxed))
+        self.class_if_mapped(address).unwrap_or(0)
     }
 
-    /// The id of the slab that holds `address`.
+    /// The same, but `None` far from the heap.
+    #[inline(always)]
+    pub(super) fn class_if_mapped(&self, address: usize) -> Option<u8> {
+        let Some(leaf) = self.leaf(address) else {
+            crate::space::cold_path();
+            return None;
+        };
+        Some(leaf.classes[granule(address)].load(Relaxed))
+    }
+
+    /// The id of the slab that holds `address`, among those of its owner.
     #[inline]
     pub(super) fn slab(&self, address: usize) -> Id {
-        MapTags.get(address)
+        MapTags.get(address / GRANULE * GRANULE)
+    }
+
+    #[inline]
+    pub(super) fn slab_owner(&self, address: usize) -> u16 {
+        MapTags.get_end(address / GRANULE * GRANULE + GRANULE) as u16
     }
 
     /// Class 0 takes a slab out of the map.
-    pub(super) fn set_slab(&self, span: Span, class: u8, id: Id) {
+    pub(super) fn set_slab(&self, span: Span, class: u8, owner: u16, id: Id) {
         self.each_leaf(span, GRANULE, |leaf, range| leaf.classes[range].iter().for_each(|at| at.store(class, Relaxed)));
-        if class != 0 {
-            span.pieces(GRANULE).for_each(|granule| MapTags.set(granule.start, id));
+        for granule in span.pieces(GRANULE).filter(|_| class != 0) {
+            MapTags.set(granule.start, id);
+            MapTags.set_end(granule.end, owner.into());
         }
     }
 
@@ -167,17 +183,17 @@ impl PageMap {
         self.each_leaf(chunks, CHUNK, |leaf, range| leaf.owners[range].iter().for_each(|at| at.store(owner, Relaxed)));
     }
 
-    /// The ticks since pages were last freed in the chunk at `address`, modulo 256.
-    pub(super) fn idle_age(&self, address: usize, now: u32) -> u8 {
-        self.leaf(address).map_or(0, |leaf| (now as u8).wrapping_sub(leaf.freed_at[chunk(address)].load(Relaxed)))
+    /// The tick at which pages were last freed in the chunk at `address`.
+    pub(super) fn freed_at(&self, address: usize) -> Stamp {
+        Stamp(self.leaf(address).map_or(0, |leaf| leaf.freed_at[chunk(address)].load(Relaxed)))
     }
 
     /// Notes that the pages of `span` were last used `age` ticks ago.
     #[inline]
     pub(super) fn note_freed(&self, span: Span, now: u32, age: u8) {
         self.each_leaf(span, CHUNK, |leaf, range| {
-            let older = leaf.freed_at[range].iter().filter(|at| (now as u8).wrapping_sub(at.load(Relaxed)) > age);
-            older.for_each(|at| at.store((now as u8).wrapping_sub(age), Relaxed));
+            let older = leaf.freed_at[range].iter().filter(|at| Stamp(at.load(Relaxed)).age(now) > age);
+            older.for_each(|at| at.store(Stamp::of(now.wrapping_sub(age.into())).0, Relaxed));
         });
     }
 

@@ -9,8 +9,8 @@ use crate::os::board::Board;
 use crate::os::process::Resident;
 use crate::os::{now_ms, thread};
 use crate::settings;
-use crate::sync::plain::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use crate::sync::{Acquire, Relaxed, Release};
+use crate::sync::Relaxed;
+use crate::sync::plain::{AtomicBool, AtomicU64, AtomicUsize, Published};
 use core::sync::atomic::Ordering::SeqCst;
 use core::time::Duration;
 
@@ -108,7 +108,7 @@ pub enum Notice {
 /// A heap's side of the board.
 pub(crate) struct Member {
     has_tried: AtomicBool,
-    layout: AtomicPtr<JobBoard>,
+    layout: Published<JobBoard>,
     /// Its slot plus 1, or 0.
     slot: AtomicUsize,
     /// The committed bytes that the slot accounts for.
@@ -118,13 +118,13 @@ pub(crate) struct Member {
 impl Member {
     pub(super) const fn new() -> Self {
         let (slot, reported) = (AtomicUsize::new(0), AtomicUsize::new(0));
-        Self { has_tried: AtomicBool::new(false), layout: AtomicPtr::new(core::ptr::null_mut()), slot, reported }
+        Self { has_tried: AtomicBool::new(false), layout: Published::new(), slot, reported }
     }
 
     #[inline]
     fn layout(&self) -> Option<&'static JobBoard> {
         // SAFETY: it is null, or a board that is never unmapped.
-        unsafe { self.layout.load(Acquire).as_ref() }
+        unsafe { self.layout.get().as_ref() }
     }
 
     /// Maps the board if there is one, and this is the first call.
@@ -134,7 +134,7 @@ impl Member {
         if let Some(Ok(board)) = board {
             // SAFETY: it has that many words, and is never dropped.
             let layout = unsafe { JobBoard::of(&core::mem::ManuallyDrop::new(board)) };
-            self.layout.store(core::ptr::from_ref(layout).cast_mut(), Release);
+            self.layout.set(core::ptr::from_ref(layout).cast_mut());
         }
     }
 

@@ -2,8 +2,6 @@
 //!
 //! Under `millpond run` the command measures the whole job, and a process only reads the job's board. Otherwise the process
 //! measures its cgroup, and itself against a stated limit.
-//!
-//! Rule 1 (one measurer): the state belongs to the thread that has set `is_busy`.
 
 mod cgroup;
 mod job;
@@ -17,17 +15,15 @@ pub use level::Unwritten;
 use crate::os::process::Resident;
 use crate::os::raw::read_numbers;
 use crate::settings;
-use crate::sync::plain::{AtomicBool, AtomicUsize};
-use crate::sync::{Acquire, Relaxed, Release};
-use core::cell::UnsafeCell;
+use crate::sync::Relaxed;
+use crate::sync::plain::{AtomicUsize, TryLock};
 use job::Member;
 
 pub(crate) struct Gauge {
     pub(crate) job: Member,
     /// The notices that have been given, where there is no job to share them with.
     notices: AtomicUsize,
-    is_busy: AtomicBool,
-    state: UnsafeCell<State>,
+    state: TryLock<State>,
 }
 
 struct State {
@@ -39,29 +35,24 @@ struct State {
     has_cgroup_limit: bool,
 }
 
-// SAFETY: rule 1 (one measurer).
-unsafe impl Sync for Gauge {}
-
 impl Gauge {
     pub(crate) const fn new() -> Self {
-        let state = UnsafeCell::new(State {
+        let state = TryLock::new(State {
             unwritten: Unwritten::new(0),
             cgroups: Cgroups::NONE,
             has_looked: false,
             has_cgroup_limit: false,
         });
-        Self { job: Member::new(), notices: AtomicUsize::new(0), is_busy: AtomicBool::new(false), state }
+        Self { job: Member::new(), notices: AtomicUsize::new(0), state }
     }
 
     /// The nearest limit, for a caller that has `committed` anonymous bytes. The machine's memory counts as one only
     /// `with_machine`. `None` while another thread is measuring.
     pub(crate) fn measure(&self, committed: usize, with_machine: bool) -> Option<Level> {
-        (!self.is_busy.swap(true, Acquire)).then_some(())?;
-        self.job.join();
-        // SAFETY: rule 1 (one measurer).
-        let level = unsafe { &mut *self.state.get() }.measure(self.job.level(), committed, with_machine);
-        self.is_busy.store(false, Release);
-        Some(level)
+        self.state.try_with(|state| {
+            self.job.join();
+            state.measure(self.job.level(), committed, with_machine)
+        })
     }
 
     /// Whether measuring opens no file. A thread of ours must not take descriptors from a program that has not asked
@@ -79,8 +70,7 @@ impl Gauge {
     /// The caller is the only thread of a forked child, which has inherited `committed` bytes.
     pub(crate) unsafe fn restart_in_child(&self, committed: usize) {
         // SAFETY: the caller's promise.
-        unsafe { &mut *self.state.get() }.unwritten.bytes = 0;
-        self.is_busy.store(false, Relaxed);
+        unsafe { self.state.reopen(|state, _| state.unwritten.bytes = 0) };
         self.job.restart_in_child(committed);
     }
 }

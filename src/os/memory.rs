@@ -70,6 +70,38 @@ unsafe fn advise(span: Span, advice: c_int) -> bool {
     checked(|| unsafe { libc::madvise(span.as_ptr(), span.len(), advice) } as isize).is_ok()
 }
 
+/// Lets the kernel drop each of the pages until it is next written. Returns whether it may.
+///
+/// # Safety
+/// Rule 1 (own pages).
+pub(crate) unsafe fn free_lazily(span: Span) -> bool {
+    /// 0 until it is known, then 1 for no and 2 for yes.
+    static IS_SAFE: plain::AtomicU8 = plain::AtomicU8::new(0);
+    if IS_SAFE.load(Relaxed) == 0 {
+        // Earlier kernels may drop such a page just after direct I/O has filled it.
+        IS_SAFE.store(1 + u8::from(kernel_version() >= Some([5, 18])), Relaxed);
+    }
+    // SAFETY: the caller's promise.
+    IS_SAFE.load(Relaxed) == 2 && unsafe { advise(span, libc::MADV_FREE) }
+}
+
+fn kernel_version() -> Option<[u32; 2]> {
+    // SAFETY: it is all bytes.
+    let mut names: libc::utsname = unsafe { core::mem::zeroed() };
+    // SAFETY: `names` is valid for writing.
+    checked(|| unsafe { libc::uname(&raw mut names) } as isize).ok()?;
+    let number =
+        |digits: &[libc::c_char]| digits.iter().fold(0u32, |sum, &digit| sum.wrapping_mul(10) + digit as u32 - 48);
+    let mut numbers = names.release.split(|&byte| !(byte as u8).is_ascii_digit()).map(number);
+    Some([numbers.next()?, numbers.next()?])
+}
+
+/// Drops the pages that have not been written since [`free_lazily`]. Where there is swap, the others may go there.
+pub(crate) fn drop_unwritten(span: Span) {
+    // SAFETY: this advice loses nothing that was written.
+    unsafe { advise(span, libc::MADV_PAGEOUT) };
+}
+
 /// Asks for huge pages, or forbids them.
 pub(crate) fn advise_huge(span: Span, huge: bool) -> bool {
     // SAFETY: this advice leaves contents alone.

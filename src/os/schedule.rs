@@ -1,20 +1,33 @@
 //! Where the calling thread runs, and with what priority.
 
 use super::{checked, read_start};
+use crate::sync::Relaxed;
 use crate::sync::plain::{AtomicIsize, AtomicU8};
-use crate::sync::{Relaxed, keeping_errno};
 use core::ffi::{c_int, c_long};
 
 /// A seeded run, and loom's replay of a schedule, have to take the same steps wherever the kernel puts their threads.
-const HAS_ONE_PROCESSOR: bool = cfg!(any(test, fuzzing));
+const IS_SIMULATED: bool = cfg!(any(test, fuzzing));
+
+#[cfg(any(test, fuzzing))]
+crate::sync::per_thread! {
+    static SIMULATED_CPU: core::cell::Cell<usize> = core::cell::Cell::new(0);
+}
+
+#[cfg(any(test, fuzzing))]
+pub(crate) fn simulate_cpu(cpu: usize) {
+    SIMULATED_CPU.with(|simulated| simulated.set(cpu));
+}
+
+#[cfg(any(test, fuzzing))]
+pub(crate) fn cpu() -> usize {
+    SIMULATED_CPU.with(core::cell::Cell::get)
+}
 
 /// The processor that this thread is on, or 0 if that is unknown. It usually takes no system call.
+#[cfg(not(any(test, fuzzing)))]
 pub(crate) fn cpu() -> usize {
-    if HAS_ONE_PROCESSOR {
-        return 0;
-    }
     // SAFETY: the call has no preconditions.
-    keeping_errno(|| unsafe { libc::sched_getcpu() }).0.max(0) as usize
+    crate::sync::keeping_errno(|| unsafe { libc::sched_getcpu() }).0.max(0) as usize
 }
 
 /// Whether the machine has several NUMA nodes.
@@ -26,7 +39,7 @@ pub(crate) fn has_several_nodes() -> bool {
         read_start(c"/sys/devices/system/node/online", &mut text);
         NODES.store(1 + u8::from(text.contains(&b'-') || text.contains(&b',')), Relaxed);
     }
-    NODES.load(Relaxed) == 2 && !HAS_ONE_PROCESSOR
+    NODES.load(Relaxed) == 2 && !IS_SIMULATED
 }
 
 /// The NUMA node that this thread is on. The kernel is asked once for each processor.

@@ -29,16 +29,6 @@ impl Mapping {
     pub(crate) fn leak(self) -> Span {
         core::mem::ManuallyDrop::new(self).0
     }
-
-    pub(crate) fn words(&self) -> &[usize] {
-        // SAFETY: the pages are this value's alone, and any bytes are valid words.
-        unsafe { core::slice::from_raw_parts(self.0.as_ptr(), self.0.len() / size_of::<usize>()) }
-    }
-
-    pub(crate) fn words_mut(&mut self) -> &mut [usize] {
-        // SAFETY: as above.
-        unsafe { core::slice::from_raw_parts_mut(self.0.as_ptr(), self.0.len() / size_of::<usize>()) }
-    }
 }
 
 impl Drop for Mapping {

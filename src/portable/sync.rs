@@ -2,21 +2,33 @@
 
 #[path = "../sync/biased.rs"]
 mod biased;
+#[path = "../sync/handover.rs"]
+#[allow(dead_code)]
+mod handover;
 #[path = "../sync/mutex.rs"]
 pub(crate) mod mutex;
 #[path = "../sync/signal.rs"]
 mod signal;
 
 pub(crate) use biased::Biased;
-pub(crate) use core::sync::atomic as plain;
 pub(crate) use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 pub(crate) use mutex::Mutex;
 pub(crate) use signal::Signal;
 
-use core::sync::atomic::{AtomicU32, Ordering::SeqCst, fence};
+use core::sync::atomic::{AtomicPtr, AtomicU32, Ordering::SeqCst, fence};
 use core::time::Duration;
 use std::sync::{Condvar, PoisonError};
 use std::thread::yield_now;
+
+pub(crate) mod plain {
+    pub(crate) use super::handover::Published;
+    pub(crate) use core::sync::atomic::*;
+}
+
+macro_rules! const_fn {
+    ($vis:vis fn $($rest:tt)*) => { $vis const fn $($rest)* };
+}
+use const_fn;
 
 type Shared<T> = core::cell::UnsafeCell<T>;
 

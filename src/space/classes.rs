@@ -88,6 +88,7 @@ pub(crate) fn all() -> &'static [Class] {
 #[inline(always)]
 pub fn index_for(size: usize, align: usize) -> Option<u8> {
     if size > MAX_SMALL || align > GRANULE {
+        super::cold_path();
         return None;
     }
     // Slabs start on a granule, and the class of a multiple of `align` is itself such a multiple.

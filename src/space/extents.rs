@@ -56,7 +56,7 @@ impl Linked for Node {
 }
 
 /// What a taken span was made of, in address order. Neighbours differ in their state, or they would have been merged.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Pieces {
     start: usize,
     ends: [usize; Pieces::MAX],
@@ -66,6 +66,7 @@ pub(crate) struct Pieces {
 
 impl Pieces {
     pub(crate) const MAX: usize = 8;
+    pub(crate) const NONE: Self = Self { start: 0, ends: [0; Self::MAX], count: 0, first_state: State::Idle };
 
     #[inline]
     pub(crate) fn spans(&self, state: State) -> impl Iterator<Item = Span> {
@@ -92,11 +93,7 @@ pub(crate) struct Tour {
 }
 
 impl Tour {
-    /// Over the idle extents that have about `len` bytes or more.
-    pub(crate) fn down_to(len: usize) -> Self {
-        Self::over(State::Idle, len)
-    }
-
+    /// Over the extents that have about `len` bytes or more.
     pub(crate) fn over(state: State, len: usize) -> Self {
         Self { state, bin: BINS, last_bin: bin_of(len), left_in_bin: 0 }
     }
@@ -188,7 +185,7 @@ impl<T: Tags> Extents<T> {
 
     /// Takes out `span`, which begins in `first` and goes on through at most [`Pieces::MAX`] extents.
     pub(crate) fn take(&mut self, first: Extent, span: Span) -> Pieces {
-        let mut pieces = Pieces { start: span.start, first_state: first.state, ..Pieces::default() };
+        let mut pieces = Pieces { start: span.start, first_state: first.state, ..Pieces::NONE };
         let mut next = Some(first);
         while let Some(extent) = next {
             self.remove(extent);

@@ -77,6 +77,18 @@ impl<T: Tags> Extents<T> {
         self.holds(first, span).then_some((first, span))
     }
 
+    /// Whether the free extents around `extent` are few, and have no more than `most` idle bytes.
+    pub(crate) fn is_gap(&self, extent: Extent, most: usize) -> bool {
+        let below = core::iter::successors(Some(extent), |extent| self.ending_at(extent.span.start));
+        let above =
+            core::iter::successors(self.starting_at(extent.span.end), |extent| self.starting_at(extent.span.end));
+        let add = |idle: usize, (count, extent): (usize, Extent)| {
+            let idle = idle + if extent.state == State::Idle { extent.span.len() } else { 0 };
+            (idle <= most && count < Pieces::MAX).then_some(idle)
+        };
+        below.chain(above).enumerate().try_fold(0, add).is_some()
+    }
+
     /// Whether [`Self::take`] can take `span` from `first` on.
     pub(crate) fn holds(&self, first: Extent, span: Span) -> bool {
         first.span.contains(span.start) && self.free_until(first, span.end) >= span.end

@@ -38,10 +38,6 @@ impl<const KIND: usize> List<KIND> {
         (self.len > 0).then_some(self.head)
     }
 
-    pub(crate) fn back<T: Linked>(self, records: &Records<T>) -> Option<Id> {
-        self.front().map(|id| records[id].link(KIND).previous)
-    }
-
     pub(crate) fn iter<T: Linked>(self, records: &Records<T>) -> impl Iterator<Item = Id> {
         core::iter::successors(self.front(), |&id| Some(records[id].link(KIND).next)).take(self.len())
     }

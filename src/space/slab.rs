@@ -3,7 +3,6 @@
 use super::classes::{Class, MAX_BLOCKS};
 use super::{GRANULE, Link, Linked};
 use crate::os::Span;
-use core::iter::Peekable;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Slab {
@@ -19,8 +18,11 @@ pub(crate) struct Slab {
     /// For a slab of an earlier generation: how many of its blocks the process `freed_in` has freed.
     pub(crate) frees: u16,
     pub(crate) freed_in: u32,
-    /// The group of threads that allocates from it.
-    pub(crate) shard: u8,
+    pub(crate) class: u8,
+    /// For the heap: the size range that it is measured with.
+    pub(crate) range: u8,
+    /// Whether it is kept for later, with no block out.
+    pub(crate) is_spare: bool,
     /// Set while some of its pages are being released. No block may be taken meanwhile.
     pub(crate) is_releasing: bool,
     free: [u64; MAX_BLOCKS / 64],
@@ -69,7 +71,9 @@ impl Slab {
             free_blocks: class.blocks as u16,
             frees: 0,
             freed_in: generation,
-            shard: 0,
+            class: class.index as u8,
+            range: 0,
+            is_spare: false,
             is_releasing: false,
             free: core::array::from_fn(|word| bits(0, class.blocks.saturating_sub(word * 64).min(64))),
         }
@@ -92,12 +96,12 @@ impl Slab {
     #[inline]
     pub(crate) fn take(&mut self, class: &Class, count: usize, mut receive: impl FnMut(usize)) -> usize {
         let count = count.min(self.free_blocks as usize);
-        let (mut left, mut word) = (count, 0);
+        let (mut left, mut word, start, size, has_holes) = (count, 0, self.start, class.size, self.holes != 0);
         while left > 0 {
             let mut free = self.free[word];
             while free != 0 && left > 0 {
-                let block = self.start + (word * 64 + free.trailing_zeros() as usize) * class.size;
-                if self.holes != 0 {
+                let block = start + (word * 64 + free.trailing_zeros() as usize) * size;
+                if has_holes {
                     self.holes &= !self.mask(Span::at(block, class.size));
                 }
                 receive(block);
@@ -134,33 +138,34 @@ impl Slab {
         Ok(())
     }
 
-    /// The same for the next of `blocks`, which has to be this slab's, and for those after it that are too. Neighbours
-    /// in a batch usually share a word of the bitmap, which then stays in a register. An error names the address.
+    /// The same for the first of `blocks`, which has to be this slab's, and for those after it that are too. Returns how many.
+    /// Neighbours in a batch usually share a word of the bitmap, which then stays in a register. An error names the address.
     #[inline]
-    pub(crate) fn put_run(
-        &mut self,
-        class: &Class,
-        blocks: &mut Peekable<impl Iterator<Item = usize>>,
-    ) -> Result<(), (BadFree, usize)> {
-        let (start, mut count) = (self.start, 0);
+    pub(crate) fn put_run(&mut self, class: &Class, blocks: &[usize]) -> Result<usize, (BadFree, usize)> {
+        let (start, class, mut count) = (self.start, *class, 0);
         let (mut word, mut bits) = (0, self.free[0]);
-        while let Some(address) = blocks.next_if(|address| count == 0 || address.wrapping_sub(start) < class.slab_bytes)
-        {
-            let block = self.index_of(class, address).ok_or((BadFree::NotABlock, address))?;
+        for &address in blocks {
+            let offset = address.wrapping_sub(start);
+            if offset >= class.blocks * class.size {
+                break;
+            }
+            let block = class.block_at(offset) % MAX_BLOCKS;
             if block / 64 != word {
                 self.free[word] = bits;
                 word = block / 64;
                 bits = self.free[word];
             }
-            if bits >> (block % 64) & 1 == 1 {
+            if block * class.size != offset {
+                return Err((BadFree::NotABlock, address));
+            } else if bits >> (block % 64) & 1 == 1 {
                 return Err((BadFree::AlreadyFree, address));
             }
             bits |= 1 << (block % 64);
             count += 1;
         }
         self.free[word] = bits;
-        self.free_blocks += count;
-        Ok(())
+        self.free_blocks += count as u16;
+        if count == 0 { Err((BadFree::NotABlock, blocks[0])) } else { Ok(count) }
     }
 
     /// The bits of the granules in whole pages of `page` bytes that no block that is out touches.

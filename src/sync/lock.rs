@@ -32,6 +32,19 @@ std::thread_local! {
     pub(crate) static GUARDS: core::cell::Cell<usize> = const { core::cell::Cell::new(0) };
 }
 
+#[cfg(all(test, not(loom)))]
+std::thread_local! {
+    static TAKEN: core::cell::RefCell<Option<Vec<usize>>> = const { core::cell::RefCell::new(None) };
+}
+
+/// The address of each lock that this thread takes in `work`.
+#[cfg(all(test, not(loom)))]
+pub(crate) fn locks_taken_by(work: impl FnOnce()) -> Vec<usize> {
+    TAKEN.set(Some(Vec::new()));
+    work();
+    TAKEN.take().unwrap_or_default()
+}
+
 impl<T> Lock<T> {
     const_fn! {
         pub(crate) fn new(value: T) -> Self {
@@ -55,6 +68,8 @@ impl<T> Lock<T> {
     fn guard(&self, taken: bool) -> Guard<'_, T> {
         #[cfg(any(test, fuzzing))]
         GUARDS.set(GUARDS.get() + 1);
+        #[cfg(all(test, not(loom)))]
+        TAKEN.with_borrow_mut(|taken| taken.iter_mut().for_each(|taken| taken.push(core::ptr::from_ref(self).addr())));
         Guard { lock: self, taken, value: PhantomData }
     }
 

@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::{AcqRel, Relaxed};
 use core::time::Duration;
 use loom::sync::{Condvar, Mutex};
 
-pub(crate) use loom::sync::atomic::{AtomicU32, AtomicUsize};
+pub(crate) use loom::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
 
 pub(super) const SPINS: u32 = 0;
 
@@ -41,11 +41,11 @@ impl<T> Shared<T> {
 }
 
 /// # Safety
-/// `first` points to room for `count` atomics that nobody else uses yet.
-pub(crate) unsafe fn adopt_zeroed(first: *mut AtomicUsize, count: usize) {
+/// `first` points to room for `count` values that nobody else uses yet.
+pub(crate) unsafe fn adopt_zeroed<T>(first: *mut T, count: usize, make: fn() -> T) {
     for index in 0..count {
         // SAFETY: the caller's promise.
-        unsafe { first.add(index).write(AtomicUsize::new(0)) };
+        unsafe { first.add(index).write(make()) };
     }
 }
 

@@ -4,7 +4,7 @@ use core::ffi::c_long;
 use core::sync::atomic::{Ordering::SeqCst, compiler_fence};
 use core::time::Duration;
 
-pub(crate) use core::sync::atomic::{AtomicU32, AtomicUsize};
+pub(crate) use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
 
 /// How often a waiter polls a lock, with growing pauses, before it sleeps. That takes a few microseconds, and most
 /// critical sections end sooner.
@@ -44,11 +44,11 @@ impl<T> Shared<T> {
     }
 }
 
-/// Makes `count` atomics of zeroed memory. They are valid as they are, so their pages stay untouched.
+/// Makes `count` values of zeroed memory. They are valid as they are, so their pages stay untouched. Only loom needs `make`.
 ///
 /// # Safety
-/// `first` points to `count` zeroed, writable words that nobody else uses yet.
-pub(crate) unsafe fn adopt_zeroed(_first: *mut AtomicUsize, _count: usize) {}
+/// `first` points to zeroed room for `count` values that nobody else uses yet, and zeros are what `make` returns.
+pub(crate) unsafe fn adopt_zeroed<T>(_first: *mut T, _count: usize, _make: fn() -> T) {}
 
 /// A word that threads can sleep on.
 pub(crate) struct Futex {

@@ -39,7 +39,29 @@ cases! {
     fn without_futex() { work_without(libc::SYS_futex, ENOSYS) }
     fn without_openat() { work_without(libc::SYS_openat, EPERM) }
     fn without_prctl() { work_without(libc::SYS_prctl, EPERM) }
-    fn without_tgkill() { work_without(libc::SYS_tgkill, EPERM) }
+
+    /// A new thread asks whether the owners of other caches have ended. A refusal must not be taken for a yes.
+    fn without_tgkill() {
+        refuse(libc::SYS_tgkill, EPERM);
+        let all_started = std::sync::Barrier::new(8);
+        std::thread::scope(|scope| {
+            for seed in 0..8 {
+                let (has_cache, all_started) = (std::sync::mpsc::channel(), &all_started);
+                scope.spawn(move || {
+                    fastrand::seed(seed);
+                    churn(2000, 10);
+                    // It waits in this thread's bin, where no other thread may find it.
+                    let own = c!(malloc(48));
+                    c!(free(own));
+                    has_cache.0.send(()).unwrap();
+                    all_started.wait();
+                    assert_eq!(c!(malloc(48)), own);
+                    churn(20_000, 10);
+                });
+                has_cache.1.recv().unwrap();
+            }
+        });
+    }
 
     /// An error number of 0 is success.
     fn when_madvise_only_pretends() {

@@ -128,6 +128,36 @@ cases! {
         }
     }
 
+    fn a_block_at_the_edge_of_a_size_class_is_not_copied_to_and_fro() {
+        for len in [256, 16 * KIB, 32 * KIB] {
+            let block = c!(realloc(c!(malloc(len)), len + 16));
+            assert!([len, len + 16].into_iter().all(|len| c!(realloc(block, len)) == block));
+        }
+    }
+
+    fn trimming_after_each_request_costs_few_faults() {
+        let faults = || procfs::process::Process::myself().unwrap().stat().unwrap().minflt;
+        let (_kept, before, began) = (fill(20 * MIB, 200), faults(), std::time::Instant::now());
+        for _ in 0..2000 {
+            churn(40, 11);
+            c!(malloc_trim(0));
+        }
+        // One trim in each tick of 200 ms is real.
+        assert!(faults() - before < 500 * (2 + began.elapsed().as_millis() as u64 / 200));
+    }
+
+    fn a_small_process_and_a_forked_one_get_no_huge_page_to_share_among_blocks() {
+        need_huge_pages();
+        let _small = fill(24 * MIB, 200);
+        assert_eq!(advised_huge_mib(), 0);
+        let _large = fill(100 * MIB, 200);
+        in_child(|| {
+            let before = advised_huge_mib();
+            let _own = fill(8 * MIB, 300);
+            assert!(advised_huge_mib() <= before);
+        });
+    }
+
     fn calloc_touches_nothing_new_or_recycled() {
         (0..4).for_each(|_| c!(free(c!(calloc(300, MIB)))));
         assert!(peak_mib() < 16, "{} MiB", peak_mib());

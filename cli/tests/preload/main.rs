@@ -104,6 +104,7 @@ fn main() {
         support::limit(rustix::process::Resource::Core, Some(0));
         // SAFETY: the call takes no pointers.
         unsafe { libc::alarm(TIME_LIMIT_SECONDS) };
+        fastrand::seed(1);
         return (cases().find(|case| case.name == name).unwrap().body)();
     }
     let trial = |prefix: &'static str, mode| {

@@ -37,6 +37,50 @@ cases! {
         assert_takes(1000, || (0..1000).for_each(|_| _ = with_head(MIB)));
     }
 
+    /// The kept blocks may be given what the temporaries have left, and then have to give it back.
+    fn kept_buffers_among_filled_temporaries_of_their_size() {
+        let release = procfs::KernelVersion::current().unwrap();
+        if release < procfs::KernelVersion::new(5, 18, 0) {
+            skip("unwritten pages cannot be taken back before Linux 5.18");
+        }
+        let temporary = || c!(free(c!(memset(c!(malloc(48 * MIB)), 1, 48 * MIB))));
+        assert_takes(48 * MIB / procfs::page_size() as usize, || {
+            (0..6).for_each(|_| temporary());
+            for _ in 0..10 {
+                with_head(48 * MIB);
+                (0..2).for_each(|_| temporary());
+            }
+        });
+    }
+
+    fn what_is_written_after_a_block_was_lent_lazily_stays() {
+        for round in 0..4 {
+            let block = c!(memset(c!(malloc(48 * MIB)), 7, if round < 3 { 48 * MIB } else { 20 * MIB }));
+            let other = with_head(48 * MIB);
+            c!(madvise(block, 48 * MIB, libc::MADV_PAGEOUT));
+            // SAFETY: the block is ours, and this much was written.
+            assert!(unsafe { std::slice::from_raw_parts(block.cast::<u8>(), 20 * MIB) }.iter().all(|&byte| byte == 7));
+            [block, other].into_iter().for_each(|block| c!(free(block)));
+        }
+    }
+
+    fn a_block_that_grows_unwritten_after_filled_ones_stays_small() {
+        let _filled = fill(64 * MIB, MIB);
+        assert_takes(1000, || {
+            let mut block = std::ptr::null_mut();
+            for len in (1..=1000).map(|mib| mib * MIB) {
+                block = c!(realloc(block, len));
+                c!(memset(block.wrapping_byte_add(len - 1), 1, 1));
+            }
+        });
+    }
+
+    fn zeroed_tables_of_a_few_pages_take_their_heads() {
+        for len in [13 * KIB, 30 * KIB] {
+            assert_takes(8000, || (0..8000).for_each(|_| _ = c!(memset(c!(calloc(1, len)), 1, 64))));
+        }
+    }
+
     fn growing_an_unwritten_block_writes_nothing() {
         for len in [100 * KIB, 4 * MIB] {
             assert_takes(200, || {

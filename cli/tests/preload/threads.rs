@@ -56,11 +56,18 @@ cases! {
     }
 
     fn threads_that_contend_get_arenas_and_share_the_ceiling() {
+        if thread::available_parallelism().unwrap().get() == 1 {
+            skip("there is one processor");
+        }
+        // An alignment that no cache serves. Each zone of each arena has its addresses far from all others.
+        let (alloc, has_spread) = (|| c!(memalign(64 * KIB, 40 * KIB)), AtomicU32::new(0));
+        let (first, deadline) = (alloc().addr(), std::time::Instant::now() + std::time::Duration::from_secs(60));
         let work = || {
             let mut held = [std::ptr::null_mut(); 8];
-            for turn in 0..200_000 {
-                // An alignment that no cache serves.
-                c!(free(std::mem::replace(&mut held[turn % 8], c!(memalign(8 * KIB, 40 * KIB)))));
+            for turn in (0..).take_while(|turn| turn % 1000 != 0 || has_spread.load(Relaxed) == 0) {
+                c!(free(std::mem::replace(&mut held[turn % 8], alloc())));
+                has_spread.fetch_or((held[turn % 8].addr().abs_diff(first) > 1 << 30).into(), Relaxed);
+                assert!(turn % 1000 != 0 || std::time::Instant::now() < deadline, "no thread got another arena");
             }
             held.into_iter().for_each(|block| c!(free(block)));
             static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());

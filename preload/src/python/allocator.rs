@@ -5,7 +5,7 @@ use super::symbols::symbol;
 use crate::objects::is_ours;
 use crate::{blocks, sampling};
 use core::ffi::c_int;
-use heap::__private::heap::{MIN_ALIGN, keep_address_order};
+use heap::__private::heap::MIN_ALIGN;
 
 /// `PYMEM_DOMAIN_MEM` and `PYMEM_DOMAIN_OBJ`. The third domain is on `malloc` already.
 const DOMAINS: [c_int; 2] = [1, 2];
@@ -39,7 +39,6 @@ pub(super) fn install() -> Option<()> {
         return None;
     }
     count::install()?;
-    keep_address_order();
     DOMAINS.into_iter().for_each(|domain| set(domain, &Allocator { context: 0, malloc, calloc, realloc, free }));
     Some(())
 }

@@ -2,16 +2,17 @@
 //!
 //! A large block that is cut to size wastes nothing, but takes its arena's lock twice. That is the right cost for one
 //! that is filled and passed on, and far too high for a scratch buffer. So a thread that frees and allocates such blocks
-//! every few microseconds gets a cache, and only then are its requests rounded, to eight sizes for each doubling.
+//! every few microseconds gets a cache, and only then are its new blocks rounded, to eight sizes for each doubling.
+//! It keeps unrounded ones too, so that a block which replaces one of its length takes its place.
 //!
-//! Rule 1 (slots): a slot is 0 or a free block. Only the owning thread makes one nonzero, and whoever swaps a block out
+//! Rule 1 (slots): a slot is 0 or a free block's *entry*: its address plus the granules that it lacks of its size. Only the owning thread makes one nonzero, and whoever swaps a block out
 //! owns it. So another thread can empty the cache with no lock and no fence.
 
-use crate::heap::arena::ZoneKind;
-use crate::heap::caches::Cache;
+use super::Large;
 use crate::heap::map::MAP;
+use crate::heap::misuse::bad_free;
+use crate::heap::pages::ZoneKind;
 use crate::heap::policy::{ChurnMeter, GLIBC_UNMAPS_ABOVE};
-use crate::heap::{Heap, OwnCache, bad_free};
 use crate::os::Span;
 use crate::settings;
 use crate::space::classes::MAX_SMALL;
@@ -44,6 +45,16 @@ impl CachedSize {
     pub(super) fn len(self) -> usize {
         ((9 + self.0 % 8) * (MAX_SMALL / 8)) << (self.0 / 8)
     }
+
+    #[inline]
+    fn entry(self, block: Span) -> usize {
+        block.start + (self.len() - block.len()) / GRANULE
+    }
+
+    #[inline]
+    fn block(self, entry: usize) -> Span {
+        Span::at(entry - entry % GRANULE, self.len() - entry % GRANULE * GRANULE)
+    }
 }
 
 /// The state of one size in one cache.
@@ -59,27 +70,27 @@ struct Stack {
     capacity: AtomicU8,
 }
 
-/// The cells are under rule 4 (own cache).
+/// The cells are for the thread that has its [`OwnLargeCache`]. Valid when zeroed.
+#[repr(C)]
 pub(in crate::heap) struct LargeCache {
     is_open: AtomicBool,
     /// A bit for each size that may have a block in its slots.
     used: [sync::plain::AtomicU64; 2],
     meter: Cell<ChurnMeter>,
     stacks: [Stack; SIZES],
+    slots: [[AtomicUsize; DEPTH]; SIZES],
 }
 
-/// Apart from the rest, so that a thread which never uses them touches none of their pages.
-pub(in crate::heap) struct LargeSlots([[AtomicUsize; DEPTH]; SIZES]);
+/// A cache in the hands of its own thread.
+#[derive(Clone, Copy)]
+pub(in crate::heap) struct OwnLargeCache<'a>(&'a LargeCache);
 
 impl LargeCache {
     /// # Safety
-    /// Both point to zeroed memory that nobody else uses yet.
-    pub(in crate::heap) unsafe fn init(cache: *mut Self, slots: *mut LargeSlots) {
-        // SAFETY: the caller's promise. The other fields are integers, which are valid when zeroed.
-        unsafe {
-            (&raw mut (*cache).meter).write(Cell::default());
-            sync::adopt_zeroed(slots.cast(), SIZES * DEPTH);
-        }
+    /// It points to zeroed memory that nobody else uses yet.
+    pub(in crate::heap) unsafe fn init(cache: *mut Self) {
+        // SAFETY: the caller's promise. The other fields are integers and flags, which are valid when zeroed.
+        unsafe { sync::adopt_zeroed((&raw mut (*cache).slots).cast(), SIZES * DEPTH, AtomicUsize::default) };
     }
 
     pub(in crate::heap) fn is_open(&self) -> bool {
@@ -92,18 +103,10 @@ impl LargeCache {
             .filter(move |size| used[size / 64] >> (size % 64) & 1 == 1)
             .map(CachedSize)
     }
-}
 
-impl Cache {
-    pub(in crate::heap) fn cached_large_bytes(&self) -> usize {
-        let count = |size: CachedSize| self.large_slots.0[size.0].iter().filter(|slot| slot.load(Relaxed) != 0).count();
-        self.large.used_sizes().map(|size| count(size) * size.len()).sum()
-    }
-
-    #[cfg(any(test, fuzzing))]
-    pub(in crate::heap) fn cached_large_blocks(&self) -> impl Iterator<Item = usize> {
-        let slots = self.large.used_sizes().flat_map(|size| &self.large_slots.0[size.0]);
-        slots.map(|slot| slot.load(Relaxed)).filter(|&block| block != 0)
+    pub(in crate::heap) fn blocks(&self) -> impl Iterator<Item = Span> {
+        let entries = |size: CachedSize| self.slots[size.0].iter().map(move |slot| (size, slot.load(Relaxed)));
+        self.used_sizes().flat_map(entries).filter(|&(_, entry)| entry != 0).map(|(size, entry)| size.block(entry))
     }
 }
 
@@ -127,32 +130,43 @@ impl SharedStacks {
 
     fn pop(&mut self, size: CachedSize) -> Option<usize> {
         self.lens[size.0] = self.lens[size.0].checked_sub(1)?;
-        self.bytes -= size.len();
-        Some(self.blocks[size.0][self.lens[size.0] as usize])
+        let entry = self.blocks[size.0][self.lens[size.0] as usize];
+        self.bytes -= size.block(entry).len();
+        Some(entry)
     }
 
-    fn push(&mut self, size: CachedSize, block: usize) {
-        self.blocks[size.0][self.lens[size.0] as usize] = block;
+    fn push(&mut self, size: CachedSize, entry: usize) {
+        self.blocks[size.0][self.lens[size.0] as usize] = entry;
         self.lens[size.0] += 1;
-        self.bytes += size.len();
+        self.bytes += size.block(entry).len();
     }
 
     #[cfg(any(test, fuzzing))]
     pub(in crate::heap) fn iter(&self) -> impl Iterator<Item = usize> {
-        self.blocks.iter().zip(self.lens).flat_map(|(blocks, len)| blocks[..len as usize].iter().copied())
+        self.blocks
+            .iter()
+            .zip(self.lens)
+            .flat_map(|(blocks, len)| blocks[..len as usize].iter().map(|entry| entry - entry % GRANULE))
     }
 }
 
-impl OwnCache {
+impl<'a> OwnLargeCache<'a> {
+    /// # Safety
+    /// The caller owns the cache, or its owner has ended.
+    #[inline(always)]
+    pub(in crate::heap) unsafe fn new(cache: &'a LargeCache) -> Self {
+        Self(cache)
+    }
+
     /// The size that a request is rounded to, if the thread has a cache for it.
     #[inline]
     pub(super) fn cached_size(self, size: usize, align: usize) -> Option<CachedSize> {
-        (self.shared().large.is_open.load(Relaxed) && align <= GRANULE).then(|| CachedSize::of(size))?
+        (self.0.is_open.load(Relaxed) && align <= GRANULE).then(|| CachedSize::of(size))?
     }
 
     #[inline]
     fn pop_slot(self, size: CachedSize) -> Option<usize> {
-        let (stack, slots) = (&self.shared().large.stacks[size.0], &self.shared().large_slots.0[size.0]);
+        let (stack, slots) = (&self.0.stacks[size.0], &self.0.slots[size.0]);
         loop {
             stack.len.set(stack.len.get().checked_sub(1)?);
             match slots[stack.len.get() as usize].swap(0, Acquire) {
@@ -164,11 +178,17 @@ impl OwnCache {
 
     /// A large block, if the cache is open and has one.
     #[inline(always)]
-    pub(in crate::heap) fn pop_large(self, size: usize, align: usize) -> Option<usize> {
-        let size = self.cached_size(size, align)?;
-        let hits = &self.shared().large.stacks[size.0].hits;
+    pub(in crate::heap) fn pop(self, size: usize, align: usize) -> Option<usize> {
+        let (wanted, size) = (size, self.cached_size(size, align)?);
+        let hits = &self.0.stacks[size.0].hits;
         hits.store(hits.load(Relaxed).wrapping_add(1), Relaxed);
-        self.pop_slot(size).inspect(|_| self.update_meter(ChurnMeter::note_hit))
+        let entry = self.pop_slot(size)?;
+        if size.block(entry).len() < wanted {
+            self.push_slot(size, entry);
+            return None;
+        }
+        self.update_meter(ChurnMeter::note_hit);
+        Some(size.block(entry).start)
     }
 
     /// Keeps `block` if its stack has room, or `make_room` makes some.
@@ -176,31 +196,46 @@ impl OwnCache {
     /// # Safety
     /// `block` is a large block, which the caller gives up if the answer is true.
     #[inline(always)]
-    unsafe fn push_large(self, block: Span, make_room: impl FnOnce(CachedSize) -> bool) -> bool {
-        let Some(size) = self.cached_size(block.len(), GRANULE).filter(|size| size.len() == block.len()) else {
+    unsafe fn push(self, block: Span, make_room: impl FnOnce(CachedSize) -> bool) -> bool {
+        let Some(size) = self.cached_size(block.len(), GRANULE) else {
             return false;
         };
-        let (stack, slots) = (&self.shared().large.stacks[size.0], &self.shared().large_slots.0[size.0]);
-        if slots.get((stack.len.get() as usize).wrapping_sub(1)).is_some_and(|last| last.load(Relaxed) == block.start) {
+        let (stack, slots) = (&self.0.stacks[size.0], &self.0.slots[size.0]);
+        if slots
+            .get((stack.len.get() as usize).wrapping_sub(1))
+            .is_some_and(|last| last.load(Relaxed) == size.entry(block))
+        {
             bad_free(BadFree::AlreadyFree, block.start);
         }
         let has_room = stack.len.get() < stack.capacity.load(Relaxed) || make_room(size);
         if has_room {
-            self.push_slot(size, block.start);
+            self.push_slot(size, size.entry(block));
         }
         has_room
     }
 
+    /// Keeps a block without a lock or a system call, for an address that may be no large block's. A thread with an open
+    /// cache is too hurried for the resets that nobody has reported.
+    ///
+    /// # Safety
+    /// `address` is a block of this heap, which the caller gives up if the answer is true.
+    #[inline(always)]
+    pub(in crate::heap) unsafe fn push_if_open(self, address: usize) -> bool {
+        let block = self.0.is_open().then(|| MAP.large(address)).flatten();
+        // SAFETY: the caller's promise.
+        block.is_some_and(|block| !MAP.has_changes() && unsafe { self.push(block, |_| false) })
+    }
+
     #[inline]
-    fn push_slot(self, size: CachedSize, block: usize) {
-        let stack = &self.shared().large.stacks[size.0];
-        self.shared().large_slots.0[size.0][stack.len.get() as usize].store(block, Release);
+    fn push_slot(self, size: CachedSize, entry: usize) {
+        let stack = &self.0.stacks[size.0];
+        self.0.slots[size.0][stack.len.get() as usize].store(entry, Release);
         stack.len.set(stack.len.get() + 1);
     }
 
     #[inline]
     fn update_meter<T>(self, change: impl FnOnce(&mut ChurnMeter) -> T) -> T {
-        let cell = &self.shared().large.meter;
+        let cell = &self.0.meter;
         let mut meter = cell.get();
         let result = change(&mut meter);
         cell.set(meter);
@@ -209,12 +244,12 @@ impl OwnCache {
 
     /// Whether the thread turns large blocks over too fast for a system call on each.
     pub(super) fn is_hurried(self) -> bool {
-        self.shared().large.meter.get().is_hurried()
+        self.0.meter.get().is_hurried()
     }
 
     /// Lets the cache hold one more block of a size that it missed, if the budget allows. `zone` is where that came from.
     pub(super) fn note_miss(self, size: CachedSize, zone: ZoneKind) {
-        let LargeCache { stacks, meter, used, .. } = &self.shared().large;
+        let LargeCache { stacks, meter, used, .. } = self.0;
         let (stack, capacity) = (&stacks[size.0], stacks[size.0].capacity.load(Relaxed));
         let resident = if zone == ZoneKind::Dense { size.len() } else { meter.get().writable(size.len()) };
         stack.pages.set((resident / GRANULE) as u16);
@@ -228,22 +263,26 @@ impl OwnCache {
     }
 }
 
-impl Heap {
-    /// For a cache that has missed. Takes a batch from the shared stack, and pops one of it.
-    pub(super) fn refill_large(&self, cache: OwnCache, size: CachedSize) -> Option<usize> {
-        let capacity = cache.shared().large.stacks[size.0].capacity.load(Relaxed);
-        (capacity as usize == DEPTH && cache.shared().large.stacks[size.0].len.get() == 0).then_some(())?;
-        let mut shared = self.large_stacks.lock();
-        shared.was_used[size.0] = true;
-        core::iter::from_fn(|| shared.pop(size)).take(DEPTH / 2).for_each(|block| cache.push_slot(size, block));
-        drop(shared);
-        cache.pop_slot(size).inspect(|_| cache.update_meter(ChurnMeter::note_hit))
+impl Large<'_> {
+    /// For a cache that has no block of `wanted` bytes on top. Frees the one that is too short, or else takes a batch from the
+    /// shared stack, and tries again.
+    pub(super) fn refill(&self, cache: OwnLargeCache, size: CachedSize, wanted: usize) -> Option<usize> {
+        if let Some(entry) = cache.pop_slot(size) {
+            self.free_cached(entry);
+        } else if cache.0.stacks[size.0].capacity.load(Relaxed) as usize == DEPTH {
+            let mut shared = self.shared.stacks.lock();
+            shared.was_used[size.0] = true;
+            core::iter::from_fn(|| shared.pop(size)).take(DEPTH / 2).for_each(|entry| cache.push_slot(size, entry));
+        }
+        cache.pop(wanted, GRANULE)
     }
 
     /// Counts an allocation that the cache did not serve, and opens the cache if the thread has earned that.
-    pub(super) fn note_large_alloc(&self, cache: OwnCache) {
-        if cache.update_meter(|meter| meter.note_alloc(|| self.clock.now_ns())) && settings::idle_ms() > 0 {
-            cache.shared().large.is_open.store(true, Relaxed);
+    pub(super) fn note_alloc(&self, cache: OwnLargeCache) {
+        let has_earned = cache.update_meter(|meter| meter.note_alloc(|| self.pages().upkeep().clock.now_ns()));
+        let add_one = |count| (count < ChurnMeter::MAX_CACHES).then_some(count + 1);
+        if has_earned && !cache.0.is_open() && settings::idle_ms() > 0 {
+            cache.0.is_open.store(self.shared.open_caches.fetch_update(Relaxed, Relaxed, add_one).is_ok(), Relaxed);
         }
     }
 
@@ -252,35 +291,23 @@ impl Heap {
     /// # Safety
     /// `block` is a large block of this heap, which the caller gives up if the answer is true.
     #[inline]
-    pub(super) unsafe fn push_large(&self, cache: OwnCache, block: Span) -> bool {
+    pub(super) unsafe fn keep(&self, cache: OwnLargeCache, block: Span) -> bool {
         // SAFETY: the caller's promise.
-        let is_kept = unsafe { cache.push_large(block, |size| self.flush_large(cache, size)) };
+        let is_kept = unsafe { cache.push(block, |size| self.flush(cache, size)) };
         if !is_kept {
             cache.update_meter(ChurnMeter::note_free);
         }
         is_kept
     }
 
-    /// The same without a lock or a system call, for an address that may be no large block's. A thread with an open cache
-    /// is too hurried for the resets that nobody has reported.
-    ///
-    /// # Safety
-    /// `address` is a block of this heap, which the caller gives up if the answer is true.
-    #[inline(always)]
-    pub(in crate::heap) unsafe fn free_to_open_cache(&self, cache: OwnCache, address: usize) -> bool {
-        let block = cache.shared().large.is_open.load(Relaxed).then(|| MAP.large(address)).flatten();
-        // SAFETY: the caller's promise.
-        block.is_some_and(|block| !MAP.has_changes() && unsafe { cache.push_large(block, |_| false) })
-    }
-
     /// Passes half of a full stack on, and returns whether it did. Only a stack that the budget let grow in full does.
     #[inline(never)]
-    fn flush_large(&self, cache: OwnCache, size: CachedSize) -> bool {
-        let stack = &cache.shared().large.stacks[size.0];
+    fn flush(&self, cache: OwnLargeCache, size: CachedSize) -> bool {
+        let stack = &cache.0.stacks[size.0];
         if stack.capacity.load(Relaxed) as usize != DEPTH {
             return false;
         }
-        let mut shared = self.large_stacks.lock();
+        let mut shared = self.shared.stacks.lock();
         let has_room = shared.lens[size.0] as usize + DEPTH / 2 <= SHARED_DEPTH;
         let blocks = core::iter::from_fn(|| cache.pop_slot(size)).take(if has_room { DEPTH / 2 } else { 0 });
         blocks.for_each(|block| shared.push(size, block));
@@ -288,28 +315,28 @@ impl Heap {
     }
 
     /// Frees a block that was swapped out of a slot or a shared stack.
-    fn free_cached_large(&self, address: usize) {
+    fn free_cached(&self, entry: usize) {
+        let address = entry - entry % GRANULE;
         let block = MAP.large(address).unwrap_or_else(|| bad_free(BadFree::AlreadyFree, address));
         // SAFETY: rule 1 (slots).
-        unsafe { self.free_to_arena(block) };
+        unsafe { self.free_to_store(block) };
     }
 
     /// Empties the sizes that any thread's cache has not served since the last call. If it has served few requests, or with
     /// `all`, it is closed and emptied whole.
-    pub(in crate::heap) fn drain_large_cache(&self, cache: &Cache, all: bool) {
-        let LargeCache { stacks, is_open, .. } = &cache.large;
-        let hits =
-            cache.large.used_sizes().fold(0u32, |sum, size| sum.saturating_add(stacks[size.0].hits.load(Relaxed)));
+    pub(in crate::heap) fn drain_cache(&self, cache: &LargeCache, all: bool) {
+        let LargeCache { stacks, is_open, .. } = cache;
+        let hits = cache.used_sizes().fold(0u32, |sum, size| sum.saturating_add(stacks[size.0].hits.load(Relaxed)));
         let all = all || hits < ChurnMeter::MIN_HITS_PER_TICK;
-        if all && is_open.load(Relaxed) {
-            is_open.store(false, Relaxed);
+        if all && is_open.load(Relaxed) && is_open.swap(false, Relaxed) {
+            self.shared.open_caches.fetch_sub(1, Relaxed);
         }
-        for size in cache.large.used_sizes() {
+        for size in cache.used_sizes() {
             if stacks[size.0].hits.swap(0, Relaxed) == 0 || all {
                 stacks[size.0].capacity.store(0, Relaxed);
-                for slot in &cache.large_slots.0[size.0] {
+                for slot in &cache.slots[size.0] {
                     if let Ok(block) = slot.fetch_update(Acquire, Relaxed, |block| (block != 0).then_some(0)) {
-                        self.free_cached_large(block);
+                        self.free_cached(block);
                     }
                 }
             }
@@ -317,17 +344,15 @@ impl Heap {
     }
 
     /// Empties the shared stacks that no cache has drawn from since the last call, or `all` of them.
-    pub(in crate::heap) fn drain_large_stacks(&self, all: bool) {
+    pub(in crate::heap) fn drain_stacks(&self, all: bool) {
         for size in (0..SIZES).map(CachedSize) {
-            let mut shared = self.large_stacks.lock();
+            let mut shared = self.shared.stacks.lock();
             if shared.bytes == 0 {
                 return;
             }
             let count = if core::mem::take(&mut shared.was_used[size.0]) && !all { 0 } else { shared.lens[size.0] };
             drop(shared);
-            (0..count)
-                .map_while(|_| self.large_stacks.lock().pop(size))
-                .for_each(|block| self.free_cached_large(block));
+            (0..count).map_while(|_| self.shared.stacks.lock().pop(size)).for_each(|block| self.free_cached(block));
         }
     }
 }

@@ -1,51 +1,50 @@
 //! Clearing and copying large blocks without making resident what the program has left untouched.
 
-use crate::heap::Heap;
-use crate::heap::arena::ZoneKind;
 use crate::heap::pages::Placed;
-use crate::heap::policy::{ALWAYS_CLEAR, Expect, GLIBC_UNMAPS_ABOVE};
+use crate::heap::policy::{ALWAYS_CLEAR, GLIBC_UNMAPS_ABOVE, Supply};
 use crate::os::backing::{self, CHUNK};
 use crate::os::{Span, memory};
 use crate::space::GRANULE;
 
 /// With one page in this many resident, writing zeros costs less than faulting those pages in again.
 const WRITE_FROM_ONE_IN: usize = 32;
+static ZEROS: [u8; GRANULE] = [0; _];
 
-impl Heap {
-    /// Zeroes `used`, a part of a new block of `block_len` bytes that lies on idle pages.
-    ///
-    /// # Safety
-    /// Rule 1 (one owner): the block is the caller's.
-    #[inline(never)]
-    pub(super) unsafe fn clear(&self, used: Span, block_len: usize, placed: &Placed) {
-        let write_zeros = |span: Span| {
-            // SAFETY: the caller's promise.
-            unsafe { span.as_ptr::<u8>().write_bytes(0, span.len()) }
-        };
-        if used.len() < ALWAYS_CLEAR || (placed.expect == Expect::Filled && placed.zone.kind == ZoneKind::Dense) {
-            return write_zeros(used);
-        }
-        let pages = used.inner(memory::page_size());
-        used.around(pages).into_iter().for_each(write_zeros);
-        // Clearing by writing keeps a table resident, which would then argue for clearing it so again. glibc has the same
-        // cost for the blocks that it reuses, and none for longer ones.
-        let unit = if block_len > GLIBC_UNMAPS_ABOVE { 1 << (usize::BITS - 1) } else { CHUNK };
-        for piece in pages.pieces(unit) {
-            let is_resident = unit == CHUNK
-                && memory::resident_bytes(piece).is_ok_and(|bytes| bytes * WRITE_FROM_ONE_IN >= piece.len());
-            let breaks_a_huge_page =
-                piece.around(piece.inner(CHUNK)).iter().any(|edge| !edge.is_empty() && backing::is_huge(edge.start));
-            // A page that is not resident may be in swap, so it still has to be released to read as zero.
-            // SAFETY: the caller's promise, and the piece is whole pages.
-            if is_resident || (breaks_a_huge_page && unit == CHUNK) || !unsafe { memory::release(piece) } {
-                write_zeros(piece);
-            }
+/// Zeroes what a new block has of `used`, which was idle.
+///
+/// # Safety
+/// Rule 1 (one owner): the block is the caller's.
+#[inline(never)]
+pub(super) unsafe fn clear(used: Span, placed: &Placed) {
+    let (used, block_len) = (used.overlap(placed.span), placed.span.len());
+    let write_zeros = |span: Span| {
+        // SAFETY: the caller's promise.
+        unsafe { span.as_ptr::<u8>().write_bytes(0, span.len()) }
+    };
+    if used.len() < ALWAYS_CLEAR || placed.supply == Supply::Dense {
+        return write_zeros(used);
+    }
+    let pages = used.inner(memory::page_size());
+    used.around(pages).into_iter().for_each(write_zeros);
+    // Clearing by writing keeps a table resident, which would then argue for clearing it so again. glibc has the same
+    // cost for the blocks that it reuses, and none for longer ones.
+    let unit = if block_len > GLIBC_UNMAPS_ABOVE { 1 << (usize::BITS - 1) } else { CHUNK };
+    for piece in pages.pieces(unit) {
+        let is_resident =
+            unit == CHUNK && memory::resident_bytes(piece).is_ok_and(|bytes| bytes * WRITE_FROM_ONE_IN >= piece.len());
+        let breaks_a_huge_page =
+            piece.around(piece.inner(CHUNK)).iter().any(|edge| !edge.is_empty() && backing::is_huge(edge.start));
+        // A page that is not resident may be in swap, so it still has to be released to read as zero.
+        // SAFETY: the caller's promise, and the piece is whole pages.
+        if is_resident || (breaks_a_huge_page && unit == CHUNK) || !unsafe { memory::release(piece) } {
+            write_zeros(piece);
         }
     }
 }
 
-/// Copies `part` of the block `from` to the same offset of the block `to`. For a block that `is_sparse` it writes only the
-/// pages that differ, so that one which is untouched in both stays so.
+/// Copies `part` of the block `from` to the same offset of the block `to`. For a block that `is_sparse` it skips the pages
+/// that are zero in both, so that one which is untouched stays so. Others are written even if they are equal, or the kernel
+/// might drop them.
 ///
 /// # Safety
 /// Rule 1 (one owner): the caller owns both blocks, and both reach as far as the part.
@@ -58,7 +57,8 @@ pub(super) unsafe fn copy(part: Span, from: Span, to: Span, is_sparse: bool) {
     for page in part.pieces(GRANULE) {
         // SAFETY: as above. The bytes may be uninitialised, which matters to no function of C's.
         unsafe {
-            if libc::memcmp(page.as_ptr(), target(page).as_ptr(), page.len()) != 0 {
+            let is_zero = |page: Span| libc::memcmp(page.as_ptr(), ZEROS.as_ptr().cast(), page.len()) == 0;
+            if !is_zero(page) || !is_zero(target(page)) {
                 libc::memcpy(target(page).as_ptr(), page.as_ptr(), page.len());
             }
         }

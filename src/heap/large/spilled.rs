@@ -1,11 +1,11 @@
 //! Large blocks on spill files.
 
+use super::Large;
 use super::contents::copy;
-use super::shape;
 use crate::heap::map::{MAP, MAX_LARGE};
-use crate::heap::pages::looks_filled;
+use crate::heap::misuse::bad_free;
+use crate::heap::pages::{Growth, looks_filled};
 use crate::heap::spill::Home;
-use crate::heap::{Heap, OwnCache, bad_free};
 use crate::os::Span;
 use crate::space::{BadFree, GRANULE, Shape, State};
 
@@ -18,10 +18,10 @@ fn roomy(old: Span, shape: Shape) -> Shape {
     Shape { len: (old.len() + old.len() / 4).clamp(shape.len, MAX_LARGE).next_multiple_of(GRANULE), ..shape }
 }
 
-impl Heap {
+impl Large<'_> {
     #[inline(never)]
     pub(super) fn alloc_spilled(&self, shape: Shape, zeroed: bool) -> Option<usize> {
-        let (block, pieces) = self.place_spilled(shape, zeroed, &|space, block| {
+        let (block, pieces) = self.store.files().place_spilled(shape, zeroed, &|space, block| {
             register(block);
             space.resize_large(0, block.len());
         })?;
@@ -40,7 +40,7 @@ impl Heap {
         let rest = Span { start: block.start + len, ..block };
         // SAFETY: the caller's promise.
         unsafe {
-            self.free_spilled(rest, len == 0, &|space| {
+            self.store.files().free_spilled(rest, len == 0, &|space| {
                 if MAP.large(block.start) != Some(block) {
                     bad_free(BadFree::AlreadyFree, block.start);
                 }
@@ -54,45 +54,38 @@ impl Heap {
         }
     }
 
-    /// As [`Self::resize_large`], for a spilled block. One that grows returns to RAM if there is room for all of it.
+    /// As [`Self::resize`], for a spilled block. One that grows returns to RAM if there is room for all of it.
     ///
     /// # Safety
     /// The caller owns the block.
     #[inline(never)]
-    pub(super) unsafe fn resize_spilled(
-        &self,
-        cache: Option<OwnCache>,
-        block: Span,
-        size: usize,
-        align: usize,
-    ) -> Option<usize> {
-        let shape = shape(size, align)?;
+    pub(super) unsafe fn resize_spilled(&self, block: Span, shape: Shape, size: usize) -> Option<(usize, Growth)> {
         if shape.len <= block.len() {
             if shape.len < block.len() / 4 * 3 {
-                self.make_ordinary(Span { start: block.start + shape.len, ..block });
+                self.pages().make_ordinary(Span { start: block.start + shape.len, ..block });
                 // SAFETY: the caller's promise.
                 unsafe { self.cut_back_spilled(block, shape.len) };
             }
-            return Some(block.start);
+            return Some((block.start, Growth::NONE));
         }
-        let home = self.choose_home(shape.len, shape.len, shape.len);
+        let home = self.store.files().choose_home(shape.len, shape.len, shape.len);
         if let Home::File = home {
             let grown = Span::at(block.start, roomy(block, shape).len);
             let enter = |space: &mut crate::heap::spill::Space| {
                 register(grown);
                 space.resize_large(block.len(), grown.len());
             };
-            if self.extend_spilled(Span { start: block.end, ..grown }, &enter) {
-                return Some(block.start);
+            if self.store.files().extend_spilled(Span { start: block.end, ..grown }, &enter) {
+                return Some((block.start, Growth::SPILLED));
             }
             // SAFETY: the caller's promise.
-            if let moved @ Some(_) = unsafe { self.relocate_to_file(cache, block, shape) } {
+            if let moved @ Some(_) = unsafe { self.relocate_to_file(block, shape) } {
                 return moved;
             }
         }
-        let new = self.alloc_in_ram(cache, None, shape, size, false)?;
+        let (new, growth) = self.alloc_in_ram(None, shape, size, false)?;
         // SAFETY: the caller's promise, and the new block is ours and longer.
-        Some(unsafe { self.copy_whole_and_free(cache, block, new) })
+        Some((unsafe { self.copy_whole_and_free(block, new) }, growth))
     }
 
     /// Returns the start of the block in its new place, which is longer.
@@ -100,19 +93,19 @@ impl Heap {
     /// # Safety
     /// The caller owns the block.
     #[inline(never)]
-    pub(super) unsafe fn relocate_to_file(&self, cache: Option<OwnCache>, block: Span, shape: Shape) -> Option<usize> {
+    pub(super) unsafe fn relocate_to_file(&self, block: Span, shape: Shape) -> Option<(usize, Growth)> {
         let new = self.alloc_spilled(roomy(block, shape), false)?;
         // SAFETY: the caller's promise, and the new block is ours and longer.
-        Some(unsafe { self.copy_whole_and_free(cache, block, new) })
+        Some((unsafe { self.copy_whole_and_free(block, new) }, Growth::SPILLED))
     }
 
     /// # Safety
     /// The caller owns `block` and a longer one at `new`, and gives up the first.
-    unsafe fn copy_whole_and_free(&self, cache: Option<OwnCache>, block: Span, new: usize) -> usize {
+    unsafe fn copy_whole_and_free(&self, block: Span, new: usize) -> usize {
         // SAFETY: the caller's promise.
         unsafe {
             copy(block, block, Span::at(new, block.len()), !looks_filled(block));
-            self.free_large(cache, block);
+            self.free(block);
         }
         new
     }

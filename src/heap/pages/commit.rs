@@ -1,201 +1,111 @@
 //! What goes under the released parts of a span that was just taken: idle chunks from elsewhere, huge pages or small ones.
 
-use super::Placed;
-use crate::heap::arena::{Purpose, Request, Taken, ZoneId, ZoneKind};
-use crate::heap::policy::{AHEAD, AHEAD_FROM, Expect, HUGE_PAGES_FROM, MAX_PREFAULTED, MIN_PREFAULTED};
-use crate::heap::{Heap, Reclaimer};
-use crate::os::backing::{self, CHUNK, Move, Outcome, PageSize};
+use super::arena::{Fate, Lease, ZoneId, ZoneKind};
+use super::{Growth, Pages, Placed, Request};
+use crate::heap::policy::{self, AHEAD, Call, MIN_PREFAULTED, Supply};
+use crate::heap::upkeep::Reclaimer;
+use crate::os::backing::{self, CHUNK, Move, PageSize};
 use crate::os::{Span, memory, schedule};
 use crate::settings;
 use crate::space::{GRANULE, State};
 use crate::sync::Relaxed;
 
-/// Pages that the thread which took them brings in, once it has purged others to make room.
-#[derive(Clone, Copy)]
-enum Prefault {
-    /// Whole empty chunks, which are timed. Of a huge page, one small page's worth is enough.
-    Chunks(Span, PageSize),
-    /// Pages that share their chunks with other blocks. One call is cheaper than a fault for each page.
-    Gap(Span),
-}
-
-/// What a thread still has to do after the heap has grown. It holds no lock by then.
-#[derive(Clone, Copy)]
-#[must_use]
-pub(in crate::heap) struct Growth {
-    /// The bytes that were added to the committed ones.
-    pub(in crate::heap) bytes: usize,
-    pub(in crate::heap) expect: Expect,
-    pub(in crate::heap) is_new_peak: bool,
-    arena: u8,
-    has_planned_ahead: bool,
-    prefault: Option<Prefault>,
-}
-
-impl Growth {
-    pub(in crate::heap) const NONE: Self = Self {
-        bytes: 0,
-        expect: Expect::Filled,
-        is_new_peak: false,
-        arena: 0,
-        has_planned_ahead: false,
-        prefault: None,
-    };
-
-    pub(super) fn after(arena: u8, taken: &Taken) -> Self {
-        Self { arena, expect: taken.expect, is_new_peak: taken.is_new_peak, ..Self::NONE }
-    }
-
-    /// For pages that will be filled, and need nothing more done to them.
-    pub(in crate::heap) fn of(bytes: usize) -> Self {
-        Self { bytes, ..Self::NONE }
-    }
-
-    /// Whether the chunk at `address` is about to be resident as a whole.
-    fn backs(&self, address: usize) -> bool {
-        backing::is_huge(address) || matches!(self.prefault, Some(Prefault::Chunks(span, _)) if span.contains(address))
-    }
-}
-
-impl Heap {
+impl Pages {
     pub(super) fn has_huge_pages(&self) -> bool {
         settings::huge_pages() && self.backing.has_huge_pages()
     }
 
-    /// Readies the released parts of `taken`. After `None`, a failed move has cost a part of it, and the rest is back in
-    /// the extents.
-    #[inline]
-    pub(super) fn commit(&self, arena: u8, taken: &Taken, request: &Request) -> Option<Placed> {
-        let mut placed = Placed::new(arena, taken);
-        if taken.pieces.has(State::Released) {
-            self.commit_fresh(taken, request, &mut placed)?;
-        }
-        Some(placed)
-    }
-
+    /// Readies the pages of a span. Returns what a failed move has cost.
     #[inline(never)]
-    fn commit_fresh(&self, taken: &Taken, request: &Request, placed: &mut Placed) -> Option<()> {
-        let Taken { span, with_rests, .. } = *taken;
+    pub(super) fn commit(&self, lease: &mut Lease, request: &Request, placed: &mut Placed) -> Option<Span> {
+        let (span, with_rests, arena) = (placed.taken, lease.span(), placed.zone.arena);
+        // The tail of a block that grows in place had no choice of pages.
+        let pieces = placed.pieces;
+        for idle in pieces.spans(State::Idle).filter(|_| placed.supply == Supply::Fresh) {
+            if self.with_arena(arena, |arena| arena.ahead.overlap(idle).is_empty()) && idle.len() >= MIN_PREFAULTED {
+                // SAFETY: rule 1 (one owner). The span is ours, and holds nothing yet.
+                unsafe { self.backing.clear(idle.inner(memory::page_size()), |chunk| self.split_later(arena, chunk)) };
+            }
+        }
         let moving_in = Span::at(span.start + request.moving_in.start, request.moving_in.len());
-        let bytes = taken.pieces.spans(State::Released).map(Span::len).sum();
-        placed.growth.bytes = bytes;
-        self.admission.grow(bytes);
-        // The chunks that pages were moved under are the first ones of each run of empty chunks.
-        let (mut has_moved_below, mut has_moved_above, mut lost) = (false, false, None);
-        'pieces: for piece in taken.pieces.spans(State::Released) {
-            for fresh in piece.around(moving_in).into_iter().filter(|fresh| !fresh.is_empty()) {
-                let start = if fresh.start == span.start { with_rests.start } else { fresh.start };
-                let empty =
-                    Span { start, end: if fresh.end == span.end { with_rests.end } else { fresh.end } }.inner(CHUNK);
-                let moved;
-                (moved, lost) = self.commit_piece(fresh, empty, taken, request, &mut placed.growth);
-                has_moved_below |= moved.contains(with_rests.start);
-                has_moved_above |= moved.contains(with_rests.end - 1);
-                if lost.is_some() {
-                    break 'pieces;
-                }
-                for hole in
-                    fresh.pieces(CHUNK).filter(|at| request.purpose == Purpose::Slab && !moved.contains(at.start))
-                {
-                    if !placed.growth.backs(hole.start) {
-                        let granules = !u64::MAX.unbounded_shl((hole.len() / GRANULE) as u32);
-                        placed.holes |= granules << ((hole.start - span.start) / GRANULE);
-                        placed.growth.bytes -= hole.len();
-                        self.admission.shrink(hole.len());
-                    }
+        let fresh_parts = pieces.spans(State::Released).flat_map(|piece| piece.around(moving_in));
+        // For each end, whether pages were moved there.
+        let (mut has_moved, mut has_grown_by_chunks) = ([false; 2], false);
+        for fresh in fresh_parts.filter(|fresh| !fresh.is_empty()) {
+            let start = if fresh.start == span.start { with_rests.start } else { fresh.start };
+            let empty =
+                Span { start, end: if fresh.end == span.end { with_rests.end } else { fresh.end } }.inner(CHUNK);
+            let empty = if placed.supply == Supply::Dense { empty } else { Span::EMPTY };
+            let may_move = request.call != Call::Zeroed;
+            let (moved, lost) = if may_move { self.move_idle_chunks(arena, empty) } else { (Span::EMPTY, None) };
+            if lost.is_some() {
+                return lost;
+            }
+            has_moved[0] |= moved.contains(with_rests.start);
+            has_moved[1] |= moved.contains(with_rests.end - 1);
+            has_grown_by_chunks |= moved.len() < empty.len();
+            placed.growth.bytes += fresh.len();
+            self.choose_pages(fresh, [moved, empty], request, placed);
+            for hole in fresh.pieces(CHUNK).filter(|at| request.is_slab && !moved.contains(at.start)) {
+                if !backing::is_huge(hole.start) && placed.growth.prefault.overlap(hole).is_empty() {
+                    let granules = !u64::MAX.unbounded_shl((hole.len() / GRANULE) as u32);
+                    placed.holes |= granules << ((hole.start - span.start) / GRANULE);
+                    placed.growth.bytes -= hole.len();
                 }
             }
         }
-        if let Some(lost) = lost {
-            self.write_off(placed.zone, taken, placed.holes, lost);
-            return None;
-        }
         if with_rests != span {
-            self.put_rests(taken, [has_moved_below, has_moved_above], placed);
+            self.put_rests(lease, has_moved, placed);
         }
-        if let Some(Prefault::Chunks(_, page_size)) = placed.growth.prefault
-            && placed.growth.bytes < MAX_PREFAULTED + CHUNK
-        {
-            self.plan_ahead(with_rests.end, page_size, &mut placed.growth);
+        if has_grown_by_chunks && may_prefault(placed, request) && placed.growth.bytes < 5 * CHUNK {
+            self.plan_ahead(with_rests.end, placed.page_size, &mut placed.growth);
         }
-        Some(())
+        None
     }
 
-    /// Readies `fresh`, whose chunks with no resident page are `empty`. Returns the part of those that pages were moved
-    /// under, and what a failed move has cost.
-    fn commit_piece(
-        &self,
-        fresh: Span,
-        mut empty: Span,
-        taken: &Taken,
-        request: &Request,
-        growth: &mut Growth,
-    ) -> (Span, Option<Span>) {
-        if taken.expect != Expect::Filled {
-            self.backing.forbid_huge_pages(fresh);
-            return (Span::EMPTY, None);
-        }
-        if settings::idle_ms() == 0 && request.shape.len >= CHUNK {
-            // Nothing is to be idle, not even the rest of the last chunk.
-            empty.around(fresh.inner(CHUNK)).into_iter().for_each(|edge| _ = self.backing.forbid_huge_pages(edge));
-            empty = fresh.inner(CHUNK);
-        }
-        self.note_refill(fresh.len() - fresh.overlap(empty).len(), request.purpose);
-
-        let (moved, lost) =
-            if request.purpose == Purpose::Zeroed { (0, None) } else { self.move_idle_chunks(growth.arena, empty) };
-        let (moved, unbacked) = (Span::at(empty.start, moved), Span { start: empty.start + moved, ..empty });
-        if lost.is_some() || self.admission.committed() < HUGE_PAGES_FROM || !settings::huge_pages() {
-            self.backing.forbid_huge_pages(unbacked);
-            return (moved, lost);
-        }
+    /// Chooses the pages of `fresh`. `empty` is its chunks that had no page, and pages were moved under the first of those.
+    fn choose_pages(&self, fresh: Span, [moved, empty]: [Span; 2], request: &Request, placed: &mut Placed) {
+        let unbacked = Span { start: empty.start + moved.len(), ..empty };
+        let edges = if empty.is_empty() { [fresh, Span::EMPTY] } else { fresh.around(empty) };
+        edges.into_iter().for_each(|edge| _ = self.backing.forbid_huge_pages(edge));
         // `calloc` leaves fresh pages untouched, so it has no use for small ones that are brought in at once.
-        let is_zeroed = request.purpose == Purpose::Zeroed;
-        let prefault = if unbacked.is_empty() {
-            let gap = fresh.inner(memory::page_size());
-            (empty.is_empty() && gap.len() >= MIN_PREFAULTED && request.purpose == Purpose::Block)
-                .then_some(Prefault::Gap(gap))
-        } else if (is_zeroed || taken.page_size == PageSize::Huge) && self.has_huge_pages() {
+        if (request.call == Call::Zeroed || placed.page_size == PageSize::Huge) && self.has_huge_pages() {
             self.backing.allow_huge_pages(unbacked);
-            Some(Prefault::Chunks(Span::at(unbacked.start, GRANULE), PageSize::Huge))
-                .filter(|_| backing::is_huge(unbacked.start))
         } else {
             self.backing.forbid_huge_pages(unbacked);
-            // What a block has grown by is often filled late, or only in part.
-            let most = if request.purpose == Purpose::Grown { CHUNK } else { MAX_PREFAULTED };
-            Some(Prefault::Chunks(Span::at(unbacked.start, unbacked.len().min(most)), PageSize::Small))
-        };
-        growth.prefault = growth.prefault.or(prefault.filter(|_| taken.can_prefault && !is_zeroed));
-        (moved, None)
-    }
-
-    /// At the ceiling and with gaps to spare, a released gap that is taken again is one that was purged in vain.
-    fn note_refill(&self, bytes: usize, purpose: Purpose) {
-        let is_at_ceiling = || self.admission.excess() > 0;
-        if bytes > 0 && purpose == Purpose::Block && is_at_ceiling() && self.idle(ZoneKind::Dense) > self.slack() / 2 {
-            self.admission.refilled.fetch_add(bytes, Relaxed);
+        }
+        // At the ceiling and with gaps to spare, a released gap that is taken again is one that was purged in vain.
+        let refilled = if request.is_slab { 0 } else { edges[0].len() + edges[1].len() };
+        if refilled > 0 && self.admission.excess() > 0 && self.idle_in(placed.zone.kind) > self.slack() / 2 {
+            self.admission.refilled.fetch_add(refilled, Relaxed);
+        }
+        if !may_prefault(placed, request) {
+            return;
+        }
+        let (most, part) = (policy::prefaulted(request.shape.len), if empty.is_empty() { fresh } else { unbacked });
+        let part = part.overlap(fresh).inner(memory::page_size());
+        // Of a huge page, one small page's worth is enough. It is brought in only to be timed.
+        let len = if backing::is_huge(part.start) { usize::from(most >= CHUNK) * GRANULE } else { most };
+        if placed.growth.prefault.is_empty() && part.len() >= MIN_PREFAULTED && self.admission.is_roomy() {
+            placed.growth.prefault = Span::at(part.start, part.len().min(len));
         }
     }
 
     /// Moves idle chunks of the node's arenas to the start of `empty`, which is far cheaper than releasing them and
-    /// faulting in new ones. Returns how many bytes it filled, and what was lost in the attempt.
-    fn move_idle_chunks(&self, own: u8, empty: Span) -> (usize, Option<Span>) {
-        let (node, mut filled) = (self.arenas.get(own).node.load(Relaxed), 0);
-        for index in self.arenas.starting_with(own) {
-            let shared = self.arenas.get(index);
-            let has_chunks = || shared.idle(ZoneKind::Dense) >= CHUNK && shared.node.load(Relaxed) == node;
-            while filled < empty.len() && has_chunks() && self.backing.may_move(Move::Reuse) {
-                let Some(donor) = self.with_arena(index, |arena| arena.take_donor(empty.len() - filled)) else { break };
-                // SAFETY: rule 1 (one owner). The donor is detached, and the target holds nothing yet.
-                let (moved, lost) = unsafe { self.backing.move_pages(donor, empty.start + filled) };
-                self.admission.shrink(moved);
-                self.with_arena(index, |arena| {
-                    arena.zone(ZoneKind::Dense).spans_out += 1;
-                    arena.finish(ZoneKind::Dense, Span::at(donor.start, moved), Outcome::Released);
-                    arena.finish(ZoneKind::Dense, Span { start: donor.start + moved, ..donor }, Outcome::Kept);
-                });
-                filled += moved;
-                if moved < donor.len() {
+    /// faulting in new ones. Returns the part that it filled, and what was lost in the attempt.
+    fn move_idle_chunks(&self, own: u8, empty: Span) -> (Span, Option<Span>) {
+        let mut filled = Span::at(empty.start, 0);
+        for id in self.arenas.near(own).map(|arena| ZoneId { arena, kind: ZoneKind::Dense }) {
+            while filled.end < empty.end && self.arenas.idle(id) >= CHUNK && self.backing.may_move(Move::Reuse) {
+                let Some(donor) = self.with_arena(id.arena, |arena| arena.take_donor(empty.end - filled.end)) else {
+                    break;
+                };
+                let from = donor.span();
+                // SAFETY: rule 1 (one owner). The donor is out of the extents, and the target holds nothing yet.
+                let (moved, lost) = unsafe { self.backing.move_pages(from, filled.end) };
+                self.with_zone(id, |zone| zone.finish_around(donor, Span::at(from.start, moved), Fate::Released));
+                filled.end += moved;
+                if moved < from.len() {
                     return (filled, lost);
                 }
             }
@@ -204,109 +114,83 @@ impl Heap {
     }
 
     /// Lists the rest of the chunks at the span's ends, as idle if they are resident or about to be.
-    fn put_rests(&self, taken: &Taken, has_moved: [bool; 2], placed: &mut Placed) {
-        let rests = taken.with_rests.around(taken.span).into_iter().zip(has_moved);
+    fn put_rests(&self, lease: &mut Lease, has_moved: [bool; 2], placed: &mut Placed) {
+        let rests = lease.span().around(placed.taken).into_iter().zip(has_moved);
         self.with_arena(placed.zone.arena, |arena| {
             for (rest, has_moved) in rests.filter(|(rest, _)| !rest.is_empty()) {
-                arena.zone(taken.zone).spans_out -= 1;
-                if has_moved || placed.growth.backs(rest.start) {
-                    arena.put_idle(taken.zone, rest, 0);
+                let is_idle = has_moved || backing::is_huge(rest.start);
+                let fate = if is_idle { Fate::Idle(0) } else { Fate::Released };
+                arena.zone(ZoneKind::Dense).give_back(lease, rest, fate);
+                if is_idle {
                     // With the chunks that may be brought in ahead of it.
                     arena.frontier = Span::at(rest.outer(CHUNK).start, CHUNK + AHEAD);
                     placed.growth.bytes += rest.len();
-                    self.admission.grow(rest.len());
-                } else {
-                    arena.zone(taken.zone).put(rest, State::Released);
                 }
             }
-        });
-    }
-
-    /// Returns a span to the extents, less the part that a failed move has cost.
-    #[cold]
-    fn write_off(&self, id: ZoneId, taken: &Taken, holes: u64, lost: Span) {
-        self.admission.grow(taken.with_rests.len() - taken.span.len() + holes.count_ones() as usize * GRANULE);
-        self.admission.shrink(lost.len());
-        self.with_arena(id.arena, |arena| {
-            let zone = arena.zone(id.kind);
-            zone.used -= taken.span.len();
-            zone.spans_out -= taken.with_rests.around(taken.span).iter().filter(|rest| !rest.is_empty()).count();
-            zone.lose(lost);
-            taken.with_rests.around(lost).into_iter().for_each(|part| arena.put_idle(id.kind, part, 0));
         });
     }
 
     /// Makes the chunks from `start` on idle, for the helper to bring in while the program fills those before them. A
     /// page goes to the node of the thread that brings it in, so a machine with several nodes does without.
     fn plan_ahead(&self, start: usize, page_size: PageSize, growth: &mut Growth) {
-        let is_wanted = self.reclaimer() == Reclaimer::Helper && self.in_use() >= AHEAD_FROM && settings::idle_ms() > 0;
+        let is_wanted = self.upkeep.reclaimer() == Reclaimer::Helper && self.is_roomy() && self.in_use() >= 16 * AHEAD;
         if !is_wanted || !start.is_multiple_of(CHUNK) || schedule::has_several_nodes() {
             return;
         }
-        let span = Span::at(start, AHEAD);
-        let is_taken = self.with_arena(growth.arena, |arena| {
-            let is_free = arena.ahead.is_empty();
-            let zone = arena.zone(ZoneKind::Dense);
-            let next = zone
-                .extents
-                .starting_at(start)
-                .filter(|next| next.state == State::Released && next.span.len() >= AHEAD);
-            let Some(next) = next.filter(|_| is_free && zone.has_records()) else { return false };
-            zone.extents.take(next, span);
-            zone.spans_out += 1;
-            arena.ahead = span;
-            true
-        });
-        if !is_taken {
-            return;
+        let Some(lease) = self.with_arena(growth.arena, |arena| arena.take_ahead(start)) else { return };
+        if page_size == PageSize::Huge && self.has_huge_pages() {
+            self.backing.allow_huge_pages(lease.span());
+        } else {
+            self.backing.forbid_huge_pages(lease.span());
         }
-        match page_size {
-            PageSize::Huge => self.backing.allow_huge_pages(span),
-            PageSize::Small => _ = self.backing.forbid_huge_pages(span),
-        }
-        self.admission.grow(AHEAD);
-        self.with_arena(growth.arena, |arena| {
-            arena.zone(ZoneKind::Dense).spans_out -= 1;
-            arena.put_idle(ZoneKind::Dense, span, 0);
-        });
-        (growth.bytes, growth.has_planned_ahead) = (growth.bytes + AHEAD, true);
+        self.with_arena(growth.arena, |arena| arena.zone(ZoneKind::Dense).finish(lease, Fate::Idle(0)));
+        growth.bytes += AHEAD;
+        growth.has_planned_ahead = true;
     }
 
     /// For the helper: brings in the chunks that were planned ahead of growth.
     pub(in crate::heap) fn work_ahead(&self) {
-        for index in 0..self.arenas.count() {
+        for index in 0..self.arena_count() {
             let span = self.with_arena(index, |arena| arena.ahead);
             if !span.is_empty() {
-                memory::populate(span);
+                self.populate(index, span);
                 self.with_arena(index, |arena| arena.ahead = Span::EMPTY);
             }
         }
     }
 
-    /// Purges for the growth, and then brings in the new pages.
+    /// For a helper that ends, or never starts.
+    pub(in crate::heap) fn cancel_work_ahead(&self) {
+        self.each_arena(|arena| arena.ahead = Span::EMPTY).for_each(drop);
+    }
+
+    /// Brings in the pages of a growth. That comes after its purge, since each release has to interrupt every other core
+    /// that is running one of our threads.
     #[inline]
-    pub(in crate::heap) fn finish_growth(&self, growth: &Growth) {
-        if growth.bytes > 0 || growth.is_new_peak {
-            self.admit(growth);
-            self.bring_in(growth);
+    pub(in crate::heap) fn bring_in(&self, growth: &mut Growth) {
+        if core::mem::take(&mut growth.has_planned_ahead) {
+            self.upkeep.work_waiting.wake();
+        }
+        if !growth.prefault.is_empty() {
+            self.populate(growth.arena, core::mem::take(&mut growth.prefault));
         }
     }
 
+    /// Whole chunks are timed.
     #[inline(never)]
-    pub(in crate::heap) fn bring_in(&self, growth: &Growth) {
-        // After the purge: each release has to interrupt every other core that is running one of our threads.
-        if growth.has_planned_ahead {
-            self.work_waiting.wake();
+    fn populate(&self, arena: u8, span: Span) {
+        let page_size = if backing::is_huge(span.start) { PageSize::Huge } else { PageSize::Small };
+        if page_size == PageSize::Small && span.len() < CHUNK {
+            memory::populate(span);
+            return;
         }
-        match growth.prefault {
-            None => {}
-            Some(Prefault::Gap(span)) => _ = memory::populate(span),
-            Some(Prefault::Chunks(span, page_size)) => {
-                let began = self.clock.thread_ns();
-                let per_chunk = || self.clock.thread_ns().saturating_sub(began) / span.len().div_ceil(CHUNK) as u64;
-                let nanoseconds = memory::populate(span).then(per_chunk);
-                self.with_arena(growth.arena, |arena| arena.costs.record(page_size, nanoseconds));
-            }
-        }
+        let began = self.upkeep.clock.thread_ns();
+        let per_chunk = || self.upkeep.clock.thread_ns().saturating_sub(began) / span.len().div_ceil(CHUNK) as u64;
+        let nanoseconds = memory::populate(span).then(per_chunk);
+        self.with_arena(arena, |arena| arena.costs.record(page_size, nanoseconds));
     }
+}
+
+fn may_prefault(placed: &Placed, request: &Request) -> bool {
+    placed.supply == Supply::Dense && placed.can_prefault && request.call != Call::Zeroed && settings::huge_pages()
 }

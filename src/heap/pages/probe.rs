@@ -1,123 +1,183 @@
-//! Finding out whether the program has written to a block, without touching one that is in its use.
+//! Finding out whether the program has written to a page, without touching one that is in its use.
 //!
-//! A probe is sampled at four places. A place that had no page is written once `mincore` shows one. Any other gets a
-//! marker before the block is handed out, or is zero for `calloc`, and the kernel later compares it for us. That covers only
-//! the place's first word, so when the block comes back we compare the rest ourselves.
+//! A place that had no page is written once `mincore` shows one. One that had gets a marker before the block is handed out,
+//! or is known to be zero, and the kernel later compares it for us. That covers only a few words of it, so when the block comes
+//! back we compare the rest ourselves.
 
-use super::Placed;
-use crate::heap::Heap;
-use crate::heap::arena::Request;
-use crate::heap::policy::{Expect, Fill, PROBES, Probe, SizeRange};
+use super::{Pages, Placed};
+use crate::heap::policy::{Call, FillMeter, GLIBC_UNMAPS_ABOVE, Probe, SizeRange, Supply};
+use crate::os::backing::{self, CHUNK};
 use crate::os::{Span, memory};
 use crate::space::{GRANULE, State};
 
 /// Any value that data seldom has.
 const MARKER: u32 = 0x9d4c_a3b7;
 const WORD: usize = size_of::<u32>();
-/// The places, in eighths of the block. A block that is written as far as the first counts as filled.
-const EIGHTHS: [usize; 4] = [7, 5, 3, 1];
-/// A shorter block may share its pages with others.
-const OWN_PAGES_FROM: usize = 128 << 10;
-/// Real data has zeros too, so in a zeroed block the kernel compares this many words.
-const ZEROED_WORDS: usize = 4;
-
-/// What a block has of one page, which is not its first. The block is longer than a page.
-fn place(block: Span, index: usize) -> Span {
-    let page = (block.len() / 8 * EIGHTHS[index] / GRANULE).max(1);
-    // Places lie an even number of pages apart, so a program that touches every other page could hit them all.
-    let page = if block.len() >= OWN_PAGES_FROM / 2 { (page - 1) | 1 } else { page };
-    Span::at(block.start + page * GRANULE, GRANULE).overlap(Span { end: block.end.next_multiple_of(WORD), ..block })
-}
-
-/// # Safety
-/// Rule 1 (one owner): the place is the caller's.
-unsafe fn mark(place: Span) {
-    for word in 0..place.len() / WORD {
-        // SAFETY: the caller's promise. A place is aligned.
-        unsafe { place.as_ptr::<u32>().add(word).write(MARKER) };
-    }
-}
+/// Real data has zeros too, so in a zeroed page the kernel compares the words at these offsets.
+const ZEROED_WORDS: [usize; 4] = [0, 4, 1368, GRANULE - WORD];
 
 fn is_resident(place: Span) -> bool {
     memory::resident_bytes(Span::at(place.start, 1).outer(memory::page_size())).is_ok_and(|bytes| bytes > 0)
 }
 
-/// Whether a block that the caller owns has a page near its end.
+/// Whether a block on small pages, which the caller owns, has pages well inside it.
 pub(in crate::heap) fn looks_filled(block: Span) -> bool {
-    is_resident(place(block, 0))
+    [7, 4].into_iter().all(|eighths| is_resident(Span::at(block.start + block.len() / 8 * eighths - GRANULE, 1)))
 }
 
 /// Whether a place that held `value` in every word has been written to.
 ///
 /// # Safety
-/// Rule 1 (one owner): `owned` is the caller's.
-unsafe fn has_changed(place: Span, value: u32, owned: Span) -> bool {
+/// Rule 1 (one owner): with `is_owned`, the place is the caller's.
+unsafe fn has_changed(place: Span, value: u32, is_owned: bool) -> bool {
     match memory::word_equals(place.start, value) {
         // SAFETY: the caller's promise. The place lies in one page, which the kernel has just been able to read. Its bytes may
         // be uninitialised, which matters to no function of C's.
-        Some(true) if place.len() > WORD && place.overlap(owned) == place => unsafe {
-            libc::memcmp(place.as_ptr(), place.as_ptr::<u32>().add(1).cast(), place.len() - WORD) != 0
+        Some(true) if is_owned => unsafe {
+            libc::memcmp(place.as_ptr(), place.as_ptr::<u32>().add(1).cast(), GRANULE - WORD) != 0
         },
         Some(true) if value == 0 => {
-            (1..ZEROED_WORDS).any(|word| memory::word_equals(place.start + word * WORD, 0) == Some(false))
+            ZEROED_WORDS[1..].iter().any(|offset| memory::word_equals(place.start + offset, 0) == Some(false))
         }
         is_equal => is_equal == Some(false),
     }
 }
 
+/// Finds which places are still unwritten.
+///
 /// # Safety
-/// Rule 1 (one owner): `owned` is the caller's. It is empty while the program still has the block.
-pub(super) unsafe fn inspect(block: Span, fresh_places: u8, range: SizeRange, owned: Span) -> Fill {
-    let is_written = |index: usize| {
-        let place = place(block, index);
-        if fresh_places >> index & 1 == 1 {
-            is_resident(place)
-        } else {
-            // SAFETY: the caller's promise.
-            unsafe { has_changed(place, if range.is_zeroed() { 0 } else { MARKER }, owned) }
+/// Rule 1 (one owner): with `is_owned`, the probe's span is the caller's.
+unsafe fn inspect(mut probe: Probe, is_owned: bool) -> Probe {
+    probe.vacant = 0;
+    for (bit, place) in probe.open_places() {
+        let is_marked = probe.marked & bit != 0;
+        if (!is_marked || probe.is_lazy) && !is_resident(place) {
+            probe.vacant |= bit;
+            // The kernel has dropped the marker, and the page with it.
+            (probe.marked, probe.lent) = (probe.marked & !bit, probe.lent & if is_marked { !bit } else { u8::MAX });
+        // SAFETY: the caller's promise.
+        } else if probe.lent & bit == 0 || unsafe { has_changed(place, u32::from(is_marked) * MARKER, is_owned) } {
+            probe.unwritten &= !bit;
         }
-    };
-    match (0..EIGHTHS.len()).find(|&index| !is_written(index)) {
-        None => Fill::Full,
-        Some(0) if !is_written(EIGHTHS.len() - 1) => Fill::Untouched,
-        Some(_) => Fill::Partial,
     }
+    probe
 }
 
-impl Heap {
-    /// Makes a probe of the first `request.size` bytes of a span that was just placed.
+impl Pages {
+    /// Makes a probe of a span that was just placed, if it was sampled.
     ///
     /// # Safety
-    /// Rule 1 (one owner): those bytes are the caller's, and have not been handed out.
-    #[cold]
-    pub(in crate::heap) unsafe fn start_probe(&self, placed: &Placed, request: &Request) {
-        let Some(range) = request.range else { return };
-        let (block, mut fresh_places) = (Span::at(placed.span.start, request.size), 0);
-        for index in (0..EIGHTHS.len()).filter(|_| !range.is_zeroed()) {
-            let place = place(block, index);
-            let has_no_page = || placed.pieces.spans(State::Released).any(|fresh| fresh.contains(place.start));
-            if placed.expect != Expect::Filled && block.len() >= OWN_PAGES_FROM && has_no_page() {
-                fresh_places |= 1 << index;
-            } else {
-                // SAFETY: the caller's promise. The place is inside the block.
-                unsafe { mark(place) };
-            }
+    /// Rule 1 (one owner): the span is the caller's. What the request called blank holds nothing, but for `calloc`'s zeros.
+    #[inline]
+    pub(in crate::heap) unsafe fn watch(&self, placed: &mut Placed) {
+        if let Some((range, probe)) = placed.probe {
+            // SAFETY: the caller's promise.
+            unsafe { self.start_probe(placed, range, probe) };
         }
-        self.with_arena(placed.zone.arena, |arena| arena.predictor.add_probe(range, block, fresh_places, arena.now));
     }
 
-    /// Looks at the probes that a request's prediction waits for.
+    /// # Safety
+    /// As for [`Self::watch`].
+    #[inline(never)]
+    unsafe fn start_probe(&self, placed: &mut Placed, range: SizeRange, mut probe: Probe) {
+        let is_dense = placed.supply == Supply::Dense;
+        // One such block would be past any allowance, so its pages must be able to come back. On small pages that triples the
+        // time of filling it, which is still far less than glibc's faults.
+        let chunks = probe.span.inner(CHUNK);
+        let is_cheap =
+            || chunks.pieces(CHUNK).filter(|at| !backing::is_huge(at.start)).count() <= chunks.len() / CHUNK / 8;
+        let may_be_lazy = is_dense && probe.span.len() > GLIBC_UNMAPS_ABOVE && (probe.is_doubtful || is_cheap());
+        if may_be_lazy {
+            // Bringing a page in counts as a write.
+            placed.growth.prefault = Span::EMPTY;
+        }
+        for (bit, place) in probe.open_places() {
+            let granule = (place.start - placed.span.start) / GRANULE;
+            let was_idle = placed.pieces.spans(State::Idle).any(|idle| idle.contains(place.start));
+            // A hole has to read as zero.
+            let is_hole = placed.holes.unbounded_shr(granule.min(64) as u32) & 1 == 1;
+            let is_prefaulted = placed.growth.prefault.contains(place.start);
+            let has_page = !is_hole && ((is_dense && was_idle) || is_prefaulted || is_resident(place));
+            let is_marked = (has_page || may_be_lazy) && range.call() != Call::Zeroed;
+            if is_marked {
+                // SAFETY: the caller's promise. The place is a whole granule of the blank part.
+                unsafe {
+                    core::slice::from_raw_parts_mut(place.as_ptr::<core::mem::MaybeUninit<u32>>(), GRANULE / WORD)
+                }
+                .fill(core::mem::MaybeUninit::new(MARKER));
+            }
+            probe.marked |= if is_marked { bit } else { 0 };
+            // `calloc` clears a slab's blocks by writing.
+            let will_have_page = backing::is_huge(place.start) || (placed.is_slab && range.call() == Call::Zeroed);
+            probe.lent |= if is_marked || has_page || will_have_page { bit } else { 0 };
+        }
+        // SAFETY: the caller's promise. A page that is dropped reads as zero.
+        probe.is_lazy = may_be_lazy && unsafe { memory::free_lazily(chunks) };
+        self.with_arena(placed.zone.arena, |arena| arena.meter.add_probe(range, probe));
+    }
+
+    /// Looks at the probes of a range that `is_due`, and takes back what it can of those that are unwritten. Returns whether any
+    /// was found written.
+    fn look(&self, index: u8, range: SizeRange, is_due: impl Fn(&Probe) -> bool) -> bool {
+        let (mut from, mut has_found_any) = (0, false);
+        while let Some(probe) = self.with_arena(index, |arena| arena.meter.next_probe(range, from)) {
+            from = probe.span.end;
+            if is_due(&probe) {
+                // SAFETY: nothing is claimed to be ours.
+                let mut found = unsafe { inspect(probe, false) };
+                if found.is_lazy && found.unwritten & found.lent & !found.vacant != 0 {
+                    memory::drop_unwritten(found.span.inner(CHUNK));
+                    // SAFETY: as above.
+                    found = unsafe { inspect(found, false) };
+                    found.is_lazy = false;
+                }
+                has_found_any |= self.with_arena(index, |arena| arena.meter.record(range, found, false, arena.now()));
+            }
+        }
+        has_found_any
+    }
+
+    /// For a request of `len` bytes, which would be refused dense pages as things stand.
     #[cold]
-    pub(super) fn look_at_probes(&self, index: u8, request: &Request) {
-        let Some(range) = request.range else { return };
-        let due = self.with_arena(index, |arena| arena.predictor.due(range, arena.expect(request), arena.now).copied());
-        let Some(probes) = due else { return };
-        // SAFETY: nothing is claimed to be ours.
-        let look = |probe: &Probe| unsafe { inspect(probe.block, probe.fresh_places, range, Span::EMPTY) };
-        let fills: [_; PROBES] =
-            core::array::from_fn(|slot| (!probes[slot].block.is_empty()).then(|| look(&probes[slot])));
-        let found = probes.iter().zip(fills).filter_map(|(&probe, fill)| Some((probe, fill?)));
-        self.with_arena(index, |arena| arena.predictor.record(range, found, arena.now));
+    pub(super) fn look_for_request(&self, index: u8, range: SizeRange, len: usize) {
+        let has_found_any = self.look(index, range, |_| true);
+        self.with_arena(index, |arena| arena.meter.end_look(range, len, !has_found_any, arena.now()));
+    }
+
+    /// Takes back what is still unwritten of an arena's old blocks, where the kernel can.
+    pub(in crate::heap) fn take_back_unwritten(&self, index: u8) {
+        let now = self.upkeep.now();
+        for range in FillMeter::ranges_from(GLIBC_UNMAPS_ABOVE) {
+            self.look(index, range, |probe| probe.is_lazy && probe.is_old(now));
+        }
+    }
+
+    /// Takes a last look at the probes that overlap `part`, and then runs `work` on their arena.
+    ///
+    /// # Safety
+    /// Rule 1 (one owner): with `is_owned`, the block that `part` belongs to is the caller's.
+    #[inline]
+    pub(super) unsafe fn end_probes<T>(
+        &self,
+        (index, range): (u8, Option<SizeRange>),
+        (part, is_owned): (Span, bool),
+        work: impl FnOnce(&mut super::Arena) -> T,
+    ) -> T {
+        let (mut work, mut found) = (Some(work), None);
+        loop {
+            let step = self.with_arena(index, |arena| {
+                let next = range.and_then(|range| {
+                    found.take().inspect(|&found| _ = arena.meter.record(range, found, true, arena.now()));
+                    arena.meter.next_probe(range, part.start).filter(|probe| probe.span.start < part.end)
+                });
+                next.ok_or_else(|| work.take().map(|work| work(arena)))
+            });
+            match step {
+                // SAFETY: the caller's promise. A probe lies in one block.
+                Ok(probe) => found = Some(unsafe { inspect(probe, is_owned) }),
+                Err(result) => return result.expect("the work is done once"),
+            }
+        }
     }
 }
 
@@ -126,33 +186,21 @@ mod tests {
     use super::*;
     use crate::os::Mapping;
 
-    const LEN: usize = 1 << 20;
-
-    /// What the last look finds in a used block, after the program has written one byte at each of `offsets`.
-    fn found(is_zeroed: bool, offsets: impl Iterator<Item = usize>, protection: libc::c_int) -> Fill {
-        let mapping = Mapping::new(LEN).unwrap();
-        let block = mapping.span();
+    #[test]
+    fn any_write_to_a_page_shows_and_an_unreadable_one_is_not_read() {
+        let mapping = Mapping::new(memory::page_size()).unwrap();
+        let place = Span::at(mapping.span().start, GRANULE);
         // SAFETY: the mapping is ours, and the offsets are inside it.
         unsafe {
-            (0..EIGHTHS.len()).filter(|_| !is_zeroed).for_each(|index| mark(place(block, index)));
-            offsets.for_each(|offset| block.as_ptr::<u8>().add(offset).write(1));
-            assert_eq!(libc::mprotect(block.as_ptr(), LEN, protection), 0);
-            inspect(block, 0, SizeRange::of(LEN, is_zeroed).unwrap(), block)
+            for (value, offset) in [0, MARKER].into_iter().flat_map(|value| [0, 100, GRANULE - 1].map(|at| (value, at)))
+            {
+                core::slice::from_raw_parts_mut(place.as_ptr::<u32>(), GRANULE / WORD).fill(value);
+                assert!(!has_changed(place, value, true));
+                place.as_ptr::<u8>().add(offset).write(1);
+                assert!(has_changed(place, value, true));
+            }
+            assert_eq!(libc::mprotect(place.as_ptr(), GRANULE, libc::PROT_NONE), 0);
+            assert!(!has_changed(place, MARKER, true));
         }
-    }
-
-    #[test]
-    fn a_write_anywhere_in_each_page_fills_a_block() {
-        for (is_zeroed, first) in [false, true].into_iter().flat_map(|kind| [0, 100, GRANULE - 1].map(|at| (kind, at)))
-        {
-            let found = |end, step| found(is_zeroed, (first..end).step_by(step), libc::PROT_READ);
-            let fills = [found(LEN, GRANULE), found(LEN / 2, GRANULE), found(LEN, 2 * GRANULE)];
-            assert_eq!(fills, [Fill::Full, Fill::Partial, Fill::Untouched]);
-        }
-    }
-
-    #[test]
-    fn a_block_that_comes_back_unreadable_is_not_read() {
-        assert_eq!(found(false, 0..LEN, libc::PROT_NONE), Fill::Untouched);
     }
 }

@@ -1,29 +1,25 @@
 //! Releasing idle pages: to make room for growth, because they stayed unused, near the limit, or because no helper would do it later.
 
-use super::Growth;
-use crate::heap::arena::{Arena, Purge, ReleaseBatch, Sweep, ZoneId, ZoneKind};
+use super::Pages;
+use super::arena::{Arena, Fate, Purge, ReleaseBatch, ZoneId, ZoneKind};
 use crate::heap::map::{FORMER, MAP};
-use crate::heap::policy::{self, Expect, KEPT_WITHOUT_HELPER, MAX_BATCH, WORTH_RELEASING};
-use crate::heap::{Heap, Reclaimer};
+use crate::heap::policy::{self, HELPER_FROM, KEPT_WITHOUT_HELPER, MAX_BATCH, WORTH_RELEASING};
 use crate::os::backing::{self, CHUNK, Outcome};
 use crate::os::{Span, memory};
-use crate::space::Tour;
+use crate::space::{Sweep, Tour};
 use crate::sync::Relaxed;
-
-/// How many batches without a resident page one growth may release before it gives up.
-const MAX_FRUITLESS: usize = 8;
 
 #[derive(Clone, Copy, Default)]
 pub(in crate::heap) struct Released {
     pub(in crate::heap) bytes: usize,
     /// How many of them were found not to be resident, if that was measured.
-    vacant: usize,
+    pub(in crate::heap) vacant: usize,
 }
 
-impl Heap {
+impl Pages {
     /// Releases what `choose` puts in a batch.
     #[inline(never)]
-    pub(in crate::heap) fn release_batch(
+    pub(super) fn release_batch(
         &self,
         id: ZoneId,
         measure: bool,
@@ -31,32 +27,63 @@ impl Heap {
     ) -> Released {
         let (mut batch, mut released) = (ReleaseBatch::default(), Released::default());
         self.add_records(id);
-        self.with_arena(id.arena, |arena| {
-            choose(arena, &mut batch);
-            self.admission.shrink(batch.bytes());
-        });
-        if batch.bytes() == 0 {
+        self.with_arena(id.arena, |arena| choose(arena, &mut batch));
+        if batch.bytes == 0 {
             return released;
         }
-        for (span, outcome) in batch.spans() {
+        for (lease, outcome) in batch.spans.iter_mut().flatten() {
             let vacant = |piece: Span| piece.len() - memory::resident_bytes(piece).unwrap_or(piece.len());
-            let vacant = if measure { span.pieces(CHUNK).map(vacant).sum() } else { 0 };
-            // SAFETY: rule 1 (one owner). The span is detached, and is whole pages.
-            *outcome = unsafe { self.backing.release(*span, |chunk| self.split_later(id.arena, chunk)) };
+            let (span, vacant) = (lease.span(), if measure { lease.span().pieces(CHUNK).map(vacant).sum() } else { 0 });
+            // SAFETY: rule 1 (one owner). The span is out of the extents, and is whole pages.
+            *outcome = unsafe { self.backing.release(span, |chunk| self.split_later(id.arena, chunk)) };
             if *outcome != Outcome::Kept {
                 released = Released { bytes: released.bytes + span.len(), vacant: released.vacant + vacant };
             }
         }
-        self.admission.grow(batch.bytes() - released.bytes);
-        self.report_size();
-        self.with_arena(id.arena, |arena| {
-            batch.spans().iter().for_each(|&(span, outcome)| arena.finish(id.kind, span, outcome))
-        });
+        let done = batch.spans.iter_mut().filter_map(Option::take);
+        self.with_zone(id, |zone| done.for_each(|(lease, outcome)| zone.finish(lease, outcome.into())));
         released
     }
 
+    fn release_from(&self, id: ZoneId, purge: Purge, wanted: usize, measure: bool) -> Released {
+        let least = if purge == Purge::Chunks { CHUNK } else { 1 };
+        if self.arenas.idle(id) < least {
+            return Released::default();
+        }
+        self.release_batch(id, measure, &mut |arena, batch| arena.choose(id.kind, purge, wanted, batch))
+    }
+
+    /// Releases one batch of about `wanted` bytes from the first zone of a kind that has any. Idle pages of the sparse zone may
+    /// not be resident, and then make no room for pages that will be, so it can `measure` that.
+    pub(in crate::heap) fn purge(
+        &self,
+        kind: ZoneKind,
+        purge: Purge,
+        wanted: usize,
+        measure: bool,
+    ) -> Option<Released> {
+        let zones = self.zones().filter(|id| id.kind == kind);
+        zones
+            .map(|id| self.release_from(id, purge, wanted, measure && kind == ZoneKind::Sparse))
+            .find(|done| done.bytes > 0)
+    }
+
+    /// The same from the gaps between blocks, if those have come to be worth breaking huge pages for.
+    pub(in crate::heap) fn purge_gaps(&self, wanted: usize, only_sparse: bool) -> Option<Released> {
+        let dense = if only_sparse { 0 } else { self.idle_in(ZoneKind::Dense) };
+        let (refilled, sparse) = (self.admission.refilled.load(Relaxed), self.idle_in(ZoneKind::Sparse));
+        (dense + sparse > policy::gap_slack(self.in_use(), self.arena_count().into(), refilled)).then_some(())?;
+        self.purge(if dense > sparse { ZoneKind::Dense } else { ZoneKind::Sparse }, Purge::Gaps, wanted, !only_sparse)
+    }
+
+    pub(in crate::heap) fn pass_time(&self, ticks: u32) {
+        self.upkeep.advance(ticks);
+        let refilled = &self.admission.refilled;
+        refilled.store(policy::fade(refilled.load(Relaxed), self.in_use(), ticks), Relaxed);
+    }
+
     /// Splitting a huge page takes most of a millisecond, so the next tick does it, unless too many are waiting.
-    pub(in crate::heap) fn split_later(&self, index: u8, chunk: Span) {
+    pub(super) fn split_later(&self, index: u8, chunk: Span) {
         if !self.with_arena(index, |arena| arena.push_broken(chunk)) {
             memory::split_huge_page(chunk);
         }
@@ -71,103 +98,38 @@ impl Heap {
         chunk.is_some()
     }
 
-    /// Follows growth, before the new pages are written: purges idle ones for them, and then accepts the new size.
-    #[inline(never)]
-    pub(in crate::heap) fn admit(&self, growth: &Growth) {
-        // Blocks that stay untouched take no memory, so nothing has to go for them.
-        let unpaid = if growth.expect == Expect::Untouched { growth.bytes } else { self.purge_excess(growth) };
-        self.admission.raise_ceiling(unpaid);
-        if self.reclaimer() == Reclaimer::Nobody && self.admission.deserves_helper() {
-            self.wants_helper.store(true, Relaxed);
-        }
-        self.report_size();
-        if self.measure_if_grown() {
-            self.shed_idle_pages();
-        }
-        if self.admission.take_sample() || growth.is_new_peak {
-            self.note_growth();
-        }
-    }
-
-    /// Releases idle pages for as much of `growth` as lies above the ceiling, and returns for how much there were none.
-    pub(in crate::heap) fn purge_excess(&self, growth: &Growth) -> usize {
-        let (mut owed, mut fruitless) = (growth.bytes, 0);
-        loop {
-            owed = owed.min(self.admission.excess());
-            if owed == 0 || fruitless == MAX_FRUITLESS {
-                return owed;
-            }
-            let Released { bytes: released @ 1.., vacant } = self.purge_some(owed, growth.expect) else { return owed };
-            self.admission.lower_ceiling(vacant);
-            fruitless += usize::from(released - vacant < released / 2);
-            owed = owed.saturating_sub(released - vacant);
-        }
-    }
-
-    /// Releases about `wanted` bytes, from where it hurts least.
-    fn purge_some(&self, wanted: usize, expect: Expect) -> Released {
-        let from_zones = |kind, purge| {
-            let least = if purge == Purge::Chunks { CHUNK } else { 1 };
-            // Idle pages of the sparse zone may not be resident, and then make no room for pages that will be.
-            let measure = kind == ZoneKind::Sparse && expect == Expect::Filled;
-            let mut choose = |arena: &mut Arena, batch: &mut _| arena.choose(kind, purge, wanted, batch);
-            let arenas = (0..self.arenas.count()).filter(|&index| self.arenas.get(index).idle(kind) >= least);
-            arenas
-                .map(|arena| self.release_batch(ZoneId { arena, kind }, measure, &mut choose))
-                .find(|done| done.bytes > 0)
-        };
-        let from_slabs = || {
-            Some(Released { bytes: self.purge_holes(wanted, self.slack()), vacant: 0 }).filter(|done| done.bytes > 0)
-        };
-        let from_gaps = || {
-            let refilled = self.admission.refilled.load(Relaxed);
-            let [dense, sparse] = ZoneKind::BOTH.map(|kind| self.idle(kind));
-            (dense + sparse > policy::gap_slack(self.in_use(), self.arenas.count().into(), refilled)).then_some(())?;
-            from_zones(if dense > sparse { ZoneKind::Dense } else { ZoneKind::Sparse }, Purge::Gaps)
-        };
-        let from_chunks =
-            || from_zones(ZoneKind::Dense, Purge::Chunks).or_else(|| from_zones(ZoneKind::Sparse, Purge::Chunks));
-        from_chunks().or_else(from_slabs).or_else(from_gaps).unwrap_or_default()
-    }
-
     /// Releases what an arena has idle beyond the limit for a heap without a helper, but little more than `freed` bytes.
     #[cold]
-    pub(in crate::heap) fn limit_idle_pages(&self, index: u8, freed: usize) {
+    pub(super) fn limit_idle_pages(&self, arena: u8, freed: usize) {
         for _ in 0..=freed / MAX_BATCH {
-            let [dense, sparse] = ZoneKind::BOTH.map(|kind| self.arenas.get(index).idle(kind));
-            let kind = if dense > sparse { ZoneKind::Dense } else { ZoneKind::Sparse };
-            let wanted = (dense + sparse).saturating_sub(KEPT_WITHOUT_HELPER);
-            let mut choose = |arena: &mut Arena, batch: &mut _| arena.choose(kind, Purge::Gaps, wanted, batch);
-            match self.release_batch(ZoneId { arena: index, kind }, false, &mut choose).bytes {
+            let zones = ZoneKind::BOTH.map(|kind| ZoneId { arena, kind });
+            let idle = zones.map(|id| self.arenas.idle(id));
+            let wanted = (idle[0] + idle[1]).saturating_sub(KEPT_WITHOUT_HELPER);
+            match self.release_from(zones[usize::from(idle[0] <= idle[1])], Purge::Gaps, wanted, false).bytes {
                 0 => break,
                 released => self.admission.lower_ceiling(released),
             }
         }
         // A program that goes on allocating is better served by keeping them for a while.
-        self.wants_helper.store(true, Relaxed);
+        self.upkeep.ask_for_helper();
     }
 
-    /// Releases about `wanted` idle bytes of a zone, which are no part of a peak.
-    #[cold]
-    pub(super) fn trim_zone(&self, id: ZoneId, mut wanted: usize) {
-        while wanted > 0 {
-            let mut choose = |arena: &mut Arena, batch: &mut _| arena.choose(id.kind, Purge::Gaps, wanted, batch);
-            let Released { bytes: released @ 1.., .. } = self.release_batch(id, false, &mut choose) else {
-                return self.with_arena(id.arena, |arena| arena.zone(id.kind).trim.note_gone(usize::MAX));
-            };
-            self.admission.lower_ceiling(released);
-            wanted = wanted.saturating_sub(released);
+    /// For a helper that ends. Nobody will give idle pages back while the program sleeps.
+    pub(in crate::heap) fn keep_few_idle_pages(&self) {
+        for index in 0..self.arena_count() {
+            let idle = self.with_arena(index, |arena| arena.idle());
+            if idle > HELPER_FROM {
+                self.limit_idle_pages(index, idle);
+            }
         }
     }
 
-    /// Releases the idle pages that the job cannot afford so near its limit.
-    #[inline(never)]
-    pub(in crate::heap) fn shed_idle_pages(&self) {
-        let mut wanted = self.level().idle_excess(self.all_idle());
-        for id in (0..2 * self.arenas.count()).map(ZoneId::from_index) {
-            while wanted >= WORTH_RELEASING / 2 && self.arenas.get(id.arena).idle(id.kind) > 0 {
-                let mut choose = |arena: &mut Arena, batch: &mut _| arena.choose(id.kind, Purge::Gaps, wanted, batch);
-                let Released { bytes: released @ 1.., .. } = self.release_batch(id, false, &mut choose) else { break };
+    /// Releases about `wanted` idle bytes, which are no part of a peak.
+    pub(in crate::heap) fn shed(&self, mut wanted: usize) {
+        for id in self.zones() {
+            while wanted >= WORTH_RELEASING / 2
+                && let Released { bytes: released @ 1.., .. } = self.release_from(id, Purge::Gaps, wanted, false)
+            {
                 self.admission.lower_ceiling(released);
                 wanted = wanted.saturating_sub(released);
             }
@@ -187,21 +149,16 @@ impl Heap {
         let Some(found) = self.with_arena(id.arena, |arena| arena.next_to_tidy(id.kind, tour, min_len)) else {
             return false;
         };
-        let Some((chunks, is_long)) = found else { return true };
-        // SAFETY: rule 1 (one owner). The chunks are detached, and hold nothing.
-        let is_unmapped = is_long && unsafe { self.unmap(id, chunks) };
-        // SAFETY: as above.
-        let is_lost = !is_long && unsafe { self.backing.remap(chunks, self.page_size_for(id)) } == Outcome::Lost;
-        self.with_arena(id.arena, |arena| {
-            if is_unmapped {
-                let zone = arena.zone(id.kind);
-                (zone.mapped, zone.spans_out) = (zone.mapped - chunks.len(), zone.spans_out - 1);
-                zone.releasing = zone.releasing.saturating_sub(chunks.len());
-                zone.addresses.vacate(chunks);
-            } else {
-                arena.finish(id.kind, chunks, if is_lost { Outcome::Lost } else { Outcome::Released });
+        let Some((lease, is_long)) = found else { return true };
+        // SAFETY: rule 1 (one owner). The chunks are out of the extents, and hold nothing.
+        let fate = unsafe {
+            match is_long {
+                true if self.unmap(id, lease.span()) => Fate::Unmapped,
+                false if self.backing.remap(lease.span(), self.page_size_for(id)) == Outcome::Lost => Fate::Lost,
+                _ => Fate::Released,
             }
-        });
+        };
+        self.with_zone(id, |zone| zone.finish(lease, fate));
         true
     }
 

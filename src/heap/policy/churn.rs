@@ -1,4 +1,4 @@
-//! What a thread's pace earns it: a cache for large blocks, or an arena of its own.
+//! What the threads' pace earns them: a cache for large blocks, or more arenas.
 
 use crate::space::GRANULE;
 
@@ -24,6 +24,8 @@ pub(in crate::heap) struct ChurnMeter {
 impl ChurnMeter {
     /// The most resident bytes that a thread's cache of large blocks may hold.
     pub(in crate::heap) const BUDGET: usize = 4 << 20;
+    /// No more threads than this have one at a time. With thousands, each would keep pages that it uses a few times.
+    pub(in crate::heap) const MAX_CACHES: u32 = 64;
     /// A cache that serves fewer requests in a tick is closed.
     pub(in crate::heap) const MIN_HITS_PER_TICK: u32 = 1000;
 
@@ -64,15 +66,27 @@ impl ChurnMeter {
 const WAIT_WEIGHT: u16 = 8;
 const MOVE_AT: u16 = 32 * WAIT_WEIGHT;
 
-/// How often a thread has lately found its arena locked by another thread that allocates there.
-#[derive(Clone, Copy, Default)]
-pub(in crate::heap) struct Contention(u16);
+/// How often a thread that allocates has lately found an arena locked by another one.
+pub(in crate::heap) struct Contention {
+    score: u16,
+    last_thread: usize,
+}
 
 impl Contention {
-    /// Returns whether the thread should move to another arena.
-    pub(in crate::heap) fn note(&mut self, had_to_wait: bool) -> bool {
-        let score = if had_to_wait { self.0 + WAIT_WEIGHT } else { self.0.saturating_sub(1) };
-        self.0 = if score >= MOVE_AT { 0 } else { score };
+    /// For how many ticks each processor then has its own arena.
+    pub(in crate::heap) const TICKS: u32 = 50;
+
+    pub(in crate::heap) const fn new() -> Self {
+        Self { score: 0, last_thread: 0 }
+    }
+
+    /// Returns whether the threads should spread over more arenas. Waiting for a thread that only frees is no reason, since it
+    /// would follow its blocks to any arena.
+    #[inline]
+    pub(in crate::heap) fn note(&mut self, thread: usize, had_to_wait: bool) -> bool {
+        let is_contended = core::mem::replace(&mut self.last_thread, thread) != thread && had_to_wait;
+        let score = if is_contended { self.score + WAIT_WEIGHT } else { self.score.saturating_sub(1) };
+        self.score = if score >= MOVE_AT { 0 } else { score };
         score >= MOVE_AT
     }
 }
@@ -100,10 +114,10 @@ mod tests {
     }
 
     #[test]
-    fn only_lasting_contention_moves_a_thread() {
+    fn only_lasting_contention_spreads_the_threads() {
         let moves = |one_in: u32| {
-            let mut contention = Contention::default();
-            (0..100_000).any(|call| contention.note(call % one_in == 0))
+            let mut contention = Contention::new();
+            (0..100_000).any(|call| contention.note(call as usize % 2, call % one_in == 0))
         };
         assert_eq!([moves(3), moves(10)], [true, false]);
     }

@@ -1,7 +1,7 @@
 //! Which is cheaper on this machine, now: a huge page, or as many small ones brought in by one call.
 //!
 //! Usually the huge page, by far. But its fault may stall in compaction, and a virtual machine's host takes back free
-//! huge pages first, so that each has to be faulted in there too. So the allocating thread times what it brings in.
+//! huge pages first, so that each has to be faulted in there too. So what is brought in is timed.
 
 use crate::os::backing::PageSize;
 

@@ -1,49 +1,58 @@
-//! Predicts whether the program will fill a block, from what it did with earlier blocks of that size.
+//! Decides which pages a block may get, from measurements of what the program has left unwritten.
 //!
-//! A block that will be filled is best placed on resident pages and on huge ones. For any other block those are wasted.
-//! So a few blocks of each size range are *probes*, which the heap later looks at. Each range may have only so many
-//! bytes out beyond its newest filled probe, and that limit bounds what a wrong prediction can waste.
+//! Resident pages and huge pages are wasted on a block that stays unwritten. Nobody knows at `malloc` which block will, so
+//! blocks are sampled by their bytes, and each *probe* stays in its size range's table until it is seen written, or is freed.
+//! The table thus measures the range's live bytes that are unwritten. Past an allowance, the range gets no such pages.
 
-use super::AGE;
+use super::{AGE, GLIBC_UNMAPS_ABOVE};
 use crate::os::Span;
 use crate::space::GRANULE;
 
-/// The probes that one range can have out.
-pub(in crate::heap) const PROBES: usize = 4;
+/// The probes that one range can have, and the places at which each is looked at.
+const PROBES: usize = 8;
+const PLACES: usize = 4;
 /// A range for each doubling above a page. The last takes all longer blocks too.
 const DOUBLINGS: usize = 20;
+/// The bytes between two probes, at least. A range's allowance is twice this, a 32nd of the heap, and what it fills late.
+const SPACING: usize = 1 << 20;
+/// Shares are in 256ths. A range counts as filled from the first of these, and until it falls below the second.
+const WHOLE: usize = 256;
+const FILLED: [usize; 2] = [218, 180];
+/// That share is a mean over about this many probes.
+const REMEMBERED: u8 = 8;
+/// So many filled probes in a row end the doubt about a range.
+const TRUSTED_FROM: u8 = 32;
 
-/// A filled probe adds 1 to its range's score and any other takes this much off. So the score rises while more than
-/// four probes in five are filled.
-const PENALTY: u8 = 4;
-const MAX_SCORE: u8 = 12;
-/// Blocks are expected to be filled from this score up. A first probe that is filled is enough.
-const FILLED_FROM: u8 = 7;
+/// The call that a block comes from. Sparse tables come from `calloc`, and what `realloc` adds is often a reservation.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::heap) enum Call {
+    Plain,
+    Zeroed,
+    Grown,
+}
 
-/// Every range's limit starts at this much, plus a 32nd of the heap.
-const BASE_LIMIT: usize = 1 << 20;
-/// It rises by an eighth of the bytes that were confirmed in a row, up to this much.
-const MAX_EARNED: usize = 6 << 20;
-/// Where several threads allocate, it allows for three more blocks that they are still filling, up to this much.
-const MAX_IN_PROGRESS: usize = 64 << 20;
-/// Blocks that only replace others get a probe after this many bytes, to notice when the program's habits change.
-const RECHECK_BYTES: usize = 64 << 20;
-/// After each look that finds no probe filled, the pause doubles, up to this many blocks or one tick.
-const MAX_PAUSE_LOG: u8 = 12;
-
-/// Blocks that are predicted together. `calloc` has ranges of its own, since sparse tables come from there.
+/// Blocks that are measured together. It also tells the quarter of its doubling that a block is in.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::heap) struct SizeRange(u8);
 
 impl SizeRange {
     /// `None` up to a page, where the head of each block makes the whole resident.
-    pub(in crate::heap) fn of(len: usize, is_zeroed: bool) -> Option<Self> {
+    pub(in crate::heap) fn of(len: usize, call: Call) -> Option<Self> {
         let doubling = (len.checked_sub(1)? / GRANULE).checked_ilog2()? as usize;
-        Some(Self((doubling.min(DOUBLINGS - 1) + usize::from(is_zeroed) * DOUBLINGS) as u8))
+        let quarter = (((len - 1) / (GRANULE / 4)) >> doubling) % 4;
+        Some(Self((4 * (doubling.min(DOUBLINGS - 1) + call as usize * DOUBLINGS) + quarter) as u8))
     }
 
-    pub(in crate::heap) fn is_zeroed(self) -> bool {
-        self.0 as usize >= DOUBLINGS
+    fn index(self) -> usize {
+        usize::from(self.0) / 4
+    }
+
+    fn quarter(self) -> usize {
+        usize::from(self.0) % 4
+    }
+
+    pub(in crate::heap) fn call(self) -> Call {
+        [Call::Plain, Call::Zeroed, Call::Grown][self.index() / DOUBLINGS]
     }
 
     /// A byte that is 0 for `None`.
@@ -52,260 +61,315 @@ impl SizeRange {
     }
 
     pub(in crate::heap) fn unpack(byte: u8) -> Option<Self> {
-        byte.checked_sub(1).filter(|&index| (index as usize) < 2 * DOUBLINGS).map(Self)
+        byte.checked_sub(1).map(Self).filter(|range| range.index() < 3 * DOUBLINGS)
     }
 }
 
-/// What a new block is likely to become.
+/// The pages that a block may get.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::heap) enum Expect {
-    Filled,
-    /// Nothing is known yet, and little is at stake. It may use idle pages, but none is brought in for it.
-    Unknown,
-    /// It may well stay partly unwritten.
-    Partial,
-    /// Earlier blocks stayed unwritten, but for their heads.
-    Untouched,
+pub(in crate::heap) enum Supply {
+    /// Any, also huge ones and those that are brought in ahead.
+    Dense,
+    /// Those that the program has written before.
+    Idle,
+    /// The same, but only in the gap that a few such blocks have left. glibc reuses those too, and faults would be a cliff.
+    Gap,
+    /// Only those that it writes itself.
+    Fresh,
 }
 
-/// What an arena is being used for, against which a prediction's risk is measured.
-#[derive(Clone, Copy, Default)]
-pub(in crate::heap) struct Load {
-    pub(in crate::heap) filled_bytes: usize,
-    pub(in crate::heap) has_several_threads: bool,
+/// The most idle bytes that a free run may have, to be a [`Supply::Gap`] for a block of `len` bytes.
+pub(in crate::heap) fn longest_gap(len: usize) -> usize {
+    4 * len + SPACING
 }
 
-/// What a look at a probe has found.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::heap) enum Fill {
-    Full,
-    Partial,
-    Untouched,
-}
-
-/// A block that is being watched, or none if its span is empty.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// A block that is being watched, or none if its span is empty. The masks have a bit for each place.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(in crate::heap) struct Probe {
-    /// The bytes that the program asked for.
-    pub(in crate::heap) block: Span,
-    /// A bit for each sampled place that had no page at first.
-    pub(in crate::heap) fresh_places: u8,
+    pub(in crate::heap) span: Span,
+    pub(in crate::heap) unwritten: u8,
+    /// Places that have a page, or get one with their neighbours, whatever the program does. Those of them that hold a marker.
+    pub(in crate::heap) lent: u8,
+    pub(in crate::heap) marked: u8,
+    /// Places that had no page at the last look.
+    pub(in crate::heap) vacant: u8,
+    /// Whether the kernel can drop the pages that stay unwritten.
+    pub(in crate::heap) is_lazy: bool,
+    /// Whether its range has had few filled probes in a row.
+    pub(in crate::heap) is_doubtful: bool,
+    is_judged: bool,
+    places: u8,
     placed_at: u32,
-    /// The range's `taken` when it was placed.
+    seed: u64,
+    /// The bytes that each place stands for, in the sum of what is unwritten and in that of what is wasted.
+    weight: usize,
+    waste: usize,
+    /// The range's `taken` before it, and by how much that had risen when it was last seen unwritten.
     position: usize,
-    /// How many bytes were unconfirmed when it was last seen unfilled.
     lag: usize,
 }
 
 impl Probe {
-    const NONE: Self = Self { block: Span::EMPTY, fresh_places: 0, placed_at: 0, position: 0, lag: 0 };
+    /// The places that are not known to be written, with their bits. Each is a random page of one part of the span.
+    pub(in crate::heap) fn open_places(self) -> impl Iterator<Item = (u8, Span)> {
+        (0..self.places).filter(move |index| self.unwritten >> index & 1 == 1).map(move |index| {
+            let share = usize::from(index) << 16 | usize::from((self.seed >> (16 * index)) as u16);
+            let page = (share * (self.span.len() / GRANULE) / usize::from(self.places)) >> 16;
+            (1 << index, Span::at(self.span.start + page * GRANULE, GRANULE))
+        })
+    }
+
+    pub(in crate::heap) fn is_old(&self, now: u32) -> bool {
+        now.wrapping_sub(self.placed_at) >= AGE.into()
+    }
 }
 
-/// Counts blocks until something is due.
+/// Spaces out work that keeps being in vain: the pause doubles each time, but ends with the tick.
 #[derive(Clone, Copy)]
-struct Pause {
-    blocks: u16,
+struct Backoff {
+    until: usize,
     tick: u32,
+    doublings: u8,
 }
 
-impl Pause {
-    const OVER: Self = Self { blocks: 0, tick: 0 };
+impl Backoff {
+    fn is_over(self, taken: usize, now: u32) -> bool {
+        taken >= self.until || self.tick != now
+    }
 
-    fn is_over(self, now: u32) -> bool {
-        self.blocks == 0 || self.tick != now
+    fn pause(&mut self, taken: usize, unit: usize, now: u32) {
+        (self.until, self.tick) = (taken + (unit << self.doublings) - unit, now);
+    }
+
+    fn note(&mut self, was_in_vain: bool) {
+        self.doublings = if was_in_vain { (self.doublings + 2).min(12) } else { self.doublings / 2 };
     }
 }
 
 #[derive(Clone, Copy)]
 struct History {
-    /// The bytes of all its blocks so far, and those of them that a verdict or a free has dealt with.
+    /// The bytes of all its blocks so far, and of those that are live.
     taken: usize,
-    confirmed: usize,
-    /// `taken` when the newest probe was placed.
-    probed: usize,
-    /// What its limit has gained from probes that were filled, and from those that were filled late.
-    earned: usize,
-    proven_lag: usize,
-    before_look: Pause,
-    before_probe: Pause,
-    score: u8,
-    has_verdict: bool,
-    is_untouched: bool,
-    /// What the last look at a probe found, even if that was too young for a verdict.
-    looked_untouched: bool,
-    misses: u8,
-    probe_count: u8,
+    live: usize,
+    /// For each quarter, how far the live bytes are below their highest.
+    spare: [usize; 4],
+    /// What the probes stand for that is unwritten, and the part of it that takes memory.
+    unwritten: usize,
+    wasted: usize,
+    /// How much the program has been seen to allocate before it fills a block.
+    late: usize,
+    before_look: Backoff,
+    before_probe: Backoff,
+    /// The written share of its last probes, and how many those are.
+    fill: u16,
+    verdicts: u8,
+    /// How many probes in a row were filled.
+    streak: u8,
+    is_filled: bool,
+    count: u8,
     probes: [Probe; PROBES],
 }
 
 impl History {
-    fn unconfirmed(&self) -> usize {
-        self.taken - self.confirmed
+    fn allowance(&self, dense_bytes: usize) -> usize {
+        2 * SPACING + dense_bytes / 32 + if self.is_filled { self.late } else { 0 }
     }
 
-    fn limit(&self, len: usize, load: Load) -> usize {
-        let in_progress = if load.has_several_threads { (3 * len).min(MAX_IN_PROGRESS) } else { 0 };
-        BASE_LIMIT + load.filled_bytes / 32 + self.earned + self.proven_lag + in_progress
+    fn probes(&self) -> &[Probe] {
+        &self.probes[..self.count.into()]
     }
 
-    fn pause(&self, now: u32) -> Pause {
-        Pause { blocks: (1 << self.misses) / 2, tick: now }
+    /// The unit of its pauses. Before the first verdict they are short, for a program that has few blocks.
+    fn unit(&self, len: usize) -> usize {
+        if self.verdicts == 0 { len.min(SPACING) } else { SPACING }
     }
 
-    fn note_miss(&mut self) {
-        self.misses = (self.misses + 1).min(MAX_PAUSE_LOG + 1);
+    fn judge(&mut self, probe: &Probe) {
+        let share = WHOLE - WHOLE * probe.unwritten.count_ones() as usize / usize::from(probe.places);
+        self.verdicts = (self.verdicts + 1).min(REMEMBERED);
+        let fill = (usize::from(self.fill) * usize::from(self.verdicts - 1) + share) / usize::from(self.verdicts);
+        (self.fill, self.is_filled) = (fill as u16, fill >= FILLED[usize::from(self.is_filled)]);
+        // Twice, since the pause before the next look might have doubled the lag.
+        self.late = if share == WHOLE { self.late.max(2 * probe.lag) } else { self.late / 2 };
+        self.before_probe.note(share < WHOLE);
+        self.streak = if share == WHOLE { self.streak.saturating_add(1) } else { 0 };
     }
 
-    fn remove(&mut self, slot: usize) -> Probe {
-        self.probe_count -= 1;
-        core::mem::replace(&mut self.probes[slot], Probe::NONE)
-    }
-
-    fn judge(&mut self, probe: Probe, fill: Fill) {
-        let newly_confirmed = probe.position.saturating_sub(self.confirmed);
-        self.confirmed += newly_confirmed;
-        if fill == Fill::Full {
-            self.score = if self.has_verdict { (self.score + 1).min(MAX_SCORE) } else { FILLED_FROM + 1 };
-            self.earned = (self.earned + newly_confirmed / 8).min(MAX_EARNED);
-            // Twice, since the pause before the next look might have doubled the lag.
-            self.proven_lag = self.proven_lag.max(2 * probe.lag);
-            (self.misses, self.before_look, self.before_probe) = (0, Pause::OVER, Pause::OVER);
-        } else {
-            (self.score, self.earned, self.proven_lag) = (self.score.saturating_sub(PENALTY), 0, 0);
-            self.note_miss();
+    /// Drops the probes that have nothing left to show, and adds up the others.
+    fn recount(&mut self) {
+        (self.unwritten, self.wasted) = (0, 0);
+        for index in 0..core::mem::take(&mut self.count) {
+            let probe = self.probes[usize::from(index)];
+            self.probes[usize::from(self.count)] = probe;
+            self.count += u8::from(probe.unwritten != 0);
+            self.unwritten += probe.unwritten.count_ones() as usize * probe.weight;
+            self.wasted += (probe.unwritten & probe.lent).count_ones() as usize * probe.waste;
         }
-        (self.has_verdict, self.is_untouched) = (true, fill == Fill::Untouched && self.score == 0);
-        self.looked_untouched = fill == Fill::Untouched;
     }
 }
 
-pub(in crate::heap) struct FillPredictor {
-    /// The longest probe that was filled, for `malloc` and for `calloc`.
-    longest_filled: [usize; 2],
-    ranges: [History; 2 * DOUBLINGS],
+/// Valid when zeroed.
+pub(in crate::heap) struct FillMeter {
+    random: u64,
+    /// For each call, the longest probe that was filled.
+    longest_filled: [usize; 3],
+    ranges: [History; 3 * DOUBLINGS],
 }
 
-impl FillPredictor {
+impl FillMeter {
     pub(in crate::heap) const fn new() -> Self {
-        let history = History {
-            taken: 0,
-            confirmed: 0,
-            probed: 0,
-            earned: 0,
-            proven_lag: 0,
-            before_look: Pause::OVER,
-            before_probe: Pause::OVER,
-            score: 0,
-            has_verdict: false,
-            is_untouched: false,
-            looked_untouched: false,
-            misses: 0,
-            probe_count: 0,
-            probes: [Probe::NONE; _],
-        };
-        Self { longest_filled: [0; 2], ranges: [history; _] }
+        // SAFETY: it is all integers and flags.
+        unsafe { core::mem::zeroed() }
     }
 
-    /// For `len` more bytes of this range.
+    /// The ranges of blocks that are longer than `len`.
+    pub(in crate::heap) fn ranges_from(len: usize) -> impl Iterator<Item = SizeRange> {
+        let first = (len / GRANULE).ilog2() as usize;
+        (0..3 * DOUBLINGS).filter(move |index| index % DOUBLINGS >= first).map(|index| SizeRange(4 * index as u8))
+    }
+
+    /// For a block of `len` bytes, in an arena that has `dense_bytes` of blocks on dense pages.
     #[inline]
-    pub(in crate::heap) fn expect(&self, range: SizeRange, len: usize, load: Load) -> Expect {
-        let history = &self.ranges[range.0 as usize];
-        let is_within_limit = history.unconfirmed() <= history.limit(len, load);
+    pub(in crate::heap) fn supply(&self, range: SizeRange, len: usize, dense_bytes: usize) -> Supply {
+        let history = &self.ranges[range.index()];
+        let is_allowed = |bytes| bytes <= history.allowance(dense_bytes) && usize::from(history.count) < PROBES;
         // A range without a verdict follows blocks of a quarter of its size or more.
-        let is_like_filled = len / 4 <= self.longest_filled[usize::from(range.is_zeroed())];
-        match history.has_verdict {
-            true if history.score >= FILLED_FROM && is_within_limit => Expect::Filled,
-            true if history.is_untouched => Expect::Untouched,
-            false if is_within_limit && is_like_filled => Expect::Filled,
-            false if is_within_limit && !range.is_zeroed() && len <= BASE_LIMIT + load.filled_bytes / 8 => {
-                Expect::Unknown
-            }
-            _ => Expect::Partial,
-        }
-    }
-
-    pub(in crate::heap) fn is_untouched(&self, range: SizeRange) -> bool {
-        self.ranges[range.0 as usize].is_untouched
-    }
-
-    /// The same by the last look alone. A cache that keeps the probes delays their verdicts by a second.
-    pub(in crate::heap) fn seems_untouched(&self, range: SizeRange) -> bool {
-        self.ranges[range.0 as usize].looked_untouched
-    }
-
-    /// The probes to look at before a block is placed with the expectation `expect`, if any are due.
-    #[inline]
-    pub(in crate::heap) fn due(&self, range: SizeRange, expect: Expect, now: u32) -> Option<&[Probe; PROBES]> {
-        let history = &self.ranges[range.0 as usize];
-        let is_needed = expect != Expect::Filled || history.probe_count as usize == PROBES;
-        (history.probe_count > 0 && is_needed && history.before_look.is_over(now)).then_some(&history.probes)
-    }
-
-    /// Takes what was found in the probes from [`Self::due`]. One that is not filled yet may still be, until it is old.
-    pub(in crate::heap) fn record(&mut self, range: SizeRange, found: impl Iterator<Item = (Probe, Fill)>, now: u32) {
-        let mut has_found_any = false;
-        for (probe, fill) in found {
-            let history = &mut self.ranges[range.0 as usize];
-            let Some(slot) = history.probes.iter().position(|own| *own == probe) else { continue };
-            if fill == Fill::Full || now.wrapping_sub(probe.placed_at) >= AGE.into() {
-                history.remove(slot);
-                self.judge(range, probe, fill);
-            } else {
-                history.probes[slot].lag = history.unconfirmed().min(history.taken - probe.position);
-                history.looked_untouched = fill == Fill::Untouched;
-            }
-            has_found_any |= fill == Fill::Full;
-        }
-        let history = &mut self.ranges[range.0 as usize];
-        if !has_found_any {
-            history.note_miss();
-            history.before_look = history.pause(now);
-        }
-    }
-
-    /// Counts a new block, and returns whether it should become a probe.
-    #[inline]
-    pub(in crate::heap) fn note_taken(&mut self, range: SizeRange, len: usize, load: Load, now: u32) -> bool {
-        let history = &mut self.ranges[range.0 as usize];
-        history.taken += len;
-        for pause in [&mut history.before_look, &mut history.before_probe] {
-            pause.blocks = pause.blocks.saturating_sub(1);
-        }
-        let (unprobed, spacing) = (history.taken - history.probed, history.limit(len, load) / 3);
-        let is_due = if history.score >= FILLED_FROM {
-            unprobed >= RECHECK_BYTES || unprobed.min(history.unconfirmed()) >= spacing
+        let is_like_filled = history.verdicts == 0 && len / 4 <= self.longest_filled[range.call() as usize];
+        if (history.is_filled || is_like_filled) && is_allowed(history.unwritten) {
+            Supply::Dense
+        } else if len > history.spare[range.quarter()] || len > GLIBC_UNMAPS_ABOVE {
+            Supply::Fresh
+        } else if is_allowed(history.wasted) || history.live <= history.allowance(dense_bytes) + len {
+            Supply::Idle
         } else {
-            history.before_probe.is_over(now)
-        };
-        let is_probe = is_due && (history.probe_count as usize) < PROBES;
-        if is_probe {
-            (history.probed, history.before_probe) = (history.taken, history.pause(now));
-        }
-        is_probe
-    }
-
-    pub(in crate::heap) fn add_probe(&mut self, range: SizeRange, block: Span, fresh_places: u8, now: u32) {
-        let history = &mut self.ranges[range.0 as usize];
-        if let Some(slot) = history.probes.iter_mut().find(|probe| probe.block.is_empty()) {
-            *slot = Probe { block, fresh_places, placed_at: now, position: history.probed, lag: 0 };
-            history.probe_count += 1;
+            Supply::Gap
         }
     }
 
-    /// Counts the end of the block at `start`. If it is a probe, it is returned for a last look and [`Self::judge`].
+    /// Whether a new block is likely to stay nearly all unwritten.
     #[inline]
-    pub(in crate::heap) fn note_freed(&mut self, range: SizeRange, start: usize, len: usize) -> Option<Probe> {
-        let history = &mut self.ranges[range.0 as usize];
-        history.confirmed += len.min(history.unconfirmed());
-        (history.probe_count > 0).then_some(())?;
-        let slot = history.probes.iter().position(|probe| probe.block.start == start)?;
-        Some(history.remove(slot))
+    pub(in crate::heap) fn is_untouched(&self, range: SizeRange) -> bool {
+        let history = &self.ranges[range.index()];
+        history.verdicts > 0 && usize::from(history.fill) < WHOLE / 4
     }
 
-    pub(in crate::heap) fn judge(&mut self, range: SizeRange, probe: Probe, fill: Fill) {
-        self.ranges[range.0 as usize].judge(probe, fill);
-        let longest = &mut self.longest_filled[usize::from(range.is_zeroed())];
-        *longest = if fill == Fill::Full { probe.block.len().max(*longest) } else { *longest };
+    /// Whether the probes should be looked at, before a block is refused dense pages.
+    #[inline]
+    pub(in crate::heap) fn is_look_due(&self, range: SizeRange, now: u32) -> bool {
+        let history = &self.ranges[range.index()];
+        history.count > 0 && history.before_look.is_over(history.taken, now)
+    }
+
+    /// The next probe of a range, in the order of their places, from `address` on.
+    #[inline]
+    pub(in crate::heap) fn next_probe(&self, range: SizeRange, address: usize) -> Option<Probe> {
+        let probes = self.ranges[range.index()].probes().iter().filter(|probe| probe.span.end > address);
+        probes.min_by_key(|probe| probe.span.start).copied()
+    }
+
+    /// Takes what a look has found, and returns whether all was written. The look `is_last` if the block is going. A
+    /// younger block may still be filled, and an old one stays only for the memory that it wastes.
+    pub(in crate::heap) fn record(&mut self, range: SizeRange, mut probe: Probe, is_last: bool, now: u32) -> bool {
+        let history = &mut self.ranges[range.index()];
+        let is_same = |own: &Probe| (own.span, own.position) == (probe.span, probe.position);
+        let Some(slot) = history.probes().iter().position(is_same) else { return false };
+        let (is_full, is_old) = (probe.unwritten == 0, probe.is_old(now));
+        // Zeros on a fresh page may have been written. Only those that `calloc` has promised count against a range.
+        let is_unclear = probe.unwritten & (probe.marked | probe.vacant) == 0 && range.call() != Call::Zeroed;
+        if is_full || (!probe.is_judged && !is_unclear && (is_last || is_old)) {
+            history.judge(&probe);
+            probe.is_judged = true;
+        }
+        if is_full {
+            let longest = &mut self.longest_filled[range.call() as usize];
+            *longest = probe.span.len().max(*longest);
+        }
+        probe.lag = (history.taken - probe.position).min(history.live);
+        probe.unwritten &= if is_last {
+            0
+        } else if is_old {
+            probe.lent & !probe.vacant
+        } else {
+            u8::MAX
+        };
+        history.probes[slot] = probe;
+        history.recount();
+        is_full
+    }
+
+    /// Ends a look at all of a range's probes, for a block of `len` bytes.
+    pub(in crate::heap) fn end_look(&mut self, range: SizeRange, len: usize, was_in_vain: bool, now: u32) {
+        let history = &mut self.ranges[range.index()];
+        history.before_look.note(was_in_vain);
+        history.before_look.pause(history.taken, history.unit(len), now);
+    }
+
+    /// Counts a new block of `len` bytes, of which the program has yet to write `span`. Returns the probe that it should
+    /// become. It is sampled if `is_lent`: on dense pages, or in a long run of idle ones.
+    #[inline]
+    pub(in crate::heap) fn note_taken(
+        &mut self,
+        range: SizeRange,
+        (len, span): (usize, Span),
+        (supply, is_lent): (Supply, bool),
+        dense_bytes: usize,
+        now: u32,
+    ) -> Option<Probe> {
+        let history = &mut self.ranges[range.index()];
+        let position = history.taken;
+        (history.taken, history.live) = (position + span.len(), history.live + len);
+        history.spare[range.quarter()] = history.spare[range.quarter()].saturating_sub(len);
+        self.random = self.random.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let product = u128::from(self.random) * u128::from(self.random ^ 0xe703_7ed1_a0b4_28db);
+        let seed = (product >> 64) as u64 ^ product as u64;
+
+        let allowance = history.allowance(dense_bytes);
+        let spacing = (allowance / 4).max(SPACING);
+        let may_waste = supply == Supply::Dense || (is_lent && history.live > allowance + 4 * len);
+        let is_sampled = may_waste && (u128::from(seed.rotate_left(8)) * spacing as u128) >> 64 < span.len() as u128;
+        // The other probes only show how such blocks are used.
+        let is_wanted = (supply != Supply::Dense || history.verdicts == 0)
+            && history.before_probe.is_over(position, now)
+            && history.probes().iter().filter(|probe| !probe.is_judged).count() < PROBES / 2;
+        ((is_sampled || is_wanted) && span.len() >= GRANULE).then_some(())?;
+        if is_wanted {
+            history.before_probe.pause(history.taken, history.unit(len), now);
+        }
+        let places = if is_wanted { PLACES } else { (span.len() / SPACING).clamp(1, PLACES) };
+        let waste = span.len().max(usize::from(is_sampled) * spacing) / places;
+        // Written blocks leave the table at once, so their verdicts come first. A range that has been refused waits for all.
+        let weight = waste.max(usize::from(is_wanted && history.verdicts > 0) * spacing);
+        let (places, unwritten) = (places as u8, (1 << places) - 1);
+        let is_doubtful = history.streak < TRUSTED_FROM;
+        Some(Probe {
+            span,
+            unwritten,
+            is_doubtful,
+            places,
+            placed_at: now,
+            seed,
+            weight,
+            waste,
+            position,
+            ..Probe::default()
+        })
+    }
+
+    pub(in crate::heap) fn add_probe(&mut self, range: SizeRange, probe: Probe) {
+        let history = &mut self.ranges[range.index()];
+        if let Some(slot) = history.probes.get_mut(usize::from(history.count)) {
+            (*slot, history.count) = (probe, history.count + 1);
+            // Its pages can come back, and should before the next such block is placed.
+            history.before_look.until *= usize::from(!probe.is_lazy);
+            history.recount();
+        }
+    }
+
+    #[inline]
+    pub(in crate::heap) fn note_freed(&mut self, range: SizeRange, len: usize) {
+        let history = &mut self.ranges[range.index()];
+        history.live = history.live.saturating_sub(len);
+        history.spare[range.quarter()] += len;
     }
 }
 
@@ -313,94 +377,116 @@ impl FillPredictor {
 mod tests {
     use super::*;
 
-    const LEN: usize = 1 << 20;
-
-    /// A program's blocks of one size, each with what has been written to it so far.
+    /// A program's blocks of one size, each with whether it has been filled. Block `n` lies at `n` times its length.
     struct Program {
-        predictor: FillPredictor,
-        range: SizeRange,
-        blocks: Vec<Fill>,
+        meter: Box<FillMeter>,
+        len: usize,
+        blocks: Vec<bool>,
         looks: usize,
     }
 
     impl Program {
-        fn new() -> Self {
-            let range = SizeRange::of(LEN, false).unwrap();
-            Self { predictor: FillPredictor::new(), range, blocks: Vec::new(), looks: 0 }
+        fn new(len: usize) -> Self {
+            Self { meter: Box::new(FillMeter::new()), len, blocks: Vec::new(), looks: 0 }
         }
 
-        /// Allocates `count` blocks, and returns how many were expected to be filled.
-        fn alloc(&mut self, count: usize, fill: impl Fn(usize) -> Fill) -> usize {
-            let is_expected = |&index: &usize| {
-                let expect = self.predictor.expect(self.range, LEN, Load::default());
-                if let Some(&probes) = self.predictor.due(self.range, expect, 0) {
-                    let probes = probes.into_iter().filter(|probe| !probe.block.is_empty());
-                    self.predictor.record(self.range, probes.map(|at| (at, self.blocks[at.block.start / LEN - 1])), 0);
-                    self.looks += 1;
-                }
-                let expect = self.predictor.expect(self.range, LEN, Load::default());
-                self.blocks.push(fill(index));
-                if self.predictor.note_taken(self.range, LEN, Load::default(), 0) {
-                    self.predictor.add_probe(self.range, Span::at(self.blocks.len() * LEN, LEN), 0, 0);
-                }
-                expect == Expect::Filled
-            };
-            (0..count).filter(is_expected).count()
+        fn range(&self) -> SizeRange {
+            SizeRange::of(self.len, Call::Plain).unwrap()
         }
 
-        fn free_all(&mut self) {
-            for (index, fill) in (1..).zip(self.blocks.drain(..)) {
-                if let Some(probe) = self.predictor.note_freed(self.range, index * LEN, LEN) {
-                    self.predictor.judge(self.range, probe, fill);
-                }
+        fn look(&mut self, within: Span, is_last: bool) -> bool {
+            let (range, mut from, mut has_found) = (self.range(), within.start, false);
+            while let Some(probe) = self.meter.next_probe(range, from).filter(|probe| probe.span.start < within.end) {
+                let unwritten = if self.blocks[probe.span.start / self.len] { 0 } else { probe.unwritten };
+                let vacant = unwritten & !probe.lent;
+                has_found |= self.meter.record(range, Probe { unwritten, vacant, ..probe }, is_last, 0);
+                from = probe.span.end;
             }
+            has_found
+        }
+
+        /// Returns whether the block got dense pages.
+        fn alloc(&mut self, is_filled: bool) -> bool {
+            let (range, len) = (self.range(), self.len);
+            if self.meter.supply(range, len, 0) != Supply::Dense && self.meter.is_look_due(range, 0) {
+                let has_found = self.look(Span::at(0, usize::MAX), false);
+                self.meter.end_look(range, len, !has_found, 0);
+                self.looks += 1;
+            }
+            let (supply, span) = (self.meter.supply(range, len, 0), Span::at(self.blocks.len() * len, len));
+            self.blocks.push(is_filled);
+            if let Some(probe) = self.meter.note_taken(range, (len, span), (supply, false), 0, 0) {
+                let lent = if supply == Supply::Dense { probe.unwritten } else { 0 };
+                self.meter.add_probe(range, Probe { lent, marked: lent, ..probe });
+            }
+            supply == Supply::Dense
+        }
+
+        fn count_dense(&mut self, count: usize, is_filled: bool) -> usize {
+            (0..count).filter(|_| self.alloc(is_filled)).count()
+        }
+
+        fn free(&mut self, index: usize) {
+            self.look(Span::at(index * self.len, self.len), true);
+            self.meter.note_freed(self.range(), self.len);
+        }
+    }
+
+    const LENS: [usize; 4] = [20 << 10, 300 << 10, 1 << 20, 40 << 20];
+
+    #[test]
+    fn one_filled_block_is_enough() {
+        assert_eq!(LENS.map(|len| Program::new(len).count_dense(1000, true)), [999; 4]);
+    }
+
+    #[test]
+    fn a_change_of_habit_wastes_little_and_takes_few_looks() {
+        for len in LENS {
+            let mut program = Program::new(len);
+            program.count_dense(1000, true);
+            let looks = program.looks;
+            assert!(program.count_dense(10_000, false) * len <= 8 * SPACING + len);
+            assert!((program.looks - looks) * 50 < 10_000 + 10_000 * len / SPACING);
         }
     }
 
     #[test]
-    fn one_filled_block_is_enough_and_few_looks_follow() {
-        let mut program = Program::new();
-        assert_eq!(program.alloc(1000, |_| Fill::Full), 999);
-        assert!(program.looks < 180, "{}", program.looks);
-    }
-
-    #[test]
-    fn a_change_of_habit_wastes_no_more_than_the_limit() {
-        let mut program = Program::new();
-        program.alloc(1000, |_| Fill::Full);
-        let looks = program.looks;
-        assert!(program.alloc(10_000, |_| Fill::Untouched) * LEN <= BASE_LIMIT + MAX_EARNED + LEN);
-        assert!(program.looks - looks < 20);
+    fn filled_temporaries_do_not_excuse_unwritten_blocks_that_stay() {
+        for len in LENS {
+            let (mut program, mut wasted) = (Program::new(len), 0);
+            for _ in 0..2000 {
+                for _ in 0..7 {
+                    program.alloc(true);
+                    program.free(program.blocks.len() - 1);
+                }
+                wasted += usize::from(program.alloc(false)) * len;
+            }
+            assert!(wasted <= 8 * SPACING + len, "{wasted} bytes in blocks of {len}");
+        }
     }
 
     #[test]
     fn blocks_that_are_filled_only_after_all_are_made_count_from_the_second_round() {
-        let mut program = Program::new();
-        let rounds = [(); 3].map(|()| {
-            let expected = program.alloc(300, |_| Fill::Untouched);
-            program.blocks.fill(Fill::Full);
-            program.free_all();
-            expected
+        let mut program = Program::new(SPACING);
+        let rounds = [0, 300, 600].map(|first| {
+            let dense = program.count_dense(300, false);
+            program.blocks.fill(true);
+            (first..first + 300).for_each(|index| program.free(index));
+            dense
         });
-        assert_eq!(rounds, [0, 300, 300]);
+        assert!(matches!(rounds, [0, 200..=300, 300]), "{rounds:?}");
     }
 
     #[test]
-    fn a_size_that_is_filled_half_the_time_is_not_expected_to_be() {
-        let fill = |index| if fastrand::Rng::with_seed(index as u64).bool() { Fill::Full } else { Fill::Untouched };
-        assert!(Program::new().alloc(10_000, fill) < 100);
-    }
-
-    #[test]
-    fn scratch_buffers_are_known_as_untouched_and_can_recover() {
-        let mut program = Program::new();
-        let mut churn = |count, fill| {
+    fn scratch_buffers_reuse_their_pages_and_can_earn_dense_ones() {
+        let mut program = Program::new(SPACING);
+        let mut churn = |count, is_filled| {
             for _ in 0..count {
-                program.alloc(1, |_| fill);
-                program.free_all();
+                program.alloc(is_filled);
+                program.free(program.blocks.len() - 1);
             }
-            program.predictor.expect(program.range, LEN, Load::default())
+            program.meter.supply(program.range(), SPACING, 0)
         };
-        assert_eq!([churn(100, Fill::Untouched), churn(100, Fill::Full)], [Expect::Untouched, Expect::Filled]);
+        assert_eq!([churn(100, false), churn(5000, true)], [Supply::Idle, Supply::Dense]);
     }
 }

@@ -5,14 +5,14 @@
 mod churn;
 mod costs;
 mod fill;
+pub(super) mod resize;
+pub(super) mod small;
 mod spill;
-mod trim;
 
 pub(super) use churn::{ChurnMeter, Contention};
 pub(super) use costs::FaultCosts;
-pub(super) use fill::{Expect, Fill, FillPredictor, Load, PROBES, Probe, SizeRange};
+pub(super) use fill::{Call, FillMeter, Probe, SizeRange, Supply, longest_gap};
 pub(super) use spill::{HELPED_FROM_SPILLED, Stage, Trends, file_len, kept_in_files, resident_in_files};
-pub(super) use trim::Trim;
 
 use crate::limit::Level;
 use crate::os::backing::CHUNK;
@@ -25,24 +25,33 @@ pub(super) const AGE: u8 = 5;
 /// The ticks for which a bin has to stay unused before it is emptied.
 pub(super) const QUIET_TICKS: u32 = 2;
 
+/// A `malloc_trim` within a tick of the last one does nothing, unless this much has been freed since.
+pub(super) const WORTH_TRIMMING: usize = 4 << 20;
+/// Without a helper, one call makes reclaim's steps for this long. A step that releases a full batch can take as long again.
+pub(super) const TIME_FOR_STEPS_NS: u64 = 200_000;
+
 // The helper thread.
 
 /// A heap gets a helper thread when it has grown by this much. Without one, it keeps no more than this idle.
 pub(super) const HELPER_FROM: usize = 12 << 20;
 /// What stays idle after a heap without a helper has passed that limit, so that one release serves many frees.
 pub(super) const KEPT_WITHOUT_HELPER: usize = 8 << 20;
-/// How much the helper brings in ahead of a growing heap, and the size from which that is a small share of the heap.
+/// How much the helper brings in ahead of a growing heap.
 pub(super) const AHEAD: usize = 2 * CHUNK;
-pub(super) const AHEAD_FROM: usize = 16 * AHEAD;
 
 // Bringing pages in.
 
-/// A smaller heap gets no huge page: one would be a large share of it.
-pub(super) const HUGE_PAGES_FROM: usize = 8 << 20;
-/// The most small pages that one call brings in before a block is handed out.
-pub(super) const MAX_PREFAULTED: usize = 4 * CHUNK;
+/// Until a process has committed this much itself, it gets no page before it needs it, and no huge page that one block does
+/// not cover. Those would be a large share of it.
+pub(super) const ROOMY_FROM: usize = 16 * CHUNK;
 /// A shorter run of released pages is left to its faults, which cost little more than the call.
 pub(super) const MIN_PREFAULTED: usize = 32 << 10;
+
+/// The most that is brought in before a block of `len` bytes is handed out. It halves the cost of the faults, but a short
+/// block's `malloc` should take well under a millisecond.
+pub(super) fn prefaulted(len: usize) -> usize {
+    if len > 2 * CHUNK { 4 * CHUNK } else { CHUNK / 8 }
+}
 
 // Giving pages back.
 
@@ -50,17 +59,14 @@ pub(super) const MIN_PREFAULTED: usize = 32 << 10;
 pub(super) const HEADROOM: usize = 256 << 10;
 /// The most that one batch releases. Other threads cannot use its pages meanwhile.
 pub(super) const MAX_BATCH: usize = 4 * CHUNK;
+/// How many attempts that find few resident pages one growth makes before it gives up.
+pub(super) const MAX_FRUITLESS: usize = 16;
 /// The least that is worth breaking a huge page for, while little lies idle.
 pub(super) const WORTH_A_HUGE_PAGE: usize = 64 << 10;
 /// A shorter span is not worth a system call of its own on the path of `free` or `fork`.
 pub(super) const WORTH_RELEASING: usize = 256 << 10;
 /// Empty addresses are unmapped in runs of this size, since limits on address space and commit count them.
 pub(super) const UNMAP_FROM: usize = 64 << 20;
-
-/// The heads of blocks that come and go make every page of the sparse zone resident in time, and blocks that stay would keep
-/// those. So each byte that the zone grows by lets this many bytes of such blocks be released when they are freed. A
-/// [`Trim`] goes at the same rate.
-pub(super) const CLEANED_PER_BYTE: usize = 16;
 
 // The memory limit.
 
@@ -92,10 +98,6 @@ pub(super) const GLIBC_UNMAPS_ABOVE: usize = 32 << 20;
 pub(super) const RESET_FROM: usize = 2 << 20;
 /// `calloc` clears shorter spans without asking whether they are resident.
 pub(super) const ALWAYS_CLEAR: usize = 256 << 10;
-/// With fewer bytes in whole chunks, copying a filled block is no slower than moving its pages.
-pub(super) const MOVE_FILLED_FROM: usize = 2 * CHUNK;
-/// The same for a block that is mostly unwritten, where a copy has to read every page.
-pub(super) const MOVE_SPARSE_FROM: usize = 256 << 10;
 
 /// How much may lie unused in partly used chunks before it is worth breaking huge pages for.
 pub(super) fn slack(in_use: usize, arenas: usize) -> usize {
@@ -129,34 +131,6 @@ pub(super) fn region_step(mapped: usize) -> usize {
 /// those of the page map's levels, so that the map stays far smaller than the written heads.
 pub(super) fn sparse_unit(len: usize) -> usize {
     GRANULE << (4 * ((len / (8 * GRANULE)).max(1).ilog2() / 4).min(3))
-}
-
-/// What a block that grows in small steps takes ahead, so that most steps need no lock.
-pub(super) fn spare(len: usize) -> usize {
-    (len / 32).min(CHUNK / 4) / GRANULE * GRANULE
-}
-
-/// Whether a block that shrinks should move out. The rest of a worst-case buffer is then free for the next one, and the
-/// copy is short.
-pub(super) fn shrinks_by_copying(old: usize, new: usize) -> bool {
-    new <= old / 8 && new <= CHUNK
-}
-
-/// Whether a block grows in steps so short that it would be copied many times over. If it cannot grow in place, it goes to
-/// the sparse zone, where its pages can be moved one by one. A longer block is moved by whole chunks anyway.
-pub(super) fn is_creeping(old: usize, new: usize) -> bool {
-    (MOVE_SPARSE_FROM..4 * CHUNK).contains(&old) && new <= old + old / 4
-}
-
-/// The free addresses beside a block that has had to be moved. Blocks that grow side by side in short steps would otherwise
-/// be moved at every step. Limits on address space count them, so they are bounded.
-pub(super) fn margin(old: usize, new: usize) -> usize {
-    if new <= old + old / 2 + GRANULE { (2 * new).min(16 * CHUNK) } else { 0 }
-}
-
-/// Whether a filled block that grows is likely to be filled again. A longer jump is usually a reservation.
-pub(super) fn growth_will_be_filled(old: usize, new: usize) -> bool {
-    new / 4 <= old
 }
 
 #[cfg(test)]

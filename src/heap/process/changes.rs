@@ -4,16 +4,15 @@
 //! the blocks that were changed.
 
 use super::HEAP;
-use crate::heap::arena::ZoneId;
 use crate::heap::map::{ADDRESS_LIMIT, MAP};
+use crate::heap::pages::ZoneId;
 use crate::os::backing::{self, CHUNK};
 use crate::os::{Span, memory};
-use crate::sync::Relaxed;
 use core::ffi::c_int;
 
 /// Promises that the two functions below hear of every such call through libc.
 pub fn promise_to_report_changes() {
-    HEAP.sees_changes.store(true, Relaxed);
+    HEAP.large.note_that_changes_are_reported();
 }
 
 fn is_ours(address: usize) -> bool {

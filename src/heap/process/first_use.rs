@@ -4,15 +4,15 @@
 //! copy, and the preloaded library serves a shell without the heap.
 
 use super::HEAP;
-use crate::sync::{Acquire, Lock, Release, plain::AtomicBool};
+use crate::sync::{Lock, Status};
 
-static HAS_HAPPENED: AtomicBool = AtomicBool::new(false);
+static HAS_HAPPENED: Status = Status::new();
 /// Held to set that, and frozen across a `fork`.
 static GATE: Lock<()> = Lock::new(());
 
 #[inline(always)]
 pub(super) fn has_happened() -> bool {
-    HAS_HAPPENED.load(Acquire)
+    HAS_HAPPENED.get() != 0
 }
 
 /// Comes before any call that may take one of the heap's locks, unless the caller has one of its blocks.
@@ -25,10 +25,10 @@ pub(super) fn announce() {
         if !has_happened() {
             // Another library's `fork` handler is allocating. Other threads are about to be let in.
             if GATE.is_frozen_here() {
-                HEAP.freeze();
+                HEAP.freeze(None);
             }
-            HEAP.pressure.expire();
-            HAS_HAPPENED.store(true, Release);
+            HEAP.store.limit().pressure.expire();
+            HAS_HAPPENED.set(1);
         }
     }
     if !has_happened() {

@@ -2,6 +2,8 @@
 
 use super::sampled::{alloc_picked, forget_sample, realloc_sampled};
 use super::thread::{self, Slot};
+use crate::heap::OwnCache;
+use crate::heap::map::MAP;
 use crate::sampling::{Sampler, sampler};
 use crate::space::classes;
 use core::alloc::{GlobalAlloc, Layout};
@@ -32,6 +34,8 @@ thread_local! {
 
 // SAFETY: the word starts as 0, is private to these types, and has no destructor, so it lasts as long as its thread.
 unsafe impl Slot for UnsampledSlot {
+    const SIZED_UP_TO: usize = 512;
+
     #[inline(always)]
     fn get() -> usize {
         WORD.get()
@@ -44,6 +48,8 @@ unsafe impl Slot for UnsampledSlot {
 
 // SAFETY: as above. Which of the words it is has been settled before any thread has a cache.
 unsafe impl Slot for StdSlot {
+    const SIZED_UP_TO: usize = UnsampledSlot::SIZED_UP_TO;
+
     #[inline(always)]
     fn get() -> usize {
         if sampler().is_some() { SAMPLED_WORD.get() } else { WORD.get() }
@@ -108,10 +114,13 @@ unsafe impl GlobalAlloc for Millpond {
 
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // The layout gives the class without the page map, since `realloc` never keeps a block across small classes.
-        let cached = thread::cache::<UnsampledSlot>().zip(classes::index_for(layout.size(), layout.align()));
+        let class = match layout.size() {
+            size @ ..=UnsampledSlot::SIZED_UP_TO => classes::index_for(size, layout.align()).unwrap_or(0),
+            _ => MAP.class(block.addr()),
+        };
         // SAFETY: the caller of `dealloc` gives up a block of ours with this layout.
-        if !cached.is_some_and(|(cache, class)| unsafe { cache.push(class, block.expose_provenance()) }) {
+        let push = |cache: OwnCache| unsafe { cache.push(class, block.expose_provenance()) };
+        if !thread::cache::<UnsampledSlot>().is_some_and(push) {
             // SAFETY: the caller of `dealloc` gives up a block of ours.
             unsafe { free_slow::<StdSlot>(block) };
         }

@@ -2,14 +2,15 @@
 
 use super::{HEAP, first_use, ticks};
 use crate::heap::activity::Activity;
-use crate::heap::policy::{self, AGE, HELPER_FROM};
+use crate::heap::policy::{self, AGE, UNMAP_FROM};
 use crate::heap::stats::Effort;
-use crate::heap::{Reclaimer, watched};
+use crate::heap::upkeep::Reclaimer;
+use crate::heap::watched;
 use crate::os::thread::{self, ThreadId};
 use crate::os::{self, schedule};
 use crate::settings;
-use crate::sync::plain::{AtomicBool, AtomicU64};
-use crate::sync::{AcqRel, Acquire, Relaxed, Release};
+use crate::sync::plain::AtomicU64;
+use crate::sync::{Relaxed, Status};
 use core::ffi::c_void;
 use core::time::Duration;
 
@@ -29,38 +30,33 @@ const POLL: Duration = Duration::from_micros(50);
 pub(super) static ACTIVITY: Activity = Activity::new();
 /// Whether the main thread is alive and will tell us when it ends. A process ends with its last thread, so without that
 /// anchor the helper must not stay.
-static IS_ANCHORED: AtomicBool = AtomicBool::new(false);
+static IS_ANCHORED: Status = Status::new();
 /// The process in which a helper was started last, and that thread once it runs.
 static PROCESS: AtomicU64 = AtomicU64::new(0);
 static THREAD: AtomicU64 = AtomicU64::new(0);
-static MUST_END: AtomicBool = AtomicBool::new(false);
+static MUST_END: Status = Status::new();
 static NOT_BEFORE_MS: AtomicU64 = AtomicU64::new(0);
-
-fn set_reclaimer(reclaimer: Reclaimer) {
-    HEAP.reclaimer.store(reclaimer as u8, Release);
-}
 
 /// Never from `free`, which glibc calls under a lock that starting a thread needs.
 #[cold]
 #[inline(never)]
 pub(super) fn start() {
     ticks::start_standing_in();
-    if HEAP.is_frozen_here() || os::now_ms() < NOT_BEFORE_MS.load(Relaxed) || !HEAP.wants_helper.swap(false, Relaxed) {
-        return;
-    }
-    let old = HEAP.reclaimer();
-    let claim = || HEAP.reclaimer.compare_exchange(old as u8, Reclaimer::Helper as u8, AcqRel, Relaxed).is_ok();
-    if old == Reclaimer::Helper || !claim() {
+    if HEAP.pages().is_frozen_here()
+        || os::now_ms() < NOT_BEFORE_MS.load(Relaxed)
+        || !HEAP.upkeep().take_request()
+        || !HEAP.upkeep().claim_helper()
+    {
         return;
     }
     PROCESS.store(std::process::id().into(), Relaxed);
-    MUST_END.store(false, Relaxed);
+    MUST_END.set(0);
     // A helper of low priority would keep other threads waiting for its locks, so that is left to another thread.
     let is_postponed = settings::helper_thread() && schedule::is_stuck_below_main_thread();
     ticks::retry_helper(is_postponed);
     if is_postponed || !settings::helper_thread() || !thread::spawn(run) {
-        set_reclaimer(Reclaimer::Callers);
-        (0..HEAP.arenas.count()).for_each(|index| HEAP.with_arena(index, |arena| arena.ahead = os::Span::EMPTY));
+        HEAP.upkeep().set_reclaimer(Reclaimer::Callers);
+        HEAP.pages().cancel_work_ahead();
     }
 }
 
@@ -68,9 +64,9 @@ pub(super) fn start() {
 /// has grown again.
 pub fn stop_helper() {
     // After `vfork`, or a `clone` that ran no handlers, it is another process's.
-    if HEAP.reclaimer() != Reclaimer::Helper
+    if HEAP.upkeep().reclaimer() != Reclaimer::Helper
         || PROCESS.load(Relaxed) != u64::from(std::process::id())
-        || HEAP.is_frozen_here()
+        || HEAP.pages().is_frozen_here()
     {
         return;
     }
@@ -81,32 +77,34 @@ pub fn stop_helper() {
         }
     };
     wait_while(&|| {
-        MUST_END.store(true, Release);
+        MUST_END.set(1);
         wake();
-        HEAP.reclaimer.load(Acquire) == Reclaimer::Helper as u8
+        HEAP.upkeep().reclaimer() == Reclaimer::Helper
     });
-    wait_while(&|| ThreadId(THREAD.load(Acquire)).is_alive() == Some(true));
+    wait_while(&|| ThreadId(THREAD.load(Relaxed)).is_alive() == Some(true));
 }
 
 /// Ends the helper if it is the only reason that the process has two threads.
 pub(super) fn before_fork() {
-    if HEAP.reclaimer() == Reclaimer::Helper && thread::thread_count_is(2) {
+    if HEAP.upkeep().reclaimer() == Reclaimer::Helper && thread::thread_count_is(2) {
         stop_helper();
     }
 }
 
 pub(super) fn after_fork() {
-    HEAP.wants_helper.fetch_or(HEAP.spill.needs_helper() && HEAP.reclaimer() == Reclaimer::Nobody, Relaxed);
+    if HEAP.store.files().spill.needs_helper() && HEAP.upkeep().reclaimer() == Reclaimer::Nobody {
+        HEAP.upkeep().ask_for_helper();
+    }
     NOT_BEFORE_MS.store(os::now_ms() + PAUSE_AFTER_FORK_MS, Relaxed);
 }
 
 fn wake() {
-    HEAP.work_waiting.wake();
+    HEAP.upkeep().work_waiting.wake();
     ACTIVITY.wake();
 }
 
 pub(super) fn set_anchored(is_anchored: bool) {
-    IS_ANCHORED.store(is_anchored, Release);
+    IS_ANCHORED.set(is_anchored.into());
     if first_use::has_happened() {
         wake();
     }
@@ -128,16 +126,16 @@ impl Work {
     }
 
     fn is_abandoned(&self) -> bool {
-        !IS_ANCHORED.load(Acquire) && os::now_ms() >= self.seen_ms + UNANCHORED_MS
+        IS_ANCHORED.get() == 0 && os::now_ms() >= self.seen_ms + UNANCHORED_MS
     }
 
     fn is_over(&self) -> bool {
-        MUST_END.load(Acquire) || self.is_abandoned()
+        MUST_END.get() != 0 || self.is_abandoned()
     }
 
     /// How long it may sleep without looking, if there is a limit.
     fn longest_sleep(&self, must_post: bool) -> Option<Duration> {
-        let posting = (must_post || !IS_ANCHORED.load(Acquire)).then_some(watched::PERIOD_MS);
+        let posting = (must_post || IS_ANCHORED.get() == 0).then_some(watched::PERIOD_MS);
         let following = self.follow_at_ms.map(|at| at.saturating_sub(os::now_ms()).max(1));
         posting.into_iter().chain(following).min().map(Duration::from_millis)
     }
@@ -145,15 +143,18 @@ impl Work {
     /// Does what the limit asks for while the program makes no call: another process may be growing into the room that
     /// our idle pages take, and this one may be filling its spilled blocks.
     fn follow_limit(&mut self) {
-        let (level, must_page) = (HEAP.level(), HEAP.must_page());
-        let must_shed = level.limit > 0 && HEAP.all_idle() > level.limit / 64 && HEAP.helper_may_measure();
+        let (level, must_page) = (HEAP.store.limit().level(), HEAP.store.files().must_page());
+        let must_shed =
+            level.limit > 0 && HEAP.pages().idle() > level.limit / 64 && HEAP.store.limit().helper_may_measure();
         if !must_shed && !must_page {
             self.follow_at_ms = None;
         } else if self.follow_at_ms.is_none_or(|at| os::now_ms() >= at) {
-            HEAP.measure_if_stale();
-            HEAP.shed_idle_pages();
-            let paging = must_page.then(|| PAGING_MS[usize::from(!(HEAP.page_out() | HEAP.write_out()))]);
-            self.follow_at_ms = Some(os::now_ms() + paging.unwrap_or_else(|| policy::limit_pause_ms(&HEAP.level())));
+            HEAP.store.limit().measure_if_stale();
+            HEAP.store.limit().shed_idle_pages();
+            let paging = must_page
+                .then(|| PAGING_MS[usize::from(!(HEAP.store.files().page_out() | HEAP.store.files().write_out()))]);
+            self.follow_at_ms =
+                Some(os::now_ms() + paging.unwrap_or_else(|| policy::limit_pause_ms(&HEAP.store.limit().level())));
         }
     }
 
@@ -161,34 +162,35 @@ impl Work {
     fn tick(&mut self) {
         let end = os::now_ms() + ticks::tick_ms();
         loop {
-            HEAP.work_waiting.take();
+            HEAP.upkeep().work_waiting.take();
             self.note_activity();
             if self.is_over() {
                 return;
             }
-            HEAP.work_ahead();
+            HEAP.pages().work_ahead();
             self.follow_limit();
             let now = os::now_ms();
-            HEAP.post_if_due(now, Effort::Exact);
+            HEAP.watched.post_if_due(HEAP.accounts(), now, Effort::Exact);
             let left = Duration::from_millis(end.saturating_sub(now));
             if left.is_zero() {
                 break;
             }
-            HEAP.work_waiting
+            HEAP.upkeep()
+                .work_waiting
                 .sleep(Some(self.longest_sleep(settings::watcher().is_some()).map_or(left, |most| most.min(left))));
         }
-        HEAP.usage(Effort::Exact, &mut |_, _| ());
-        let mut pass = HEAP.pass_time(1);
-        while !pass.is_done() && !MUST_END.load(Acquire) {
-            HEAP.step(&mut pass);
-            if HEAP.work_waiting.take() {
-                HEAP.work_ahead();
+        HEAP.accounts().usage(Effort::Exact);
+        let mut pass = HEAP.reclaim().pass_time(1);
+        while !pass.is_done() && MUST_END.get() == 0 {
+            HEAP.reclaim().step(&mut pass);
+            if HEAP.upkeep().work_waiting.take() {
+                HEAP.pages().work_ahead();
             }
             if self.follow_at_ms.is_some() {
                 self.follow_limit();
             }
         }
-        if pass.has_open_cache || HEAP.waits_for_children() {
+        if pass.has_open_cache || HEAP.store.files().waits_for_children() {
             ACTIVITY.report();
         }
         self.ticks_left -= 1;
@@ -196,7 +198,7 @@ impl Work {
 }
 
 extern "C" fn run(_: *mut c_void) -> *mut c_void {
-    THREAD.store(ThreadId::current().0, Release);
+    THREAD.store(ThreadId::current().0, Relaxed);
     schedule::become_ordinary();
     thread::set_name(c"millpond");
     let mut work = Work { seen_ms: os::now_ms(), ticks_left: TICKS_TO_FINISH, follow_at_ms: None };
@@ -205,26 +207,22 @@ extern "C" fn run(_: *mut c_void) -> *mut c_void {
             work.tick();
         } else {
             work.follow_limit();
-            ACTIVITY.sleep(work.longest_sleep(HEAP.has_unwritten()));
-            HEAP.post_if_due(os::now_ms(), Effort::Exact);
+            ACTIVITY.sleep(work.longest_sleep(HEAP.watched.has_unwritten()));
+            HEAP.watched.post_if_due(HEAP.accounts(), os::now_ms(), Effort::Exact);
         }
         work.note_activity();
     }
-    // Nobody will give idle pages back while the program sleeps, so no more stay than a heap without a helper keeps.
-    for index in 0..HEAP.arenas.count() {
-        let idle = HEAP.with_arena(index, |arena| {
-            arena.ahead = os::Span::EMPTY;
-            arena.idle()
-        });
-        if idle > HELPER_FROM {
-            HEAP.limit_idle_pages(index, idle);
-        }
+    HEAP.pages().cancel_work_ahead();
+    for _ in (0..HEAP.classes.owners().count()).take_while(|_| HEAP.classes.owners().has_much_spare()) {
+        HEAP.classes.owners().take_back_spare(&HEAP.store);
     }
+    HEAP.pages().keep_few_idle_pages();
+    HEAP.store.limit().report_size();
     if work.is_abandoned() {
-        HEAP.trim(None);
+        HEAP.trim(None, UNMAP_FROM);
     }
-    HEAP.admission.reset_low_water();
-    HEAP.wants_helper.store(false, Relaxed);
-    set_reclaimer(Reclaimer::Nobody);
+    HEAP.pages().admission().reset_low_water();
+    HEAP.upkeep().take_request();
+    HEAP.upkeep().set_reclaimer(Reclaimer::Nobody);
     core::ptr::null_mut()
 }

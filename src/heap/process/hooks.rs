@@ -52,7 +52,7 @@ extern "C" fn before_fork() {
     first_use::freeze();
     if first_use::has_happened() {
         helper::before_fork();
-        HEAP.freeze();
+        HEAP.freeze(thread::own_cache());
     }
 }
 
@@ -60,7 +60,7 @@ unsafe extern "C" fn in_parent() {
     if first_use::has_happened() {
         helper::after_fork();
         // SAFETY: `fork` calls this on the thread that ran `before_fork`, and a first use since then has frozen the heap too.
-        unsafe { HEAP.thaw() };
+        unsafe { HEAP.thaw(thread::own_cache()) };
     }
     // SAFETY: as above.
     unsafe { first_use::thaw() };
@@ -71,14 +71,16 @@ unsafe extern "C" fn in_child() {
     unsafe { first_use::thaw() };
     if first_use::has_happened() {
         // SAFETY: as in the parent.
-        unsafe { HEAP.thaw() };
+        unsafe { HEAP.thaw(thread::own_cache()) };
         crate::os::spill::children::forget();
         // SAFETY: that is the child's only thread.
         unsafe {
             ticks::restart_in_child();
             HEAP.become_child(thread::own_cache());
         }
-        HEAP.wants_helper.fetch_or(HEAP.must_page(), Relaxed);
+        if HEAP.store.files().must_page() {
+            HEAP.upkeep().ask_for_helper();
+        }
     }
     thread::watch_main_thread();
 }

@@ -15,7 +15,7 @@ use std::path::Path;
 /// [`spill_to`] has been called. Nothing is refused or killed. A cgroup's limit counts without this call.
 pub fn set_memory_limit(bytes: usize) {
     settings::set_memory_limit(bytes);
-    HEAP.pressure.expire();
+    HEAP.store.limit().pressure.expire();
 }
 
 /// Lets [`Millpond`](crate::Millpond) put new blocks on unnamed files in `folder` when the process nears its memory
@@ -70,8 +70,8 @@ fn warn_of(folder: Folder) {
 
 fn use_folder(folder: Folder) {
     first_use::announce();
-    HEAP.spill.set_folder(folder);
-    HEAP.pressure.expire();
+    HEAP.store.spill_to(folder);
+    HEAP.store.limit().pressure.expire();
 }
 
 /// For the constructor. `millpond run` has given any warning already.
@@ -85,6 +85,6 @@ pub(super) fn apply_settings() {
         }
     });
     if first_use::has_happened() {
-        HEAP.pressure.expire();
+        HEAP.store.limit().pressure.expire();
     }
 }

@@ -16,10 +16,13 @@ pub use limits::{check_spill_folder, set_memory_limit, spill_to};
 pub use thread::Slot;
 
 use super::map::{FORMER, MAP};
+use super::policy::resize::is_roomy_enough;
+use super::policy::{UNMAP_FROM, WORTH_TRIMMING};
 use super::{Block, Heap};
 use crate::metrics::Stats;
-use crate::os::{Span, memory};
+use crate::os::{self, Span, memory};
 use crate::space::classes;
+use crate::sync::{Relaxed, plain::AtomicUsize};
 use core::ptr::{null_mut, with_exposed_provenance_mut};
 
 static HEAP: Heap = Heap::new();
@@ -48,7 +51,24 @@ pub fn trim() -> usize {
 /// [`trim`], for the threads of `S`.
 pub fn trim_with<S: Slot>() -> usize {
     first_use::announce();
-    HEAP.trim(thread::cache::<S>())
+    HEAP.trim(thread::cache::<S>(), UNMAP_FROM)
+}
+
+/// The same for `malloc_trim`, which some programs call after each request. It is skipped while that would gain little.
+pub fn trim_if_worth_it<S: Slot>() -> usize {
+    /// When the last one ended, and the free bytes that it left.
+    static LAST: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; _];
+    let free_bytes = || {
+        let (small, _) = HEAP.classes.owners().totals();
+        HEAP.pages().idle() + small.stranded + small.spare
+    };
+    let is_recent = os::now_ms() < LAST[0].load(Relaxed) as u64 + ticks::tick_ms();
+    if is_recent && free_bytes() < LAST[1].load(Relaxed) + WORTH_TRIMMING {
+        return 0;
+    }
+    let released = trim_with::<S>();
+    LAST.iter().zip([os::now_ms() as usize, free_bytes()]).for_each(|(last, value)| last.store(value, Relaxed));
+    released
 }
 
 /// A small block from the thread's cache, if one is at hand. `align` is a power of two, here and below.
@@ -61,7 +81,7 @@ pub fn alloc_cached<S: Slot>(size: usize, align: usize) -> Option<*mut u8> {
 #[inline(never)]
 pub extern "C" fn alloc_slow<S: Slot>(size: usize, align: usize, zeroed: bool) -> *mut u8 {
     hooks::link_constructor();
-    let cached = thread::cache::<S>().filter(|_| !zeroed).and_then(|cache| cache.pop_large(size, align));
+    let cached = thread::cache::<S>().filter(|_| !zeroed).and_then(|cache| cache.large().pop(size, align));
     cached.map_or_else(|| alloc_from_heap::<S>(size, align, zeroed), with_exposed_provenance_mut)
 }
 
@@ -95,8 +115,22 @@ pub fn alloc_zeroed<S: Slot>(size: usize, align: usize) -> *mut u8 {
 /// If `block` lies in the heap, it is a block that the caller gives up.
 #[inline(always)]
 pub unsafe fn free_cached<S: Slot>(block: *mut u8) -> bool {
+    let Some(class) = MAP.class_if_mapped(block.addr()) else { return false };
+    let Some(cache) = thread::cache::<S>() else { return false };
     // SAFETY: the caller's promise. The page map gives 0 for any address that is not in a slab.
-    thread::cache::<S>().is_some_and(|cache| unsafe { cache.push(MAP.class(block.addr()), block.expose_provenance()) })
+    unsafe { cache.push(class, block.expose_provenance()) }
+}
+
+/// The same for a caller that knows the size. That finds the bin while the page map is still being read. The map has the last
+/// word, since a block may be a sample or a foreign one, and programs get away with wrong sizes elsewhere.
+///
+/// # Safety
+/// As for [`free_cached`].
+#[inline(always)]
+pub unsafe fn free_cached_sized<S: Slot>(block: *mut u8, size: usize, align: usize) -> bool {
+    let Some((cache, class)) = thread::cache::<S>().zip(classes::index_for(size, align)) else { return false };
+    // SAFETY: the caller's promise, and the class is the block's.
+    MAP.class_if_mapped(block.addr()) == Some(class) && unsafe { cache.push(class, block.expose_provenance()) }
 }
 
 /// # Safety
@@ -105,7 +139,7 @@ pub unsafe fn free_cached<S: Slot>(block: *mut u8) -> bool {
 pub unsafe extern "C" fn free_slow<S: Slot>(block: *mut u8) {
     // SAFETY: the caller's promise.
     unsafe {
-        if !thread::cache::<S>().is_some_and(|cache| HEAP.free_to_open_cache(cache, block.expose_provenance())) {
+        if !thread::cache::<S>().is_some_and(|cache| cache.large().push_if_open(block.expose_provenance())) {
             free_to_heap::<S>(block);
         }
     }
@@ -129,6 +163,7 @@ pub unsafe fn realloc<S: Slot>(block: *mut u8, size: usize, align: usize) -> *mu
     let old = Block::at(block.addr());
     match (&old, classes::index_for(size, align)) {
         (Block::Small(class), Some(index)) if class.index == index as usize => return block,
+        (_, Some(_)) if size > S::SIZED_UP_TO && is_roomy_enough(old.size(), size) => return block,
         (&Block::Large(span), None) => {
             // SAFETY: the caller's promise.
             return unsafe { resize_large::<S>(span.start, span.len(), size, align) };
@@ -158,12 +193,6 @@ unsafe extern "C" fn resize_large<S: Slot>(start: usize, len: usize, size: usize
     let block = ticks::around_slow_path(|| unsafe { HEAP.resize_large(cache, Span::at(start, len), size, align) });
     thread::start_helper_if_wanted::<S>();
     block.map_or(null_mut(), with_exposed_provenance_mut)
-}
-
-/// Hands small blocks out in the order of their addresses where it can. Freeing many then costs more, and walking them
-/// less, which suits a garbage collector's objects.
-pub fn keep_address_order() {
-    HEAP.keeps_address_order.store(true, crate::sync::Relaxed);
 }
 
 /// The bytes that the owner of `block`, a block of this heap, may use.

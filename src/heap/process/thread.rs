@@ -6,7 +6,7 @@
 use super::{HEAP, helper, ticks};
 use crate::heap::OwnCache;
 use crate::os::thread::{ExitKey, ThreadId};
-use crate::sync::{Acquire, Relaxed, Release, plain::AtomicU64};
+use crate::sync::Status;
 use core::ffi::c_void;
 use core::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 
@@ -21,7 +21,7 @@ const RETIRED: usize = ATTACHING + 1;
 const NO_WORD: usize = 1;
 
 /// The exit key plus 1, or 0 before it is made.
-static KEY: AtomicU64 = AtomicU64::new(0);
+static KEY: Status = Status::new();
 
 /// A word of thread-local storage. The C library has a faster kind than a crate can use.
 ///
@@ -29,6 +29,9 @@ static KEY: AtomicU64 = AtomicU64::new(0);
 /// Each thread has its own word, which starts as 0, lasts until the thread has run its `pthread` key destructors,
 /// and is used for nothing else. A process uses one `Slot` for each copy of this crate.
 pub unsafe trait Slot {
+    /// Up to this size its callers find a block's class from the size alone, so `realloc` keeps no block in a larger class.
+    const SIZED_UP_TO: usize = 0;
+
     /// Reads this thread's word.
     fn get() -> usize;
     /// Where this thread's word is.
@@ -39,8 +42,12 @@ pub unsafe trait Slot {
 /// `word` is the value of this thread's word.
 #[inline(always)]
 unsafe fn cache_at(word: usize) -> Option<OwnCache> {
+    if word <= RETIRED {
+        crate::space::cold_path();
+        return None;
+    }
     // SAFETY: rule 1 (own word). Callers use the cache within one call on this thread.
-    (word > RETIRED).then(|| unsafe { OwnCache::at(word) })
+    Some(unsafe { OwnCache::at(word) })
 }
 
 #[inline(always)]
@@ -65,13 +72,13 @@ pub(super) fn cache_for_slow_path<S: Slot>() -> Option<OwnCache> {
 /// Starts the helper thread if the heap has asked for one. For the end of an allocation.
 #[inline(always)]
 pub(super) fn start_helper_if_wanted<S: Slot>() {
-    if HEAP.wants_helper.load(Relaxed) && S::get() != ATTACHING {
+    if HEAP.upkeep().wants_helper() && S::get() != ATTACHING {
         helper::start();
     }
 }
 
 fn key() -> Option<ExitKey> {
-    KEY.load(Acquire).checked_sub(1).map(|key| ExitKey(key as _))
+    KEY.get().checked_sub(1).map(ExitKey)
 }
 
 /// # Safety
@@ -82,7 +89,7 @@ unsafe fn attach(word: *mut usize) {
     // SAFETY: rule 1 (own word).
     unsafe { word.write(ATTACHING) };
     // Inside `fork`, the child's handler could not yet know of the cache.
-    let is_watched = !HEAP.is_frozen_here() && key().is_some_and(|key| key.set(word.expose_provenance()));
+    let is_watched = !HEAP.pages().is_frozen_here() && key().is_some_and(|key| key.set(word.expose_provenance()));
     let cache = if is_watched { HEAP.new_cache() } else { None };
     // SAFETY: rule 1 (own word).
     unsafe { word.write(cache.map_or(0, OwnCache::address)) };
@@ -109,7 +116,7 @@ pub(super) fn own_cache() -> Option<OwnCache> {
 
 pub(super) fn make_exit_key() {
     if let Some(ExitKey(key)) = ExitKey::new(at_thread_exit) {
-        KEY.store(u64::from(key) + 1, Release);
+        KEY.set(key + 1);
     }
 }
 

@@ -1,20 +1,15 @@
 //! Letting time pass without a helper thread: the slow paths then make reclaim's passes, a few steps each.
-//!
-//! Rule 1 (one stand-in): the pass belongs to the thread that has set `is_busy`. Nobody waits for it.
 
 use super::{HEAP, helper};
-use crate::heap::Reclaimer;
-use crate::heap::policy::AGE;
+use crate::heap::policy::{AGE, TIME_FOR_STEPS_NS};
 use crate::heap::reclaim::Pass;
 use crate::heap::stats::Effort;
+use crate::heap::upkeep::Reclaimer;
 use crate::sync::plain::{AtomicBool, AtomicU64};
-use crate::sync::{Acquire, Relaxed, Release};
+use crate::sync::{Relaxed, TryLock};
 use crate::{os, settings};
-use core::cell::UnsafeCell;
 
 const MIN_TICK_MS: u64 = 10;
-/// One call makes steps for this long. A step that releases a full batch can take as long again.
-const TIME_FOR_STEPS_NS: u64 = 500_000;
 
 struct StandIn {
     /// When the slow paths last let time pass, or 0 while the heap has been too small for that.
@@ -22,19 +17,14 @@ struct StandIn {
     has_steps_left: AtomicBool,
     /// Whether each tick asks for a helper again.
     retries_helper: AtomicBool,
-    is_busy: AtomicBool,
-    pass: UnsafeCell<Pass>,
+    pass: TryLock<Pass>,
 }
-
-// SAFETY: rule 1 (one stand-in).
-unsafe impl Sync for StandIn {}
 
 static STAND_IN: StandIn = StandIn {
     last_tick_ms: AtomicU64::new(0),
     has_steps_left: AtomicBool::new(false),
     retries_helper: AtomicBool::new(false),
-    is_busy: AtomicBool::new(false),
-    pass: UnsafeCell::new(Pass::DONE),
+    pass: TryLock::new(Pass::DONE),
 };
 
 pub(super) fn tick_ms() -> u64 {
@@ -43,7 +33,7 @@ pub(super) fn tick_ms() -> u64 {
 
 #[inline(always)]
 pub(super) fn around_slow_path<T>(work: impl FnOnce() -> T) -> T {
-    if HEAP.reclaimer() != Reclaimer::Helper && STAND_IN.last_tick_ms.load(Relaxed) != 0 {
+    if HEAP.upkeep().reclaimer() != Reclaimer::Helper && STAND_IN.last_tick_ms.load(Relaxed) != 0 {
         stand_in();
     }
     let result = work();
@@ -64,25 +54,27 @@ pub(super) fn retry_helper(should_retry: bool) {
 fn stand_in() {
     let now = os::now_ms();
     let ticks = || (now.saturating_sub(STAND_IN.last_tick_ms.load(Relaxed)) / tick_ms()).min(AGE.into()) as u32;
-    if (STAND_IN.has_steps_left.load(Relaxed) || ticks() > 0) && !STAND_IN.is_busy.swap(true, Acquire) {
-        // SAFETY: rule 1 (one stand-in).
-        let pass = unsafe { &mut *STAND_IN.pass.get() };
+    let work = |pass: &mut Pass| {
         if pass.is_done() && ticks() > 0 {
             // A helper that was ending may have been left some.
-            HEAP.work_ahead();
-            HEAP.page_out();
-            *pass = HEAP.pass_time(ticks());
+            HEAP.pages().work_ahead();
+            HEAP.store.files().page_out();
+            *pass = HEAP.reclaim().pass_time(ticks());
             STAND_IN.last_tick_ms.store(now, Relaxed);
-            HEAP.wants_helper.fetch_or(STAND_IN.retries_helper.load(Relaxed), Relaxed);
+            if STAND_IN.retries_helper.load(Relaxed) {
+                HEAP.upkeep().ask_for_helper();
+            }
         }
         let end = os::now_ns() + TIME_FOR_STEPS_NS;
         while !pass.is_done() && os::now_ns() < end {
-            HEAP.step(pass);
+            HEAP.reclaim().step(pass);
         }
         STAND_IN.has_steps_left.store(!pass.is_done(), Relaxed);
-        STAND_IN.is_busy.store(false, Release);
+    };
+    if STAND_IN.has_steps_left.load(Relaxed) || ticks() > 0 {
+        STAND_IN.pass.try_with(work);
     }
-    HEAP.post_if_due(now, Effort::Bounded);
+    HEAP.watched.post_if_due(HEAP.accounts(), now, Effort::Bounded);
 }
 
 /// Drops the parent's pass, which may point to a cache that the child has unmapped.
@@ -91,8 +83,7 @@ fn stand_in() {
 /// The caller is the only thread, and is not standing in.
 pub(super) unsafe fn restart_in_child() {
     // SAFETY: the caller's promise.
-    unsafe { STAND_IN.pass.get().write(Pass::DONE) };
-    STAND_IN.is_busy.store(false, Relaxed);
+    unsafe { STAND_IN.pass.reopen(|pass, _| *pass = Pass::DONE) };
     if STAND_IN.last_tick_ms.load(Relaxed) != 0 {
         STAND_IN.last_tick_ms.store(os::now_ms().max(1), Relaxed);
     }

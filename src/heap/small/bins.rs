@@ -1,7 +1,7 @@
 //! One thread's free small blocks: a stack of addresses for each class, called a bin.
 //!
 //! Rule 1 (owner's top): only the owning thread writes a bin's top and slots. It pushes and pops with no lock and
-//! no read-modify-write. Everything else in a bin is written under its class's lock.
+//! no read-modify-write. Everything else in a bin is written under the bins' lock.
 //!
 //! Rule 2 (closing): another thread empties a bin in three steps. It closes the bin, raising the floor to the top.
 //! It runs a heavy fence. Then it takes what is still below both. A pop lowers the top before it reads the floor,
@@ -10,19 +10,16 @@
 //! Rule 3 (in range): a class's top stays between the base and the end of one of its areas, but for one step lower
 //! during a pop that fails. The slot under a base is always 0.
 
-use super::shard::shard_of;
-use super::{addresses, fill};
+use crate::heap::misuse::bad_free;
+use crate::heap::policy::small::{BATCH, BIN_BLOCKS, BIN_BYTES, EARN_MISSES, EARN_MS};
+use crate::space::BadFree;
 use crate::space::classes::{CLASS_ROWS, CLASSES, Class};
-use crate::sync::{self, Acquire, AtomicU32, AtomicUsize, Relaxed, Release, array_of, light_fence, plain};
+use crate::space::cold_path;
+use crate::sync::{self, Acquire, AtomicU32, AtomicUsize, Lock, Relaxed, Release, array_of, light_fence, plain};
+use core::mem::MaybeUninit;
 
-/// Small under loom, so that a model reaches every limit in a few steps.
-const MAX_BLOCKS: usize = if cfg!(all(test, loom)) { 2 } else { 256 };
-const MAX_BYTES: usize = 64 << 10;
-/// A bin starts this small, so that a thread that seldom allocates holds almost nothing.
-const FIRST_BYTES: usize = 2 << 10;
-/// A bin grows when it sends its thread down the slow path this often within `EARN_MS`.
-const EARN_MISSES: u8 = if cfg!(all(test, loom)) { 1 } else { 64 };
-const EARN_MS: u32 = if cfg!(all(test, loom)) { u32::MAX } else { 50 };
+/// How many of a bin's newest blocks a slow `free` compares with its own.
+const RECENT: usize = 16;
 
 /// A run of slots.
 #[derive(Clone, Copy)]
@@ -41,11 +38,8 @@ const AREAS: [[Area; 2]; CLASS_ROWS] = {
     while step < 2 * CLASS_ROWS {
         let (is_grown, row) = (step > CLASS_ROWS, (step - 2) % (CLASS_ROWS - 1) + 1);
         let size = CLASSES[row].size;
-        let capacity = if is_grown {
-            at_most(if size > MAX_BYTES / 4 { 4 } else { MAX_BYTES / size }, MAX_BLOCKS)
-        } else {
-            at_most(FIRST_BYTES / size, MAX_BLOCKS.div_ceil(8))
-        };
+        let fitting = BIN_BYTES[is_grown as usize] / size;
+        let capacity = at_most(if is_grown && fitting < 4 { 4 } else { fitting }, BIN_BLOCKS[is_grown as usize]);
         areas[row][is_grown as usize] = Area { base: next, capacity };
         next += capacity + 1;
         step += 1;
@@ -79,7 +73,10 @@ pub(in crate::heap) struct Bins {
     /// A pop that would go below the floor takes the slow path, and so does a push at the limit.
     floors: [AtomicU32; CLASS_ROWS],
     limits: [AtomicU32; CLASS_ROWS],
-    pub(in crate::heap) shard: plain::AtomicU8,
+    /// The thread's shard, and its own slabs or 0. Only the thread itself writes them.
+    pub(super) shard: plain::AtomicU8,
+    pub(super) owner: plain::AtomicU32,
+    pub(in crate::heap) lock: Lock<()>,
     states: [BinState; CLASS_ROWS],
     slots: [AtomicUsize; SLOTS],
 }
@@ -96,7 +93,8 @@ impl Bins {
             (&raw mut (*bins).tops).write(bases());
             (&raw mut (*bins).floors).write(bases());
             (&raw mut (*bins).limits).write(array_of![AtomicU32::new(0); CLASS_ROWS]);
-            sync::adopt_zeroed((&raw mut (*bins).slots).cast(), SLOTS);
+            sync::adopt_zeroed(&raw mut (*bins).lock, 1, || Lock::new(()));
+            sync::adopt_zeroed((&raw mut (*bins).slots).cast(), SLOTS, AtomicUsize::default);
             &*bins
         };
         bins.states
@@ -125,6 +123,7 @@ impl Bins {
         top.store(index, Release);
         light_fence();
         if index < self.floors[class as usize].load(Relaxed) {
+            cold_path();
             top.store(index + 1, Release);
             return None;
         }
@@ -145,16 +144,23 @@ impl Bins {
         let top = &self.tops[class as usize];
         let index = top.load(Relaxed);
         if index >= self.limits[class as usize].load(Relaxed) {
+            cold_path();
             return false;
         }
         // SAFETY: `index` is the top, and below a limit.
         let (slot, last) = unsafe { (self.slot(index), self.slot(index - 1)) };
         if last.load(Relaxed) == block {
+            cold_path();
             return false;
         }
         slot.store(block, Relaxed);
         top.store(index + 1, Release);
         true
+    }
+
+    #[inline]
+    pub(super) fn owner(&self) -> Option<u16> {
+        Some(self.owner.load(Relaxed) as u16).filter(|&id| id != 0)
     }
 
     #[inline]
@@ -178,7 +184,7 @@ fn prefetch_for_writing(address: usize) {
     }
 }
 
-/// One class of a cache. Methods that change it need the class's lock; the others are hints without it.
+/// One class of a cache. Methods that change it need the bins' lock; the others are hints without it.
 #[derive(Clone, Copy)]
 pub(in crate::heap) struct Bin<'a> {
     bins: &'a Bins,
@@ -212,17 +218,13 @@ impl<'a> Bin<'a> {
     }
 
     /// The oldest comes first.
-    pub(super) fn blocks(self) -> &'a [AtomicUsize] {
+    pub(in crate::heap) fn blocks(self) -> &'a [AtomicUsize] {
         self.slots_until(self.top())
     }
 
     /// Without the lock, the two ends may be read on either side of a change of area.
     pub(in crate::heap) fn len(self) -> usize {
-        Some(self.blocks().len()).filter(|&len| len <= MAX_BLOCKS).unwrap_or(0)
-    }
-
-    pub(super) fn shard(self) -> usize {
-        shard_of(&CLASSES[self.row], self.bins.shard.load(Relaxed).into())
+        Some(self.blocks().len()).filter(|&len| len <= BIN_BLOCKS[1]).unwrap_or(0)
     }
 
     pub(super) fn has_grown(self) -> bool {
@@ -237,9 +239,9 @@ impl<'a> Bin<'a> {
         }
     }
 
-    /// How many blocks an empty bin asks for: few at first, and then half of what it holds.
+    /// How many blocks an empty bin asks for: few at first, and then up to half of what it holds.
     pub(super) fn batch(self) -> usize {
-        let most = if self.has_grown() { usize::MAX } else { self.state.misses.load(Relaxed).into() };
+        let most = if self.has_grown() { BATCH } else { self.state.misses.load(Relaxed).into() };
         (self.capacity() / 2).min(most).max(1)
     }
 
@@ -250,7 +252,7 @@ impl<'a> Bin<'a> {
         self.state.is_in_second_area.store(needs_second_area, Relaxed);
         let base = u32::from(self.area().base);
         if self.bottom() != base {
-            fill(self.room(), addresses(blocks));
+            self.room().iter().zip(blocks).for_each(|(slot, block)| slot.store(block.load(Relaxed), Relaxed));
             self.state.bottom.store(base, Relaxed);
             self.set_len(blocks.len());
         }
@@ -270,11 +272,28 @@ impl<'a> Bin<'a> {
         self.bins.tops[self.row].store(u32::from(self.area().base) + len as u32, Release);
     }
 
+    /// For the owner of an open bin, which is freeing `block`. If the bin is full, moves some to `batch` and returns how many.
+    #[inline]
+    pub(super) fn flush(self, block: usize, batch: &mut [MaybeUninit<usize>]) -> usize {
+        let (blocks, capacity) = (self.blocks(), self.capacity());
+        if blocks.iter().rev().take(RECENT).any(|held| held.load(Relaxed) == block) {
+            bad_free(BadFree::AlreadyFree, block);
+        }
+        let count = if blocks.len() < capacity { 0 } else { (blocks.len() - capacity / 2).min(batch.len()) };
+        batch
+            .iter_mut()
+            .zip(&blocks[blocks.len() - count..])
+            .for_each(|(slot, held)| _ = slot.write(held.load(Relaxed)));
+        self.set_len(blocks.len() - count);
+        count
+    }
+
     /// For the owner, on a slow path and before it takes the lock. Returns whether the bin should [`Self::grow`].
     #[inline]
     pub(super) fn note_miss(self, now_ns: impl FnOnce() -> u64) -> bool {
         let BinState { misses, misses_since_ms, .. } = self.state;
         if self.capacity() == AREAS_BY_ROW[self.row][1].capacity.into() || self.state.is_closed.load(Relaxed) {
+            cold_path();
             return false;
         }
         let count = misses.load(Relaxed) + 1;
@@ -314,15 +333,19 @@ impl<'a> Bin<'a> {
         self.state.is_closed.store(true, Relaxed);
     }
 
-    /// The last step of rule 2 (closing).
+    /// The last step of rule 2 (closing). Fills as much of `batch` as it can, and returns how much. After the last block, the
+    /// bin is as new.
     ///
     /// # Safety
     /// The bin is closed. The caller is its owner, or the owner has ended, or a heavy fence has run since it was closed.
-    pub(super) unsafe fn take_closed(self) -> &'a [AtomicUsize] {
+    pub(super) unsafe fn take_closed(self, batch: &mut [usize]) -> usize {
         let blocks = self.slots_until(self.top().min(self.bins.floors[self.row].load(Relaxed)));
-        self.state.bottom.store(self.bottom() + blocks.len() as u32, Relaxed);
-        self.state.growths.store(0, Relaxed);
-        self.state.is_closed.store(false, Relaxed);
-        blocks
+        let count = batch.iter_mut().zip(blocks).map(|(slot, block)| *slot = block.load(Relaxed)).count();
+        self.state.bottom.store(self.bottom() + count as u32, Relaxed);
+        if count == blocks.len() {
+            self.state.growths.store(0, Relaxed);
+            self.state.is_closed.store(false, Relaxed);
+        }
+        count
     }
 }

@@ -1,301 +1,306 @@
-//! Small blocks: the slow paths between a thread's bins and the classes that all threads share.
+//! Small blocks: the slow paths between a thread's bins and the slabs.
 
 mod bins;
-mod central;
-mod draining;
-mod holes;
-#[cfg(any(test, fuzzing))]
-mod scan;
-mod shard;
+mod owners;
+mod slabs;
 
 pub(super) use bins::Bins;
-pub(super) use draining::Fenced;
-pub(super) use holes::SLABS_PER_STEP;
-pub(super) use shard::SHARDS;
+pub(super) use owners::{Owners, SLABS_PER_STEP};
 
-use super::arena::{Purpose, Request};
-use super::map::MAP;
 use super::pages::Growth;
-use super::policy::{AGE, Expect, SizeRange};
-use super::spill::Home;
-use super::{Heap, OwnCache, bad_free};
-use crate::os::{Mapping, Span, schedule};
-use crate::space::classes::Class;
-use crate::space::{BadFree, GRANULE, Shape};
-use crate::sync::{AtomicUsize, Lock, Relaxed, const_fn, plain};
-use bins::Bin;
-use central::{Central, Pending};
-use shard::{OWN_LINES_FROM, TransferCache, shard_of};
+use super::policy::QUIET_TICKS;
+use super::policy::small::{BATCH, SHARDS, shard_of};
+use super::store::{SlabSpan, Store};
+use crate::os::schedule;
+use crate::space::classes::{self, CLASS_ROWS, Class};
+use crate::sync::{AcqRel, Acquire, AtomicU32, AtomicUsize, Relaxed, const_fn, heavy_fence, plain};
+use bins::{Bin, Closing};
+use core::marker::PhantomData;
+use core::mem::MaybeUninit;
+use crossbeam_utils::CachePadded;
 
-/// How many of a bin's newest blocks a slow `free` compares with its own.
-const RECENT: usize = 16;
+/// Bins in the hands of their own thread.
+#[derive(Clone, Copy)]
+pub(super) struct OwnBins<'a>(&'a Bins, PhantomData<*const ()>);
 
-pub(super) struct SharedClass {
-    pub(super) central: Lock<Central>,
-    /// The stranded bytes, or 0 if none can be released. A purge reads it without the lock.
-    loose: plain::AtomicUsize,
+impl<'a> OwnBins<'a> {
+    /// # Safety
+    /// The caller owns the bins, or their owner has ended.
+    #[inline(always)]
+    pub(super) unsafe fn new(bins: &'a Bins) -> Self {
+        Self(bins, PhantomData)
+    }
 }
 
-impl SharedClass {
+/// Proof that a heavy fence has run since the closings with a lower number than this.
+#[derive(Clone, Copy)]
+pub(super) struct Fenced(u32);
+
+/// A request for which no slab has a free block.
+pub(super) struct Refill<'a> {
+    class: &'a Class,
+    bin: Option<Bin<'a>>,
+    /// The slots that it fills, and whose a new slab would be.
+    slots: &'a [AtomicUsize],
+    owner: u16,
+}
+
+impl Refill<'_> {
+    /// Fills the bin with what `take` hands out, and pops a block. Without a slot, it takes just that block.
+    #[inline]
+    fn fill_from(&self, take: impl FnOnce(usize, &mut Receiver) -> Growth) -> (Option<usize>, Growth) {
+        let mut receiver = Receiver { first: 0, slots: self.slots };
+        let growth = take(self.slots.len() + 1, &mut receiver);
+        let filled = &self.slots[receiver.slots.len()..];
+        if let Some(bin) = self.bin.filter(|_| !filled.is_empty()) {
+            let gap = if filled.len() < self.slots.len() { self.slots } else { &[] };
+            gap.iter().zip(filled).for_each(|(slot, block)| slot.store(block.load(Relaxed), Relaxed));
+            bin.set_len(filled.len());
+        }
+        (Some(receiver.first).filter(|&block| block != 0), growth)
+    }
+}
+
+struct Receiver<'a> {
+    first: usize,
+    /// Filled downwards, so that blocks are popped in the order of their addresses.
+    slots: &'a [AtomicUsize],
+}
+
+impl Receiver<'_> {
+    #[inline(always)]
+    fn receive(&mut self, block: usize) {
+        if self.first == 0 {
+            self.first = block;
+        } else if let Some((slot, rest)) = self.slots.split_last() {
+            slot.store(block, Relaxed);
+            self.slots = rest;
+        }
+    }
+}
+
+/// The size classes.
+pub(super) struct Classes {
+    /// Counts the bins that have been closed.
+    closings: CachePadded<AtomicU32>,
+    threads_by_shard: [plain::AtomicU32; SHARDS],
+    /// For each class, the blocks that were in a bin at a fork, and that this child will never use.
+    abandoned: [plain::AtomicUsize; CLASS_ROWS],
+    owners: Owners,
+}
+
+impl Classes {
     const_fn! {
         pub(super) fn new() -> Self {
-            Self { central: Lock::new(Central::new()), loose: plain::AtomicUsize::new(0) }
+            Self {
+                closings: CachePadded::new(AtomicU32::new(0)),
+                threads_by_shard: [const { plain::AtomicU32::new(0) }; _],
+                abandoned: [const { plain::AtomicUsize::new(0) }; _],
+                owners: Owners::new(),
+            }
         }
-    }
-}
-
-fn addresses(slots: &[AtomicUsize]) -> impl ExactSizeIterator<Item = usize> + DoubleEndedIterator {
-    slots.iter().map(|slot| slot.load(Relaxed))
-}
-
-fn fill(slots: &[AtomicUsize], blocks: impl Iterator<Item = usize>) {
-    slots.iter().zip(blocks).for_each(|(slot, block)| slot.store(block, Relaxed));
-}
-
-impl Heap {
-    /// Runs `work` under the class's lock, and then what it has left pending. Also returns the bytes of filled holes.
-    #[inline]
-    fn with_central_growing<T>(&self, class: &Class, work: impl FnOnce(&mut Central) -> T) -> (T, usize) {
-        let shared = &self.classes[class.index];
-        let mut central = shared.central.lock();
-        let result = work(&mut central);
-        let loose = if central.touched.len() == 0 { 0 } else { central.stranded(class) };
-        if shared.loose.load(Relaxed) != loose {
-            shared.loose.store(loose, Relaxed);
-        }
-        let (Pending { filled, needs_storage }, has_emptied) =
-            (core::mem::take(&mut central.pending), central.emptied.len() > 0);
-        if filled > 0 {
-            self.admission.grow(filled);
-        }
-        drop(central);
-        if has_emptied {
-            self.free_emptied_slabs(class);
-        }
-        if needs_storage > 0 {
-            self.add_transfer_storage(class, needs_storage - 1);
-        }
-        (result, filled)
     }
 
     #[inline]
-    fn with_central<T>(&self, class: &Class, work: impl FnOnce(&mut Central) -> T) -> T {
-        self.with_central_growing(class, work).0
+    pub(super) fn owners(&self) -> &Owners {
+        &self.owners
+    }
+
+    pub(super) fn abandoned(&self, class: &Class) -> usize {
+        self.abandoned[class.index].load(Relaxed)
+    }
+
+    /// The address of the lock of a thread's own slabs.
+    #[cfg(all(test, not(loom)))]
+    pub(super) fn own_lock(&self, OwnBins(bins, _): OwnBins) -> usize {
+        self.owners.lock_address(bins.owner().unwrap())
+    }
+
+    /// For a thread that has just got its bins.
+    pub(super) fn join(&self, OwnBins(bins, _): OwnBins) {
+        let shard = (0..SHARDS).min_by_key(|&shard| self.threads_by_shard[shard].load(Relaxed)).unwrap_or(0);
+        self.threads_by_shard[shard].fetch_add(1, Relaxed);
+        bins.shard.store(shard as u8, Relaxed);
+    }
+
+    /// For a thread that ends.
+    pub(super) fn leave(&self, store: &Store, own @ OwnBins(bins, _): OwnBins) {
+        self.empty_own_bins(store, own);
+        self.threads_by_shard[bins.shard.load(Relaxed) as usize].fetch_sub(1, Relaxed);
+        if let id @ 1.. = bins.owner.swap(0, Relaxed) {
+            self.owners.leave(store, id as u16);
+        }
+    }
+
+    /// The owner's first step on a slow path. Runs `work` on the open bin, under its lock.
+    #[inline]
+    fn open<'a, T>(store: &Store, OwnBins(bins, _): OwnBins<'a>, class: &Class, work: impl FnOnce(Bin<'a>) -> T) -> T {
+        let bin = bins.bin(class);
+        let should_grow = bin.note_miss(|| store.pages().upkeep().clock.now_ns());
+        let _guard = bins.lock.lock();
+        if should_grow {
+            bin.grow();
+        }
+        bin.open();
+        work(bin)
+    }
+
+    /// A block from the bin or the slabs, or else what [`Self::alloc_from`] needs.
+    #[inline]
+    pub(super) fn alloc<'a>(
+        &self,
+        store: &Store,
+        own: Option<OwnBins<'a>>,
+        class: &'a Class,
+    ) -> Result<(usize, Growth), Refill<'a>> {
+        let mut refill = Refill { class, bin: None, slots: &[], owner: 0 };
+        // Threads that run side by side are on different processors.
+        let (mut shard, mut private, mut is_busy) = (if own.is_none() { schedule::cpu() } else { 0 }, 0, false);
+        if let Some(own @ OwnBins(bins, _)) = own {
+            let kept = Self::open(store, own, class, |bin| {
+                (refill.bin, refill.slots, is_busy) = (Some(bin), &bin.room()[..bin.batch() - 1], bin.has_grown());
+                let (block, rest) = bin.blocks().split_last()?;
+                bin.set_len(rest.len());
+                Some(block.load(Relaxed))
+            });
+            if let Some(block) = kept {
+                return Ok((block, Growth::NONE));
+            }
+            (shard, private) = (bins.shard.load(Relaxed).into(), bins.owner().unwrap_or(0));
+            if is_busy && private == 0 {
+                private = self.owners.claim_for_thread(store).unwrap_or(0);
+                bins.owner.store(private.into(), Relaxed);
+            }
+        }
+        refill.owner = if is_busy && private != 0 { private } else { self.owners.of_shard(shard_of(class, shard)) };
+        let first = Some(private).filter(|&private| private != 0 && private != refill.owner);
+        let take = |id| {
+            let take =
+                |count, to: &mut Receiver| self.owners.take(store, (class, id), count, |block| to.receive(block));
+            let (block, growth) = refill.fill_from(take);
+            Some((block?, growth))
+        };
+        first.into_iter().chain([refill.owner]).chain(self.owners.lenders(class)).find_map(take).ok_or(refill)
     }
 
     #[inline(never)]
-    fn free_emptied_slabs(&self, class: &Class) {
-        loop {
-            let mut central = self.classes[class.index].central.lock();
-            let Some((span, holes, used_at)) = central.pop_emptied(class) else { return };
-            let is_last = central.emptied.len() == 0;
-            drop(central);
-            let age = self.now().wrapping_sub(used_at).cast_signed().clamp(0, AGE.into()) as u8;
-            // SAFETY: the slab was emptied, and has just left its class.
-            unsafe { self.give_back_slab(class, span, holes, age) };
-            if is_last {
+    pub(super) fn alloc_from(
+        &self,
+        store: &Store,
+        refill: &Refill,
+        slab: (SlabSpan, Growth),
+    ) -> (Option<usize>, Growth) {
+        let owner = (refill.class, refill.owner);
+        refill.fill_from(|count, to| self.owners.add_slab(store, owner, slab, count, |block| to.receive(block)))
+    }
+
+    /// Keeps `block` in its bin if it can. A full bin passes a batch on.
+    ///
+    /// # Safety
+    /// `block` is a block of `class` that the caller gives up.
+    #[inline(never)]
+    pub(super) unsafe fn free(&self, store: &Store, own: Option<OwnBins>, class: &Class, block: usize) {
+        let now = store.pages().upkeep().now();
+        if let Some(own @ OwnBins(bins, _)) = own {
+            let mut room = [MaybeUninit::uninit(); BATCH];
+            let count = Self::open(store, own, class, |bin| bin.flush(block, &mut room));
+            // SAFETY: that many have just been written.
+            let mut batch = unsafe { room[..count].assume_init_mut() };
+            // SAFETY: the bins are ours, and so are the blocks that have come out of them.
+            let keep = |block: usize| unsafe { bins.push(class.index as u8, block) };
+            if let Some(private) = bins.owner().filter(|_| count > 0) {
+                batch = self.owners.put_own(store, (class, private), batch, now);
+                // A few blocks of other owners wait in the bin until they are a batch.
+                while batch.len() * 4 < count && batch.last().is_some_and(|&last| keep(last)) {
+                    batch.split_off_last_mut();
+                }
+            }
+            self.owners.put(store, class, batch, now);
+            if keep(block) {
                 return;
             }
         }
+        self.owners.put(store, class, &mut [block], now);
     }
 
-    /// # Safety
-    /// As for [`Self::free_slab`].
-    unsafe fn give_back_slab(&self, class: &Class, span: Span, holes: u64, age: u8) {
-        self.note_freed_size(class.size, span.len());
-        // SAFETY: the caller's promise.
-        unsafe {
-            if MAP.is_spilled(span.start) {
-                self.free_spilled(span, true, &|_| ())
-            } else {
-                self.free_slab(class, span, holes, age)
+    /// Closes the bins that are open. Returns whether any is due to be emptied, which with `at_once` each is.
+    pub(super) fn close_bins(&self, bins: &Bins, now: u32, at_once: bool) -> bool {
+        let mut is_any_due = false;
+        for bin in classes::all().iter().map(|class| bins.bin(class)).filter(|bin| bin.is_in_use()) {
+            if bin.closing().is_none() {
+                let _guard = bins.lock.lock();
+                bin.close(|| Closing { number: self.closings.fetch_add(1, AcqRel), tick: now });
             }
+            is_any_due |= bin.closing().is_some_and(|closing| at_once || now.wrapping_sub(closing.tick) >= QUIET_TICKS);
         }
+        is_any_due
     }
 
-    #[cold]
-    fn add_transfer_storage(&self, class: &Class, shard: usize) {
-        if let Some(storage) = Mapping::new(TransferCache::storage_bytes(class)) {
-            let unused = self.classes[class.index].central.lock().shards[shard].transfer.add_storage(storage);
-            drop(unused);
-        }
+    /// The second step of rule 2 (closing), for every bin that is closed by now. `None` where the kernel refuses.
+    pub(super) fn fence_closed_bins(&self) -> Option<Fenced> {
+        let closings = self.closings.load(Acquire);
+        heavy_fence().then_some(Fenced(closings))
     }
 
-    pub(super) fn alloc_small(&self, cache: Option<OwnCache>, class: &Class) -> Option<usize> {
-        let bin = cache.map(|cache| cache.bins().bin(class));
-        let mut should_grow = bin.is_some_and(|bin| bin.note_miss(|| self.clock.now_ns()));
-        // Threads that run side by side are on different processors.
-        let shard = bin.map_or_else(|| shard_of(class, schedule::cpu()), Bin::shard);
-        let mut take = |central: &mut Central| match bin {
-            Some(bin) => self.refill(central, class, bin, core::mem::take(&mut should_grow)),
-            None => {
-                let mut block = None;
-                central.take_from_slabs(class, shard, 1, self.now(), |taken| block = Some(taken));
-                block
-            }
+    /// Empties the bins that have stayed closed since before the fence, and long enough.
+    pub(super) fn empty_closed_bins(&self, store: &Store, bins: &Bins, Fenced(fenced): Fenced, at_once: bool) {
+        let now = store.pages().upkeep().now();
+        let is_due = |closing: &Closing| {
+            fenced.wrapping_sub(closing.number).cast_signed() > 0
+                && (at_once || now.wrapping_sub(closing.tick) >= QUIET_TICKS)
         };
-        match self.with_central_growing(class, &mut take) {
-            (None, _) => self.alloc_from_new_slab(cache, class, shard, &mut take),
-            (block, 0) => block,
-            (block, bytes) => {
-                self.admit(&Growth::of(bytes));
-                block
-            }
-        }
+        // SAFETY: those that are due were closed before the fence.
+        classes::all().iter().for_each(|class| unsafe { self.empty_bin(store, bins, class, &is_due) });
     }
 
-    #[inline(never)]
-    pub(super) fn alloc_from_new_slab(
-        &self,
-        cache: Option<OwnCache>,
-        class: &Class,
-        shard: usize,
-        take: &mut dyn FnMut(&mut Central) -> Option<usize>,
-    ) -> Option<usize> {
-        let shape = Shape::new(class.slab_bytes, GRANULE);
-        if let Home::File = self.choose_home(class.size, shape.len, shape.len)
-            && let Some((span, _)) = self.place_spilled(shape, false, &|_, _| ())
-        {
-            let mut growth = Growth::NONE;
-            let block = self.list_slab(class, shard, span, 0, &mut growth, take);
-            self.finish_growth(&growth);
-            return block;
-        }
-        // Blocks of up to a page are packed densely whatever the program does.
-        let request = Request::new(shape, Purpose::Slab, Expect::Filled);
-        let request = Request { size: class.size, range: SizeRange::of(class.size, false), ..request };
-        let mut placed = self.place(cache, &request)?;
-        if placed.is_probe {
-            // A hole has to read as zero, so those under the markers are filled, even if their block is never taken.
-            let filled = placed.holes & !(u64::MAX << class.size.div_ceil(GRANULE));
-            let bytes = filled.count_ones() as usize * GRANULE;
-            self.admission.grow(bytes);
-            (placed.holes, placed.growth.bytes) = (placed.holes ^ filled, placed.growth.bytes + bytes);
-            // SAFETY: the slab is not listed yet.
-            unsafe { self.start_probe(&placed, &request) };
-        }
-        let block = self.list_slab(class, shard, placed.span, placed.holes, &mut placed.growth, take);
-        if block.is_some() {
-            self.finish_growth(&placed.growth);
-        }
-        block
+    pub(super) fn empty_own_bins(&self, store: &Store, OwnBins(bins, _): OwnBins) {
+        self.close_own_bins(bins, store.pages().upkeep().now());
+        // SAFETY: the bins are ours.
+        classes::all().iter().for_each(|class| unsafe { self.empty_bin(store, bins, class, &|_| true) });
     }
 
-    /// Adds a new slab to its class, and takes a block. Holes that this fills are added to `growth`.
-    fn list_slab(
-        &self,
-        class: &Class,
-        shard: usize,
-        span: Span,
-        holes: u64,
-        growth: &mut Growth,
-        take: &mut dyn FnMut(&mut Central) -> Option<usize>,
-    ) -> Option<usize> {
-        loop {
-            let (added, filled) = self.with_central_growing(class, |central| {
-                if central.slabs.room() == 0 {
-                    return Err(central.slabs.table().next_segment_bytes());
-                }
-                central.add_slab(class, shard, span, holes);
-                Ok(take(central))
-            });
-            growth.bytes += filled;
-            match added.map_err(Mapping::new) {
-                Ok(block) => break block,
-                Err(Some(segment)) => {
-                    drop(self.with_central(class, |central| central.slabs.table().add_segment(segment)))
-                }
-                Err(None) => {
-                    self.admission.grow(holes.count_ones() as usize * GRANULE);
-                    // SAFETY: the slab was never listed.
-                    unsafe { self.give_back_slab(class, span, 0, 0) };
-                    break None;
-                }
-            }
+    /// Closes even those that are closed, since their owner may have pushed a block meanwhile.
+    fn close_own_bins(&self, bins: &Bins, tick: u32) {
+        let _guard = bins.lock.lock();
+        for bin in classes::all().iter().map(|class| bins.bin(class)).filter(|bin| bin.is_in_use()) {
+            bin.close(|| Closing { number: self.closings.load(Relaxed), tick });
         }
-    }
-
-    /// Fills an empty bin part way, and pops a block.
-    fn refill(&self, central: &mut Central, class: &Class, bin: Bin<'_>, should_grow: bool) -> Option<usize> {
-        if should_grow {
-            bin.grow();
-        }
-        bin.open();
-        let (room, mut len) = (bin.room(), bin.blocks().len());
-        if len == 0 {
-            let (batch, shard) = (bin.batch(), bin.shard());
-            if room.is_empty() {
-                let mut block = None;
-                if central.shards[shard].transfer.take(1, |blocks| block = blocks.first().copied()) == 0 {
-                    central.take_from_slabs(class, shard, 1, self.now(), |taken| block = Some(taken));
-                }
-                return block;
-            }
-            len = central.shards[shard].transfer.take(batch, |blocks| fill(room, blocks.iter().copied()));
-            if len == 0 {
-                // Downwards, so that blocks are popped in the order of their addresses.
-                let mut slots = room[..batch].iter().rev();
-                len = central.take_from_slabs(class, shard, batch, self.now(), |block| {
-                    _ = slots.next().map(|slot| slot.store(block, Relaxed))
-                });
-                if len < batch {
-                    fill(room, addresses(&room[batch - len..batch]));
-                }
-            }
-        }
-        let top = len.checked_sub(1)?;
-        bin.set_len(top);
-        Some(room[top].load(Relaxed))
     }
 
     /// # Safety
-    /// `block` is a block of `class` that the caller gives up.
-    pub(super) unsafe fn free_small(&self, cache: Option<OwnCache>, class: &Class, block: usize) {
-        // SAFETY: the caller's promise.
-        if cache.is_some_and(|cache| unsafe { cache.push(class.index as u8, block) }) {
-            return;
+    /// As for [`Bin::take_closed`], if the bin's closing `is_due`.
+    #[inline(never)]
+    unsafe fn empty_bin(&self, store: &Store, bins: &Bins, class: &Class, is_due: &dyn Fn(&Closing) -> bool) {
+        let bin = bins.bin(class);
+        while bin.closing().is_some() {
+            let (mut batch, guard) = ([0; BATCH.div_ceil(4)], bins.lock.lock());
+            let Some(closing) = bin.closing().filter(is_due) else { return };
+            // SAFETY: the caller's promise.
+            let count = unsafe { bin.take_closed(&mut batch) };
+            drop(guard);
+            self.owners.put(store, class, &mut batch[..count], closing.tick);
         }
-        let bin = cache.map(|cache| cache.bins().bin(class));
-        let should_grow = bin.is_some_and(|bin| bin.note_miss(|| self.clock.now_ns()));
-        self.with_central(class, |central| {
-            if !bin.is_some_and(|bin| self.flush_and_push(central, class, bin, block, should_grow)) {
-                central.put_in_slabs(class, [block].into_iter(), self.now());
-            }
-        });
     }
 
-    /// Empties a full bin half way, and pushes `block`. False for a bin that holds nothing at all.
-    fn flush_and_push(
-        &self,
-        central: &mut Central,
-        class: &Class,
-        bin: Bin<'_>,
-        block: usize,
-        should_grow: bool,
-    ) -> bool {
-        central.check(class, block);
-        if should_grow {
-            bin.grow();
+    /// In a forked child: writes off the blocks in `all` bins, and starts on new slabs.
+    pub(super) fn restart<'a>(&self, store: &Store, all: impl Iterator<Item = &'a Bins>, own: Option<OwnBins>) {
+        for bins in all {
+            classes::all()
+                .iter()
+                .for_each(|class| _ = self.abandoned[class.index].fetch_add(bins.bin(class).len(), Relaxed));
         }
-        bin.open();
-        let blocks = bin.blocks();
-        if addresses(blocks).rev().take(RECENT).any(|held| held == block) {
-            bad_free(BadFree::AlreadyFree, block);
-        }
-        let (mut len, capacity) = (blocks.len(), bin.capacity());
-        if len >= capacity {
-            len = capacity / 2;
-            let batch = &blocks[len..];
-            let except = (class.size < OWN_LINES_FROM && self.keeps_address_order.load(Relaxed)).then(|| bin.shard());
-            // Only busy bins use the transfer cache, so that a quiet class holds nothing back.
-            if !(bin.has_grown() && central.put_in_transfer_cache(class, except, block, addresses(batch))) {
-                central.put_in_slabs(class, addresses(batch), self.now());
+        self.threads_by_shard.iter().for_each(|threads| threads.store(0, Relaxed));
+        self.owners.restart(store);
+        if let Some(own @ OwnBins(bins, _)) = own {
+            self.close_own_bins(bins, 0);
+            for bin in classes::all().iter().map(|class| bins.bin(class)) {
+                while bin.closing().is_some() {
+                    // SAFETY: the bins are ours, and no other thread exists.
+                    unsafe { bin.take_closed(&mut [0; 32]) };
+                }
             }
+            bins.owner.store(0, Relaxed);
+            self.join(own);
         }
-        if capacity > 0 {
-            bin.room()[len].store(block, Relaxed);
-        }
-        bin.set_len(len + usize::from(capacity > 0));
-        capacity > 0
     }
 }

@@ -1,6 +1,6 @@
 //! Whether a new block or slab goes to RAM or to a file.
 
-use crate::heap::Heap;
+use super::Spiller;
 use crate::heap::policy::Stage;
 use crate::heap::pressure::Promise;
 use crate::sync::Relaxed;
@@ -11,20 +11,20 @@ pub(in crate::heap) enum Home<'a> {
     File,
 }
 
-impl Heap {
+impl<'a> Spiller<'a> {
     /// For `bytes` of blocks of `size`, which would need `growth` more bytes of RAM.
     #[inline]
-    pub(in crate::heap) fn choose_home(&self, size: usize, bytes: usize, growth: usize) -> Home<'_> {
+    pub(in crate::heap) fn choose_home(&self, size: usize, bytes: usize, growth: usize) -> Home<'a> {
         if self.spill.is_on() { self.weigh(size, bytes, growth) } else { Home::Ram(None) }
     }
 
     #[inline(never)]
-    fn weigh(&self, size: usize, bytes: usize, growth: usize) -> Home<'_> {
+    fn weigh(&self, size: usize, bytes: usize, growth: usize) -> Home<'a> {
         // Inside `fork` the files are sealed already, and both sides would share a new block.
-        if self.is_frozen_here() {
+        if self.limit.pages.is_frozen_here() {
             return Home::Ram(None);
         }
-        let (promise, limit, used) = self.promise(growth);
+        let (promise, limit, used) = self.limit.promise(growth);
         let stage = Stage::of(limit, used, growth);
         if self.spill.is_learning.load(Relaxed) != (stage > Stage::Far) {
             self.spill.is_learning.store(stage > Stage::Far, Relaxed);

@@ -46,7 +46,7 @@ impl Files {
     /// The file of an address that it holds.
     pub(super) fn at(&mut self, address: usize) -> &mut File {
         let found = self.all_mut().iter_mut().find(|file| file.disk.span.contains(address));
-        found.unwrap_or_else(|| crate::heap::no_block(address))
+        found.unwrap_or_else(|| crate::heap::misuse::no_block(address))
     }
 
     /// False if the table is full.

@@ -1,11 +1,11 @@
 //! The spill files across `fork`.
 
-use crate::heap::Heap;
+use super::Spiller;
 use crate::heap::map::{MAP, SEALED};
 use crate::os::{Span, fatal, memory};
 use crate::space::{Extent, State};
 
-impl Heap {
+impl Spiller<'_> {
     /// Seals what has been handed out since the last fork, and punches out what is idle there.
     ///
     /// # Safety
@@ -47,7 +47,8 @@ impl Heap {
     /// # Safety
     /// The caller is the only thread of a forked child.
     pub(in crate::heap) unsafe fn inherit_spill_files(&self) {
-        self.spill.pager.restart_in_child();
+        // SAFETY: the caller's promise.
+        unsafe { self.spill.pager.restart_in_child() };
         if !self.spill.has_files() {
             return;
         }

@@ -16,15 +16,17 @@ pub(super) use choose::Home;
 pub(super) use space::Space;
 
 use crate::heap::policy::HELPED_FROM_SPILLED;
+use crate::heap::pressure::Limit;
+use crate::heap::upkeep::Upkeep;
 use crate::os::spill::Folder;
-use crate::sync::plain::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use crate::sync::{Acquire, Lock, Relaxed, Release, const_fn};
+use crate::sync::plain::{AtomicBool, AtomicU64, AtomicUsize, Published};
+use crate::sync::{Lock, Relaxed, const_fn};
 use core::ffi::c_char;
 use paging::Pager;
 
 pub(super) struct Spill {
     /// Null while spilling is off.
-    folder: AtomicPtr<c_char>,
+    folder: Published<c_char>,
     /// Whether frees are counted for the trends.
     is_learning: AtomicBool,
     /// After a refusal, no more disk space is asked for until then.
@@ -36,11 +38,24 @@ pub(super) struct Spill {
     pub(super) space: Lock<Space>,
 }
 
+/// The spill files, with the limit that they serve.
+#[derive(Clone, Copy)]
+pub(super) struct Spiller<'a> {
+    pub(super) spill: &'a Spill,
+    pub(super) limit: Limit<'a>,
+}
+
+impl Spiller<'_> {
+    fn upkeep(&self) -> &Upkeep {
+        self.limit.pages.upkeep()
+    }
+}
+
 impl Spill {
     const_fn! {
         pub(super) fn new() -> Self {
             Self {
-                folder: AtomicPtr::new(core::ptr::null_mut()),
+                folder: Published::new(),
                 is_learning: AtomicBool::new(false),
                 retry_at_ns: AtomicU64::new(0),
                 file_count: AtomicUsize::new(0),
@@ -53,17 +68,17 @@ impl Spill {
 
     /// Later files are made there.
     pub(super) fn set_folder(&self, folder: Folder) {
-        self.folder.store(folder.as_ptr(), Release);
+        self.folder.set(folder.as_ptr());
     }
 
     fn folder(&self) -> Option<Folder> {
         // SAFETY: it is null, or came from a folder.
-        unsafe { Folder::from_ptr(self.folder.load(Acquire)) }
+        unsafe { Folder::from_ptr(self.folder.get()) }
     }
 
     #[inline]
     pub(super) fn is_on(&self) -> bool {
-        !self.folder.load(Relaxed).is_null()
+        !self.folder.get().is_null()
     }
 
     #[inline]

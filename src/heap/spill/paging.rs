@@ -8,14 +8,14 @@
 //! under the lock under which its span is chosen, and whoever seals or closes a file afterwards waits for it.
 
 use super::Space;
+use super::Spiller;
 use super::files::File;
-use crate::heap::Heap;
 use crate::heap::policy;
 use crate::os::backing::CHUNK;
 use crate::os::process::{self, Resident};
 use crate::os::{Span, now_ms, spill, thread};
-use crate::sync::plain::{AtomicBool, AtomicUsize};
-use crate::sync::{Acquire, Relaxed, Release};
+use crate::sync::Relaxed;
+use crate::sync::plain::{AtomicUsize, Status, TryLock};
 use core::time::Duration;
 
 const MIN_STEP: usize = CHUNK;
@@ -27,8 +27,8 @@ const MAPPED_BY_FAULT: usize = 128 << 10;
 
 pub(super) struct Pager {
     /// One thread pages at a time, and no other waits for it.
-    is_busy: AtomicBool,
-    is_unmapping: AtomicBool,
+    turn: TryLock<()>,
+    is_unmapping: Status,
     /// The resident bytes of the program's other files.
     other_files: AtomicUsize,
 }
@@ -91,7 +91,7 @@ impl Space {
 
 impl Pager {
     pub(super) const fn new() -> Self {
-        Self { is_busy: AtomicBool::new(false), is_unmapping: AtomicBool::new(false), other_files: AtomicUsize::new(0) }
+        Self { turn: TryLock::new(()), is_unmapping: Status::new(), other_files: AtomicUsize::new(0) }
     }
 
     /// Takes all resident file pages for the program's own, if the spill files `have_none`.
@@ -101,42 +101,41 @@ impl Pager {
 
     /// The thread that it waits for needs no lock.
     pub(super) fn wait_for_unmapping(&self) {
-        while self.is_unmapping.load(Acquire) {
+        while self.is_unmapping.get() != 0 {
             thread::nap(Duration::from_micros(50));
         }
     }
 
-    pub(super) fn restart_in_child(&self) {
-        self.is_busy.store(false, Relaxed);
+    /// # Safety
+    /// The caller is the only thread of a forked child.
+    pub(super) unsafe fn restart_in_child(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { self.turn.reopen(|_, _| ()) };
     }
 }
 
-impl Heap {
+impl Spiller<'_> {
     pub(in crate::heap) fn must_page(&self) -> bool {
-        self.spill.needs_helper() && self.level().is_stated
+        self.spill.needs_helper() && self.limit.level().is_stated
     }
 
     /// Pages out this process's share of what the job has too much. Returns whether the files are near their allowance.
     #[inline(never)]
     pub(in crate::heap) fn page_out(&self) -> bool {
         let pager = &self.spill.pager;
-        if !self.must_page() || pager.is_busy.swap(true, Acquire) {
-            return false;
-        }
-        let is_near = Resident::read().is_some_and(|own| {
+        let page = |own: Resident| {
             let other_files = pager.other_files.fetch_min(own.files, Relaxed).min(own.files);
             let mapped = own.files - other_files;
-            let all = self.pressure.gauge.job.report_mapped(mapped);
-            let allowed = policy::resident_in_files(&self.level(), other_files);
+            let all = self.limit.gauge().job.report_mapped(mapped);
+            let allowed = policy::resident_in_files(&self.limit.level(), other_files);
             if all > allowed {
                 // Somewhat below the allowance, so that one call serves many faults.
                 let kept = mapped as f64 * (allowed - allowed / 8) as f64 / all as f64;
                 self.page_out_until(other_files + kept as usize);
             }
             all > allowed / 2
-        });
-        pager.is_busy.store(false, Release);
-        is_near
+        };
+        self.must_page() && pager.turn.try_with(|()| Resident::read().is_some_and(page)) == Some(true)
     }
 
     /// Goes on until no more than `files` bytes of all files are resident, but for one round at most.
@@ -144,7 +143,7 @@ impl Heap {
         let pager = &self.spill.pager;
         let (mut left, faults) = (self.spill.with_space(|space| space.round()), process::page_faults());
         while let Some(own) = Resident::read().filter(|own| own.files > files) {
-            let next = |space: &mut Space| space.move_hand().inspect(|_| pager.is_unmapping.store(true, Relaxed));
+            let next = |space: &mut Space| space.move_hand().inspect(|_| pager.is_unmapping.set(1));
             let Some((file, span)) = (left > 0).then(|| self.spill.with_space(next)).flatten() else {
                 // What a whole round has left is other files', unless the program has brought it back meanwhile.
                 let brought_back = process::page_faults().saturating_sub(faults).saturating_mul(MAPPED_BY_FAULT);
@@ -157,7 +156,7 @@ impl Heap {
                 // SAFETY: rule 1 (shared while unmapping).
                 unsafe { spill::unmap_pages(open) };
             }
-            pager.is_unmapping.store(false, Release);
+            pager.is_unmapping.set(0);
             spill::page_out(if is_shared { Span { end: open.start, ..span } } else { span });
             left = left.saturating_sub(span.len());
         }

@@ -1,9 +1,10 @@
 //! Getting a span of a file with its disk space, and providing what is missing for that: records or another file.
 
+use super::Spiller;
 use super::space::{Claim, Need, Space};
 use crate::heap::map::MAP;
 use crate::heap::policy;
-use crate::heap::{Heap, Reclaimer};
+use crate::heap::upkeep::Reclaimer;
 use crate::limit::Notice;
 use crate::os::backing::CHUNK;
 use crate::os::spill::{Folder, Reason, SpillFile, children};
@@ -16,7 +17,7 @@ const RETRY_NS: u64 = 1_000_000_000;
 /// A zeroed block from this size takes released chunks, which need no clearing.
 const FRESH_FROM: usize = 2 * CHUNK;
 
-impl Heap {
+impl Spiller<'_> {
     /// Takes a span for a new block or slab, and returns it with the parts that it is made of. `enter` runs under the lock.
     #[inline(never)]
     pub(in crate::heap) fn place_spilled(
@@ -27,7 +28,7 @@ impl Heap {
     ) -> Option<(Span, Pieces)> {
         let claim = self.claim(shape.worst_len(), &|space| space.take(shape, zeroed && shape.len >= FRESH_FROM))?;
         self.spill.with_space(|space| {
-            space.confirm(&claim, self.now());
+            space.confirm(&claim, self.upkeep().now());
             space.spans_out += 1;
             enter(space, claim.span);
         });
@@ -41,7 +42,7 @@ impl Heap {
         let Some(claim) = self.claim(0, &|space| space.take_tail(tail)) else { return false };
         // A fork may have sealed it meanwhile, but then together with the block.
         self.spill.with_space(|space| {
-            space.confirm(&claim, self.now());
+            space.confirm(&claim, self.upkeep().now());
             enter(space);
         });
         self.after_spilling(&claim);
@@ -51,7 +52,7 @@ impl Heap {
     /// Returns a claim that has its disk space. A new file would need `len` bytes.
     fn claim(&self, len: usize, take: &dyn Fn(&mut Space) -> Result<Claim, Need>) -> Option<Claim> {
         let folder = self.spill.folder()?;
-        let may_ask = || self.clock.now_ns() >= self.spill.retry_at_ns.load(Relaxed);
+        let may_ask = || self.upkeep().clock.now_ns() >= self.spill.retry_at_ns.load(Relaxed);
         let claim = loop {
             match self.spill.with_space(take) {
                 Ok(claim) => break claim,
@@ -68,7 +69,7 @@ impl Heap {
             if !was_asked || reserve().map_err(|why| self.refuse(folder, why)).is_err() {
                 // SAFETY: the chunks are ours, and hold only zeros. A failed call may have taken some space.
                 claim.fresh().filter(|_| was_asked).for_each(|chunks| _ = unsafe { claim.file.disk.punch(chunks) });
-                self.spill.with_space(|space| space.cancel(&claim, self.now()));
+                self.spill.with_space(|space| space.cancel(&claim, self.upkeep().now()));
                 return None;
             }
         }
@@ -125,8 +126,8 @@ impl Heap {
     #[cold]
     #[inline(never)]
     fn refuse(&self, folder: Folder, why: Errno) {
-        self.spill.retry_at_ns.store(self.clock.now_ns() + RETRY_NS, Relaxed);
-        if self.pressure.gauge.is_first(Notice::CannotSpill) {
+        self.spill.retry_at_ns.store(self.upkeep().clock.now_ns() + RETRY_NS, Relaxed);
+        if self.limit.gauge().is_first(Notice::CannotSpill) {
             os::report(format_args!("cannot spill to {folder}: {}. The job goes on in RAM.", Reason(why)));
         }
     }
@@ -135,15 +136,14 @@ impl Heap {
         if !claim.pieces.has(State::Released) {
             return;
         }
-        if let Some(folder) = self.spill.folder().filter(|_| self.pressure.gauge.is_first(Notice::Spilling)) {
-            let limit = self.level().limit >> 20;
+        if let Some(folder) = self.spill.folder().filter(|_| self.limit.gauge().is_first(Notice::Spilling)) {
+            let limit = self.limit.level().limit >> 20;
             os::report(format_args!("near the memory limit of {limit} MiB: spilling to unnamed files in {folder}"));
         }
-        if self.spill.needs_helper() && self.reclaimer() == Reclaimer::Nobody {
-            self.wants_helper.store(true, Relaxed);
+        if self.spill.needs_helper() && self.upkeep().reclaimer() == Reclaimer::Nobody {
+            self.upkeep().ask_for_helper();
         }
         // The helper may be short of processor time.
         self.page_out();
-        self.note_growth();
     }
 }

@@ -1,15 +1,15 @@
 //! Taking back spilled spans, and giving their disk space back.
 
+use super::Spiller;
 use super::files::File;
 use super::space::Space;
-use crate::heap::Heap;
 use crate::heap::map::{FORMER, MAP};
 use crate::heap::policy;
 use crate::os::backing::CHUNK;
 use crate::os::{Span, memory, spill};
 use crate::space::State;
 
-impl Heap {
+impl Spiller<'_> {
     /// Takes back `part` of a block or slab, which with `is_whole` is all that was left of it. `leave` runs under the lock.
     ///
     /// # Safety
@@ -26,11 +26,11 @@ impl Heap {
             space.spans_out -= usize::from(is_whole);
             if has_record {
                 leave(space);
-                space.put_idle(part, self.now());
+                space.put_idle(part, self.upkeep().now());
             }
             space.open.bytes(State::Idle)
         });
-        let mut excess = idle.saturating_sub(policy::kept_in_files(self.level().limit)).min(part.len() + CHUNK);
+        let mut excess = idle.saturating_sub(policy::kept_in_files(self.limit.level().limit)).min(part.len() + CHUNK);
         while excess >= CHUNK {
             excess = excess.saturating_sub(self.punch_idle(0).unwrap_or(excess));
         }
@@ -46,19 +46,19 @@ impl Heap {
 
     /// Inside `fork` it cannot be told whose the files are.
     fn detach(&self, choose: impl FnOnce(&mut Space) -> Option<(File, Span)>) -> Option<(File, Span)> {
-        if self.is_frozen_here() { None } else { self.spill.with_space(choose) }
+        if self.limit.pages.is_frozen_here() { None } else { self.spill.with_space(choose) }
     }
 
     fn finish_punch(&self, span: Span, is_punched: bool) -> Option<usize> {
         self.spill.with_space(|space| {
             space.spans_out -= 1;
-            if is_punched { space.put_released(span) } else { space.put_idle(span, self.now()) }
+            if is_punched { space.put_released(span) } else { space.put_idle(span, self.upkeep().now()) }
         });
         is_punched.then_some(span.len())
     }
 
     fn punch_idle(&self, age: u8) -> Option<usize> {
-        let (file, span) = self.detach(|space| space.detach_idle(self.now(), age))?;
+        let (file, span) = self.detach(|space| space.detach_idle(self.upkeep().now(), age))?;
         // SAFETY: the span was free before any fork that has sealed it since, so it is free in each child too.
         let is_punched = unsafe {
             // In case the program has mapped anonymous pages over a block, which have to read as zero too.

@@ -8,13 +8,12 @@ use crate::heap::map::{MAP, MapTags, SPILLED};
 use crate::heap::policy::Trends;
 use crate::os::Span;
 use crate::os::backing::CHUNK;
-use crate::space::{Extent, Extents, Pieces, Shape, State};
+use crate::space::{Extent, Extents, Pieces, Shape, State, donor, highest_run};
 
 /// Extent records that are kept beyond one for each span that is out.
 const SPARE_RECORDS: usize = 48;
-/// How many extents, and how many chunks of each, are looked at while the lock is held once.
+/// How many extents are looked at while the lock is held once.
 const VISITS: usize = 64;
-const CHUNKS_PER_VISIT: usize = 1024;
 /// The most that one call punches out.
 const MAX_PUNCHED: usize = 32 * CHUNK;
 
@@ -176,14 +175,10 @@ impl Space {
 
     /// Takes out whole idle chunks that have been unused for `age` ticks, to be punched.
     pub(super) fn detach_idle(&mut self, now: u32, age: u8) -> Option<(File, Span)> {
-        let is_old = |chunk: &Span| MAP.idle_age(chunk.start, now) >= age;
-        let old_run = |idle: Extent| {
-            let chunks = idle.span.inner(CHUNK).pieces(CHUNK).take(CHUNKS_PER_VISIT);
-            let old = chunks.skip_while(|chunk| !is_old(chunk)).take_while(is_old).take(MAX_PUNCHED / CHUNK);
-            Some((idle, old.reduce(|low, high| Span { end: high.end, ..low })?))
-        };
+        let is_old = |chunk: Span| MAP.freed_at(chunk.start).age(now) >= age;
+        let old_run = |idle: Span| highest_run(idle.inner(CHUNK), CHUNK, MAX_PUNCHED, is_old);
         self.short_of_records().is_none().then_some(())?;
-        let (idle, span) = self.open.longest(State::Idle).take(VISITS).find_map(old_run)?;
+        let (idle, span) = donor(self.open.longest(State::Idle).take(VISITS), usize::MAX, old_run)?;
         self.open.take(idle, span);
         self.spans_out += 1;
         Some((*self.files.at(span.start), span))

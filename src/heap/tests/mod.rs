@@ -9,11 +9,12 @@ mod sequences;
 #[cfg(not(loom))]
 mod world;
 
-use super::arena::{Arena, ZoneId};
+use super::pages::ZoneId;
 use super::{Block, Heap, MAP, OwnCache, Reclaimer};
-use crate::os::Span;
-use crate::space::classes::{self, CLASS_ROWS};
+use crate::os::{Span, schedule};
+use crate::space::classes;
 use crate::sync::Relaxed;
+use std::collections::HashSet;
 
 /// A block with a pattern that depends on its tag and on the offset, so that a page in the wrong place shows.
 #[derive(Debug)]
@@ -32,8 +33,9 @@ fn offsets(size: usize) -> impl Iterator<Item = usize> {
 
 impl Held {
     fn new(heap: &Heap, cache: Option<OwnCache>, size: usize, align: usize, zeroed: bool) -> Option<Self> {
-        let cached =
-            cache.filter(|_| !zeroed).and_then(|cache| cache.pop(size, align).or_else(|| cache.pop_large(size, align)));
+        let cached = cache
+            .filter(|_| !zeroed)
+            .and_then(|cache| cache.pop(size, align).or_else(|| cache.large().pop(size, align)));
         let address = cached.or_else(|| heap.alloc(cache, size, align, zeroed))?;
         let held = Self { address, size, align, tag: fastrand::u64(..) };
         assert!(!zeroed || offsets(size).all(|offset| held.read(offset) == 0), "{held:?} is not zero");
@@ -79,61 +81,72 @@ impl Heap {
     /// A heap that acts as if its helper thread were running. The tests do the helper's work.
     fn for_test() -> Box<Self> {
         let heap = Box::new(Self::new());
-        heap.reclaimer.store(Reclaimer::Helper as u8, Relaxed);
+        heap.upkeep().set_reclaimer(Reclaimer::Helper);
         heap
     }
 
     fn tick(&self, ticks: u32) {
-        self.work_ahead();
-        self.finish_pass(self.pass_time(ticks));
+        self.pages().work_ahead();
+        self.reclaim().finish_pass(self.reclaim().pass_time(ticks));
     }
 
-    /// Sends the cache's thread to another arena, as contention would.
-    fn change_arena(&self, cache: OwnCache) {
-        let mut choice = cache.arena_choice().get();
-        self.move_thread(&mut choice, self.own_arena(Some(cache)));
-        cache.arena_choice().set(choice);
+    /// Sends the calling thread to the arena of another processor, as contention would.
+    fn change_arena(&self) {
+        self.pages().spread_threads();
+        self.pages().is_short_of(0);
+        schedule::simulate_cpu(schedule::cpu() + 1);
     }
 
     /// Checks every invariant of a heap at rest. Returns the spans that it holds to be not resident.
     fn scan(&self, live: &[Held]) -> Vec<Span> {
-        let (mut small, mut large) = (vec![Vec::new(); CLASS_ROWS], Vec::new());
-        let mut cached: Vec<_> = self.large_stacks.lock().iter().collect();
-        cached.extend(self.caches.iter().flat_map(|cache| cache.cached_large_blocks()));
+        self.scan_and_count(live).0
+    }
+
+    /// Also returns the bytes that are mapped.
+    fn scan_and_count(&self, live: &[Held]) -> (Vec<Span>, usize) {
+        let (mut small, mut large) = (Vec::new(), Vec::new());
+        let mut cached: Vec<_> = self.large.stacks.lock().iter().collect();
+        for cache in self.caches.iter() {
+            cached.extend(cache.large.blocks().map(|block| block.start));
+            cached.extend(
+                classes::all().iter().flat_map(|class| cache.bins.bin(class).blocks()).map(|slot| slot.load(Relaxed)),
+            );
+        }
+        let mut seen = HashSet::new();
         for address in live.iter().map(|held| held.address).chain(cached) {
+            assert!(seen.insert(address), "block {address:#x} has two owners");
             match Block::at(address) {
-                Block::Small(class) => small[class.index].push(address),
+                Block::Small(_) => small.push(address),
                 Block::Large(span) => large.push(span),
             }
         }
-        let classes = classes::all().iter().map(|class| self.scan_class(class, &small[class.index]));
-        let (slabs, holes): (Vec<_>, Vec<_>) = classes.unzip();
-        let (slabs, holes) = (slabs.concat(), holes.concat());
+        let abandoned = classes::all().iter().map(|class| self.classes.abandoned(class) * class.size).sum::<usize>();
+        let in_use = small.iter().map(|&block| Block::at(block).size()).sum::<usize>();
+        assert_eq!(self.classes.owners().totals().0.out, in_use + abandoned, "a block has no owner");
+        let (slabs, holes) = self.classes.owners().scan(&small);
         let split = |spans: Vec<Span>| spans.into_iter().partition::<Vec<_>, _>(|span| MAP.is_spilled(span.start));
         let ((spilled_large, large), (spilled_slabs, slabs)) = (split(large), split(slabs));
-        self.spill.with_space(|space| space.scan(&spilled_large, &spilled_slabs));
-        let arenas = 0..self.arenas.count();
-        let released = arenas.flat_map(|index| self.with_arena(index, |arena| arena.scan(index, &large, &slabs)));
+        self.store.files().spill.with_space(|space| space.scan(&spilled_large, &spilled_slabs));
+        let (released, mapped) = self.pages().scan(&large, &slabs);
 
-        let usage = self.stats().current;
+        let stats = self.stats();
+        let usage = stats.current;
         assert_eq!(usage.live, live.iter().map(|held| Block::at(held.address).size()).sum());
+        assert_eq!(stats.classes().iter().map(|row| row.stranded).sum::<usize>(), usage.stranded);
         let padding = |&block: &Span| ZoneId::at(block.start).unwrap().kind.padded(block).len() - block.len();
         assert_eq!(
             usage.committed - usage.metadata - usage.spilled + large.iter().map(padding).sum::<usize>(),
-            self.admission.committed()
+            self.pages().admission().committed()
         );
-        released.chain(holes).collect()
+        ([released, holes].concat(), mapped)
     }
 
     /// Frees the last blocks and gives back all that can go. Returns the bytes that are still mapped or on disk.
     fn wind_up(&self, live: Vec<Held>) -> usize {
         self.scan(&live);
-        self.work_ahead();
+        self.pages().work_ahead();
         live.into_iter().for_each(|held| held.free(self, None));
-        self.with_room(None, |_| None::<()>);
-        self.scan(&[]);
-        let mapped = |arena: &mut Arena| arena.zones().iter().map(|zone| zone.mapped).sum::<usize>();
-        let on_disk = self.spill.with_space(|space| space.held());
-        (0..self.arenas.count()).map(|index| self.with_arena(index, mapped)).sum::<usize>() + on_disk
+        self.make_room(None);
+        self.scan_and_count(&[]).1 + self.store.files().spill.with_space(|space| space.held())
     }
 }

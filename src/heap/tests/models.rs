@@ -5,11 +5,11 @@
 
 use super::Held;
 use crate::heap::activity::Activity;
-use crate::heap::arena::{Sweep, ZoneId};
+use crate::heap::pages::ZoneId;
 use crate::heap::policy::{AHEAD, ChurnMeter};
 use crate::heap::{Block, Heap, OwnCache};
 use crate::os::Span;
-use crate::space::classes::{self, CLASSES};
+use crate::space::Sweep;
 use crate::sync::{AtomicU32, Lock, Relaxed, heavy_fence, light_fence};
 use loom::thread::{Builder, JoinHandle};
 use std::sync::Arc;
@@ -56,17 +56,17 @@ impl User {
         vec![Held { address, size: size.min(held.size), ..held }]
     }
 
-    /// Closes and empties every bin of tiny blocks, with the fence between.
+    /// Closes and empties every bin, with the fence between.
     fn drain_bins(&self) {
-        let (heap, class) = (&self.heap, &CLASSES[classes::index_for(TINY, 16).unwrap() as usize]);
-        heap.caches.iter().for_each(|cache| _ = heap.close_bin(&cache.bins, class, true));
-        let fenced = heap.fence_closed_bins().unwrap();
-        heap.caches.iter().for_each(|cache| heap.empty_closed_bin(&cache.bins, class, fenced, true));
+        let heap = &self.heap;
+        heap.caches.iter().for_each(|cache| _ = heap.classes.close_bins(&cache.bins, 0, true));
+        let fenced = heap.classes.fence_closed_bins().unwrap();
+        heap.caches.iter().for_each(|cache| heap.classes.empty_closed_bins(&heap.store, &cache.bins, fenced, true));
     }
 
     fn release_idle_pages(&self) {
         for zone in [0, 1].map(ZoneId::from_index) {
-            self.heap.sweep_once(zone, &mut Sweep::new(0, 0));
+            self.heap.pages().sweep_once(zone, &mut Sweep::new(0, 0));
         }
     }
 
@@ -81,7 +81,7 @@ fn model(scenario: fn(User) -> Vec<Held>) {
     model_with_preemptions(2, scenario);
 }
 
-/// Growth samples the peaks under every class's lock, which makes too many steps for two preemptions.
+/// Growth makes too many steps for two preemptions.
 fn model_with_growth(scenario: fn(User) -> Vec<Held>) {
     model_with_preemptions(1, scenario);
 }
@@ -174,7 +174,7 @@ fn releasing_idle_pages_against_large_blocks() {
 
 fn release_holes(user: &User) -> impl FnOnce() -> Vec<Held> + use<> {
     let heap = user.heap.clone();
-    just(move || heap.release_holes(&CLASSES[classes::index_for(BULKY, 16).unwrap() as usize], 1, 0, true))
+    just(move || heap.classes.owners().release_holes(&heap.store, 0, 1, 0, true))
 }
 
 #[test]
@@ -243,9 +243,12 @@ fn realloc_that_moves_against_a_release() {
 fn idle_chunks_cross_arenas_against_their_own_arena() {
     model_with_growth(|user| {
         user.free(user.alloc(LARGE, 12));
-        let mover = user.with_cache();
-        user.heap.change_arena(mover.cache.unwrap());
-        race(move || mover.alloc(LARGE, 1), || user.alloc(LARGE, 1))
+        let mover = user.clone();
+        let move_and_alloc = move || {
+            mover.heap.change_arena();
+            mover.alloc(LARGE, 1)
+        };
+        race(move_and_alloc, || user.alloc(LARGE, 1))
     });
 }
 
@@ -256,9 +259,9 @@ fn working_ahead_against_use_and_release() {
         let mut blocks = user.alloc(LARGE, 1);
         // The idle pages after that block stand for the chunks that its growth would have planned.
         let ahead = Span::at(blocks[0].address + LARGE, AHEAD / 4);
-        user.heap.with_arena(0, |arena| arena.ahead = ahead);
+        user.heap.pages().set_ahead(ahead);
         let helper = user.clone();
-        blocks.extend(race(just(move || helper.heap.work_ahead()), || {
+        blocks.extend(race(just(move || helper.heap.pages().work_ahead()), || {
             user.release_idle_pages();
             user.alloc(LARGE, 1)
         }));
@@ -275,7 +278,8 @@ fn emptying_a_cache_of_large_blocks_against_its_owner() {
         let owner = user.with_cache();
         (0..4).for_each(|_| owner.free(owner.alloc(CACHED, 2)));
         assert!((CACHED..=ChurnMeter::BUDGET).contains(&user.heap.stats().current.cached));
-        let drain = move || user.heap.caches.iter().for_each(|cache| user.heap.drain_large_cache(cache, true));
+        let drain =
+            move || user.heap.caches.iter().for_each(|cache| user.heap.large(None).drain_cache(&cache.large, true));
         race(just(drain), || {
             owner.free(owner.alloc(CACHED, 1));
             owner.alloc(CACHED, 1)

@@ -2,7 +2,7 @@
 
 use super::Held;
 use super::world::{self, Call, World};
-use crate::heap::arena::{ZoneId, ZoneKind};
+use crate::heap::pages::{ZoneId, ZoneKind};
 use crate::heap::policy::{AGE, HELPER_FROM};
 use crate::heap::{Block, Heap};
 use crate::os::backing::CHUNK;
@@ -79,7 +79,11 @@ proptest! {
 fn fewer_pages_stay_idle_near_a_limit() {
     let idle_under = |limit: usize| {
         let mut world = World::new();
-        world.heap.set_level(crate::limit::Level { limit, resident: 0, promised: 0, is_stated: false }, 0);
+        world
+            .heap
+            .store
+            .limit()
+            .set_level(crate::limit::Level { limit, resident: 0, promised: 0, is_stated: false }, 0);
         world.apply(0, &Call::Burst { size: 4 << 20, count: 16, keep: 1 });
         let idle = world.heap.stats().current.idle;
         assert_eq!(world.heap.wind_up(world.live), 0);
@@ -130,7 +134,7 @@ fn only_a_thread_that_churns_fast_gets_rounded_large_blocks() {
     }
     world.apply(0, &Call::Pace(1 << 30));
     (0..2).for_each(|_| world.heap.tick(1));
-    world.heap.clock.now_ns();
+    world.heap.upkeep().clock.now_ns();
     world.apply(0, &Call::Alloc { size, align: 16, zeroed: false });
     assert_eq!((last_size(&world), world.heap.stats().current.cached), (132 << 10, 0));
     assert_eq!(world.heap.wind_up(world.live), 0);
@@ -138,8 +142,9 @@ fn only_a_thread_that_churns_fast_gets_rounded_large_blocks() {
 
 #[test]
 fn one_thread_does_not_excuse_anothers_growth_from_purging() {
-    let admission = &Heap::for_test().admission;
-    admission.grow(3 * CHUNK);
+    let heap = Heap::for_test();
+    let admission = heap.pages().admission();
+    admission.update(0, 3 * CHUNK);
     admission.raise_ceiling(0);
     assert_eq!(admission.excess(), 3 * CHUNK);
     admission.raise_ceiling(CHUNK);
@@ -153,9 +158,9 @@ fn idle_pages_cross_arenas_before_the_heap_grows() {
         world.apply(0, &Call::ChangeArena);
         world.apply(0, &Call::Burst { size, count: (90 << 20) / size, keep: 1 });
         world.apply(1, &Call::Burst { size, count: (90 << 20) / size, keep: 1 });
-        world.heap.work_ahead();
+        world.heap.pages().work_ahead();
     }
-    assert!(world.heap.arenas.count() > 2);
+    assert!(world.heap.pages().arena_count() > 2);
     assert!(world.heap.stats().peak.committed < 120 << 20, "{}", world.heap.stats());
     assert_eq!(world.heap.wind_up(world.live), 0);
 }
@@ -203,17 +208,87 @@ fn without_a_helper_few_pages_stay_idle() {
     assert_eq!(world.heap.wind_up(world.live), 0);
 }
 
-/// As when another thread fills the transfer cache while this one is fetching a slab.
 #[test]
-fn a_slab_that_is_never_used_leaves_no_marker_in_released_pages() {
+fn a_probe_leaves_no_marker_in_released_pages() {
     let mut world = World::new();
-    let class = classes::all().last().unwrap();
-    assert_eq!(world.heap.alloc_from_new_slab(None, class, 0, &mut |_| None), None);
-    world.heap.tick(AGE.into());
-    let zeros = world.heap.alloc(None, class.slab_bytes, 16, true).unwrap();
-    let block = Held { address: zeros, size: class.slab_bytes, align: 16, tag: 0 };
-    assert!((0..block.size).step_by(8).all(|offset| block.read(offset) == 0));
-    world.live.push(block.painted());
+    for class in classes::all().iter().filter(|class| class.size > 4096) {
+        world.apply(0, &Call::Burst { size: class.size, count: 1, keep: 1 });
+        world.heap.tick(AGE.into());
+        let zeros = world.heap.alloc(None, class.slab_bytes, 16, true).unwrap();
+        let block = Held { address: zeros, size: class.slab_bytes, align: 16, tag: 0 };
+        assert!((0..block.size).step_by(8).all(|offset| block.read(offset) == 0));
+        world.live.push(block.painted());
+    }
+    assert_eq!(world.heap.wind_up(world.live), 0);
+}
+
+/// Each thread counts the locks that it takes, other than those of its own bins and slabs.
+#[test]
+fn threads_that_replace_their_own_blocks_take_no_shared_lock() {
+    let (heap, all_ready) = (&*Heap::for_test(), &std::sync::Barrier::new(64));
+    let work = |seed: u64| {
+        let (cache, mut random) = (heap.new_cache().unwrap(), fastrand::Rng::with_seed(seed));
+        let alloc = |size| cache.pop(size, 16).or_else(|| heap.alloc(Some(cache), size, 16, false)).unwrap();
+        let mut blocks: Vec<_> = (0..100_000).map(|_| alloc(random.usize(1..=128))).collect();
+        all_ready.wait();
+        let own = [core::ptr::from_ref(&cache.shared().bins.lock).addr(), heap.classes.own_lock(cache.bins())];
+        let locks = crate::sync::locks_taken_by(|| {
+            // At random, and then thousands at a time, which no bin holds.
+            for run in core::iter::repeat_n(1, 250_000).chain([5000; 50]) {
+                let first = random.usize(..=blocks.len() - run);
+                // SAFETY: the blocks are ours, and are replaced next.
+                blocks[first..][..run].iter().for_each(|&block| unsafe { heap.free(Some(cache), block) });
+                blocks[first..][..run].fill_with(|| alloc(random.usize(1..=128)));
+            }
+        });
+        assert!(locks.len() > 200);
+        locks.into_iter().filter(|lock| !own.contains(lock)).count()
+    };
+    let most = std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..64).map(|seed| scope.spawn(move || work(seed))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).max()
+    });
+    assert!(most < Some(100), "{most:?}");
+}
+
+#[test]
+fn threads_that_contend_spread_over_arenas_and_come_back() {
+    let mut world = World::new();
+    let arena_of_next = |world: &mut World| {
+        world.apply(0, &Call::Alloc { size: 1 << 20, align: 16, zeroed: false });
+        ZoneId::at(world.live.last().unwrap().address).unwrap().arena
+    };
+    let (heap, deadline) = (&*world.heap, std::time::Instant::now() + std::time::Duration::from_secs(60));
+    let work = |cpu| {
+        crate::os::schedule::simulate_cpu(cpu);
+        while heap.pages().arena_count() == 1 && std::time::Instant::now() < deadline {
+            // SAFETY: the block is ours.
+            unsafe { heap.free(None, heap.alloc(None, 40 << 10, 16, false).unwrap()) };
+        }
+    };
+    if std::thread::available_parallelism().unwrap().get() == 1 {
+        heap.change_arena();
+    }
+    std::thread::scope(|scope| (0..4).for_each(|cpu| _ = scope.spawn(move || work(cpu))));
+    assert!(heap.pages().arena_count() > 1);
+    crate::os::schedule::simulate_cpu(9);
+    assert_ne!(arena_of_next(&mut world), 0);
+    world.heap.tick(100);
+    assert_eq!(arena_of_next(&mut world), 0);
+    assert_eq!(world.heap.wind_up(world.live), 0);
+}
+
+#[test]
+fn free_blocks_in_another_threads_slabs_come_before_growth() {
+    let mut world = World::new();
+    let blocks: Vec<_> = (0..200_000).map(|_| world.alloc(0, 100, 16, false).unwrap()).collect();
+    for (index, held) in blocks.into_iter().enumerate() {
+        if index % 4 == 0 { world.live.push(held) } else { held.free(&world.heap, None) }
+    }
+    let before = world.heap.stats().current.committed;
+    let more: Vec<_> = (0..120_000).map(|_| world.alloc(1, 100, 16, false).unwrap()).collect();
+    world.live.extend(more);
+    assert!(world.heap.stats().current.committed < before + CHUNK / 4, "{}", world.heap.stats());
     assert_eq!(world.heap.wind_up(world.live), 0);
 }
 
@@ -245,7 +320,9 @@ fn a_seeded_run_repeats_exactly() {
 #[test]
 #[should_panic = "a system call under a lock"]
 fn a_system_call_under_a_lock_is_noticed() {
-    World::new().heap.with_arena(0, |_| memory::map(0, 1));
+    let world = World::new();
+    let _guard = world.heap.peaks.0.lock();
+    memory::map(0, 1);
 }
 
 #[test]

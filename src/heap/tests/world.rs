@@ -2,11 +2,12 @@
 //! lock fails the test.
 
 use super::Held;
+use crate::heap::policy::UNMAP_FROM;
 use crate::heap::{Block, Heap, OwnCache, Reclaimer};
 use crate::limit::{Level, Notice};
 use crate::os::backing::CHUNK;
 use crate::os::spill::{Folder, children};
-use crate::os::{faults, memory};
+use crate::os::{faults, memory, schedule};
 use crate::space::classes;
 use crate::sync::Relaxed;
 use std::os::unix::ffi::OsStrExt;
@@ -64,6 +65,7 @@ impl World {
     pub(super) fn new() -> Self {
         LazyLock::force(&FOLDER);
         faults::forbid_calls_under_locks();
+        schedule::simulate_cpu(0);
         let heap = Heap::for_test();
         Self { caches: [heap.new_cache(), heap.new_cache(), None], heap, live: Vec::new(), refusals: 0 }
     }
@@ -128,7 +130,7 @@ impl World {
                     let blocks: Vec<_> = (0..count)
                         .filter_map(|_| {
                             cache
-                                .and_then(|cache| cache.pop_large(size, 16))
+                                .and_then(|cache| cache.large().pop(size, 16))
                                 .or_else(|| heap.alloc(cache, size, 16, false))
                         })
                         .collect();
@@ -145,24 +147,31 @@ impl World {
             }
             Call::Resize(which, size) => self.resize(thread, which, size),
             Call::Reserve(size, factor) => self.reserve(thread, size.max(classes::MAX_SMALL + 1), factor),
-            Call::ChangeArena => self.caches[thread].into_iter().for_each(|cache| self.heap.change_arena(cache)),
-            Call::Pace(step_ns) => self.heap.clock.step_ns.store(step_ns, Relaxed),
+            Call::ChangeArena => self.heap.change_arena(),
+            Call::Pace(step_ns) => self.heap.upkeep().clock.step_ns.store(step_ns, Relaxed),
             Call::SwitchHelper => {
-                self.heap.work_ahead();
-                let reclaimer =
-                    if self.heap.reclaimer() == Reclaimer::Helper { Reclaimer::Nobody } else { Reclaimer::Helper };
-                self.heap.reclaimer.store(reclaimer as u8, Relaxed);
+                self.heap.pages().work_ahead();
+                let reclaimer = if self.heap.upkeep().reclaimer() == Reclaimer::Helper {
+                    Reclaimer::Nobody
+                } else {
+                    Reclaimer::Helper
+                };
+                self.heap.upkeep().set_reclaimer(reclaimer);
             }
             Call::Limit(limit) => {
-                self.heap.spill.set_folder(*FOLDER);
+                self.heap.store.spill_to(*FOLDER);
                 // Keeps the lines off the tests' output.
-                _ = [Notice::Spilling, Notice::CannotSpill].map(|notice| self.heap.pressure.gauge.is_first(notice));
-                let size = self.heap.admission.committed();
-                self.heap.set_level(Level { limit, resident: size, promised: size, is_stated: true }, size);
+                _ = [Notice::Spilling, Notice::CannotSpill]
+                    .map(|notice| self.heap.store.limit().gauge().is_first(notice));
+                let size = self.heap.pages().admission().committed();
+                self.heap
+                    .store
+                    .limit()
+                    .set_level(Level { limit, resident: size, promised: size, is_stated: true }, size);
             }
             Call::Wait(ticks) => self.heap.tick(ticks),
-            Call::WorkAhead => self.heap.work_ahead(),
-            Call::Trim => _ = self.heap.trim(self.caches[thread]),
+            Call::WorkAhead => self.heap.pages().work_ahead(),
+            Call::Trim => _ = self.heap.trim(self.caches[thread], UNMAP_FROM),
             Call::ThreadExit => match self.caches[thread].take() {
                 // SAFETY: the cache was just forgotten.
                 Some(cache) => unsafe { self.heap.retire_cache(cache) },
@@ -170,14 +179,14 @@ impl World {
             },
             Call::ForkAsParent | Call::ForkAsChild => {
                 // A child whose files could not be sealed ends the process.
-                if self.heap.spill.has_files() {
-                    faults::with(0, 0, || self.heap.freeze())
+                if self.heap.store.files().spill.has_files() {
+                    faults::with(0, 0, || self.heap.freeze(self.caches[thread]))
                 } else {
-                    self.heap.freeze()
+                    self.heap.freeze(self.caches[thread])
                 }
                 self.apply(thread, &Call::Burst { size: 100, count: 10, keep: 4 });
                 // SAFETY: this thread froze it.
-                unsafe { self.heap.thaw() };
+                unsafe { self.heap.thaw(self.caches[thread]) };
                 if matches!(call, Call::ForkAsChild) {
                     // SAFETY: no other thread uses this heap, and the other caches are forgotten.
                     unsafe { self.heap.become_child(self.caches[thread]) };

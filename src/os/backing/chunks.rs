@@ -6,8 +6,8 @@
 
 use super::CHUNK;
 use crate::os::{Mapping, Span};
-use crate::sync::plain::{AtomicPtr, AtomicU32, AtomicUsize};
-use crate::sync::{Acquire, Relaxed, Release};
+use crate::sync::Relaxed;
+use crate::sync::plain::{AtomicU32, AtomicUsize, Published};
 
 const MAPPED: u32 = 1;
 /// Huge pages have been asked for.
@@ -23,12 +23,12 @@ const ORIGIN: u32 = 0x400 * CUT;
 const LEAF_SPAN: usize = 1 << 39;
 type Leaf = [AtomicU32; LEAF_SPAN / CHUNK];
 
-static LEAVES: [AtomicPtr<Leaf>; (1 << 48) / LEAF_SPAN] = [const { AtomicPtr::new(core::ptr::null_mut()) }; _];
+static LEAVES: [Published<Leaf>; (1 << 48) / LEAF_SPAN] = [const { Published::new() }; _];
 static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
 
 fn entry(address: usize) -> Option<&'static AtomicU32> {
     // SAFETY: a pointer is null or a leaf, which is valid when zeroed and is never unmapped.
-    let leaf = unsafe { LEAVES.get(address / LEAF_SPAN)?.load(Acquire).as_ref() }?;
+    let leaf = unsafe { LEAVES.get(address / LEAF_SPAN)?.get().as_ref() }?;
     Some(&leaf[address % LEAF_SPAN / CHUNK])
 }
 
@@ -40,7 +40,7 @@ fn state(address: usize) -> u32 {
 pub(super) fn cover(span: Span) -> Option<()> {
     for piece in span.pieces(LEAF_SPAN).filter(|piece| entry(piece.start).is_none()) {
         let (root, leaf) = (LEAVES.get(piece.start / LEAF_SPAN)?, Mapping::new(size_of::<Leaf>())?);
-        if root.compare_exchange(core::ptr::null_mut(), leaf.span().as_ptr(), Release, Relaxed).is_ok() {
+        if root.replace(core::ptr::null_mut(), leaf.span().as_ptr()) {
             leaf.leak();
         }
     }

@@ -188,14 +188,26 @@ impl Backing {
         }
     }
 
-    /// Gives pages back. `needs_split` gets each chunk whose huge page now has a hole, for [`memory::split_huge_page`].
+    /// Gives pages back if `madvise` can. `needs_split` gets each chunk whose huge page now has a hole, for
+    /// [`memory::split_huge_page`].
     ///
     /// # Safety
     /// Rule 1 (own pages).
-    pub(crate) unsafe fn release(&self, span: Span, mut needs_split: impl FnMut(Span)) -> Outcome {
+    pub(crate) unsafe fn clear(&self, span: Span, needs_split: impl FnMut(Span)) -> bool {
         let edges = span.around(span.inner(CHUNK)).map(|edge| self.forbid_huge_pages(edge).then(|| edge.outer(CHUNK)));
         // SAFETY: the caller's promise.
-        let outcome = if unsafe { memory::release(span) } {
+        let is_released = unsafe { memory::release(span) };
+        edges.into_iter().flatten().for_each(needs_split);
+        is_released
+    }
+
+    /// The same, or else by mapping the span anew.
+    ///
+    /// # Safety
+    /// Rule 1 (own pages).
+    pub(crate) unsafe fn release(&self, span: Span, needs_split: impl FnMut(Span)) -> Outcome {
+        // SAFETY: the caller's promise.
+        if unsafe { self.clear(span, needs_split) } {
             Outcome::Released
         } else if span.len() >= CHUNK / 2 {
             // The pages are locked, or `madvise` is refused. Shorter spans would leave too many mappings.
@@ -203,9 +215,7 @@ impl Backing {
             unsafe { self.remap(span, PageSize::Small) }
         } else {
             Outcome::Kept
-        };
-        edges.into_iter().flatten().for_each(&mut needs_split);
-        outcome
+        }
     }
 
     /// Moves pages to the address `to`, and leaves zeroed ones behind. Returns how many bytes moved, from the start, and

@@ -3,32 +3,31 @@
 //! The kernel counts who has a System V segment attached, through `fork`, `exec` and exit. That needs no descriptor.
 
 use crate::os::checked;
-use crate::sync::plain::AtomicUsize;
-use crate::sync::{AcqRel, Acquire, Relaxed};
+use crate::sync::plain::Status;
 use core::mem::MaybeUninit;
 
 /// The kernel has refused a segment.
-const UNKNOWN: usize = usize::MAX;
+const UNKNOWN: u32 = (1 << 31) + 1;
 
 /// The segment's id plus 1, or 0 before there is one.
-static SEGMENT: AtomicUsize = AtomicUsize::new(0);
+static SEGMENT: Status = Status::new();
 
 /// Counts the children that are forked from now on.
 pub(crate) fn start_counting() {
-    if SEGMENT.load(Acquire) == 0 {
-        let _ = SEGMENT.compare_exchange(0, attach().map_or(UNKNOWN, |id| id + 1), AcqRel, Acquire);
+    if SEGMENT.get() == 0 {
+        SEGMENT.replace(0, attach().map_or(UNKNOWN, |id| id as u32 + 1));
     }
 }
 
 /// For a child, which stays attached to its parent's segment.
 #[cfg_attr(all(test, loom), expect(dead_code))]
 pub(crate) fn forget() {
-    SEGMENT.store(0, Relaxed);
+    SEGMENT.set(0);
 }
 
 /// False also if it cannot be told.
 pub(crate) fn are_all_gone() -> bool {
-    let id @ 1..UNKNOWN = SEGMENT.load(Acquire) else { return false };
+    let id @ 1..UNKNOWN = SEGMENT.get() else { return false };
     let mut found = MaybeUninit::<libc::shmid_ds>::zeroed();
     // SAFETY: `found` is valid for writing.
     let _ = checked(|| unsafe { libc::shmctl((id - 1) as _, libc::IPC_STAT, found.as_mut_ptr()) } as isize);

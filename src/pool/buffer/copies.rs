@@ -11,7 +11,7 @@ use crate::cuda::{Fence, Guarded, Scope, Stream, stream_id, wait_for_all_work};
 use crate::error::Error;
 use crate::pool::block::Block;
 use crate::pool::engine::Unfinished;
-use crate::sync::{Acquire, Mutex, Release, plain::AtomicPtr};
+use crate::sync::{Mutex, plain::Published};
 use bytemuck::Pod;
 use core::ops::Range;
 use core::ptr::null_mut;
@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 /// Null until the first copy, and else from `Box::into_raw`. The buffer takes it before it ends.
 #[derive(Default)]
-pub(super) struct Copies(AtomicPtr<Streams>);
+pub(super) struct Copies(Published<Streams>);
 
 /// None leaves the list while the buffer is borrowed.
 pub(super) struct Streams(Mutex<Vec<Arc<Use>>>);
@@ -50,20 +50,21 @@ impl Copies {
     #[inline(always)]
     fn get(&self) -> Option<&Streams> {
         // SAFETY: it is freed only through `&mut self`.
-        unsafe { self.0.load(Acquire).as_ref() }
+        unsafe { self.0.get().as_ref() }
     }
 
     #[inline(always)]
     pub(super) fn take(&mut self) -> Option<Box<Streams>> {
-        let streams = self.0.get_mut();
-        // SAFETY: it came from a box, and is forgotten here.
-        (!streams.is_null()).then(|| unsafe { Box::from_raw(core::mem::replace(streams, null_mut())) })
+        let streams = Some(self.0.get()).filter(|streams| !streams.is_null())?;
+        self.0.set(null_mut());
+        // SAFETY: it came from a box, and has just been forgotten.
+        Some(unsafe { Box::from_raw(streams) })
     }
 
     fn get_or_add(&self) -> &Streams {
         self.get().unwrap_or_else(|| {
             let own = Box::into_raw(Box::new(Streams(Mutex::new(Vec::new()))));
-            if self.0.compare_exchange(null_mut(), own, Release, Acquire).is_err() {
+            if !self.0.replace(null_mut(), own) {
                 // SAFETY: another thread was first, so nobody has seen ours.
                 drop(unsafe { Box::from_raw(own) });
             }

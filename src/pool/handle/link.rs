@@ -7,7 +7,7 @@ use crate::pool::engine::{Config, Engine};
 use crate::pool::source::{HostSource, Source};
 #[cfg(native)]
 use crate::pool::{remote::Server, remote::Worker, source::SharedFile};
-use crate::sync::{Acquire, Release, plain::AtomicPtr};
+use crate::sync::plain::Published;
 use std::sync::Arc;
 
 /// One process's way into a pool. Dropping it closes the pool, if that is this process's.
@@ -31,7 +31,7 @@ pub(in crate::pool) enum AfterFork {
 
 pub(in crate::pool) struct Handle {
     /// From `Box::into_raw`. Those of earlier generations are never freed.
-    link: AtomicPtr<Link>,
+    link: Published<Link>,
     pub(in crate::pool) after_fork: AfterFork,
     /// The generation that made the pool.
     #[cfg(feature = "allocator-api2")]
@@ -97,7 +97,7 @@ impl AfterFork {
 impl Handle {
     pub(in crate::pool) fn new(link: Link, after_fork: AfterFork) -> Arc<Self> {
         Arc::new(Self {
-            link: AtomicPtr::new(Box::into_raw(Box::new(link))),
+            link: Published::of(Box::into_raw(Box::new(link))),
             after_fork,
             #[cfg(feature = "allocator-api2")]
             made_in: Generation::current(),
@@ -107,7 +107,7 @@ impl Handle {
     /// `Err` holds the link of an earlier generation.
     #[inline(always)]
     pub(super) fn current(&self) -> Result<&Supplier, *mut Link> {
-        let pointer = self.link.load(Acquire);
+        let pointer = self.link.get();
         // SAFETY: a link that was published lives as long as the handle.
         let link = unsafe { &*pointer };
         if link.generation.is_current() { Ok(&link.supplier) } else { Err(pointer) }
@@ -116,7 +116,7 @@ impl Handle {
     pub(in crate::pool) fn supplier(&self) -> Result<&Supplier, Error> {
         self.current().or_else(|inherited| {
             let own = Box::into_raw(Box::new(self.after_fork.open()?));
-            if self.link.compare_exchange(inherited, own, Release, Acquire).is_err() {
+            if !self.link.replace(inherited, own) {
                 // SAFETY: another thread was first, so nobody has seen ours.
                 drop(unsafe { Box::from_raw(own) });
             }
@@ -129,7 +129,7 @@ impl Drop for Handle {
     fn drop(&mut self) {
         if self.current().is_ok() {
             // SAFETY: the handle owns its link.
-            drop(unsafe { Box::from_raw(*self.link.get_mut()) });
+            drop(unsafe { Box::from_raw(self.link.get()) });
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::os::socket::{self, Socket};
 use crate::os::thread::Thread;
 use crate::pool::engine::{MakeWaker, Ticket};
 use crate::pool::source::SharedFile;
-use crate::sync::{Acquire, Mutex, Release, Signal, plain::AtomicBool};
+use crate::sync::{Mutex, Signal, plain::Status};
 use core::ffi::CStr;
 use core::task::Waker;
 use core::time::Duration;
@@ -35,7 +35,7 @@ pub(super) struct Channel {
     queued: Mutex<VecDeque<QueuedCall>>,
     caller: Helper,
     listener: Helper,
-    is_closed: AtomicBool,
+    is_closed: Status,
 }
 
 /// What the owner gives each new worker.
@@ -115,7 +115,7 @@ impl Channel {
             queued: Mutex::default(),
             caller: Helper::new(),
             listener: Helper::new(),
-            is_closed: AtomicBool::new(false),
+            is_closed: Status::new(),
         }))
     }
 
@@ -141,7 +141,7 @@ impl Channel {
     /// Comes before the first [`Self::queue`].
     pub(super) fn start_caller(self: &Arc<Self>) -> Result<(), Error> {
         self.caller.start(c"millpond-call", self, |channel| {
-            while !channel.is_closed.load(Acquire) {
+            while channel.is_closed.get() == 0 {
                 channel.with_turn(|_| ());
                 channel.caller.signal.wait(None);
             }
@@ -157,12 +157,12 @@ impl Channel {
     /// Whatever the socket does, it goes on until the channel is closed.
     fn listen(self: &Arc<Self>) {
         let Some(Greeting { notifier, .. }) = self.greeting() else { return };
-        while !self.is_closed.load(Acquire) {
+        while self.is_closed.get() == 0 {
             let is_notice = matches!(notifier.receive(&mut [0]), Ok([_]));
             let waiting = core::mem::take(&mut self.calls.lock().waiting);
             let is_idle = waiting.is_empty();
             waiting.into_values().for_each(|waker| drop(catch_unwind(|| waker.wake())));
-            if !is_notice && !self.is_closed.load(Acquire) {
+            if !is_notice && self.is_closed.get() == 0 {
                 if is_idle {
                     self.listener.signal.wait(None);
                 }
@@ -173,7 +173,7 @@ impl Channel {
 
     /// Ends the connection and the threads. The owner takes back whatever this worker still holds.
     pub(super) fn close(&self) {
-        self.is_closed.store(true, Release);
+        self.is_closed.set(1);
         self.socket.shut_down();
         self.caller.join();
         self.greeting().inspect(|greeting| greeting.notifier.shut_down());

@@ -3,7 +3,7 @@
 use super::{Pages, Release};
 use crate::os::Span;
 use crate::pool::source::Style;
-use crate::space::{Extent, GRANULE, Shape, State};
+use crate::space::{Extent, GRANULE, Shape, State, donor};
 use core::time::Duration;
 
 /// Small pools grow by this much at a time, and those from [`CHUNKS_FROM`] by whole chunks.
@@ -117,19 +117,16 @@ impl Pages {
     /// Takes out idle `unit`s, `at_most` bytes of them, until no more than `target` bytes stay committed.
     pub(super) fn evict_down_to(&mut self, target: usize, at_most: usize, unit: usize) -> Vec<Span> {
         let mut wanted = self.committed.saturating_sub(target).next_multiple_of(unit).min(at_most);
-        // Short extents go first: no block is likely to fit them.
-        let extents = self.extents.bins_from(State::Idle, unit).flatten();
-        let chosen: Vec<_> = extents
-            .map_while(|idle| {
-                let usable = self.releasable(idle.span, unit);
-                let is_whole = self.traits.style == Style::Segmented;
-                let len = if is_whole { usable.len() } else { usable.len().min(wanted) };
-                (wanted > 0).then(|| (idle, Span::at(usable.end - len, len))).inspect(|_| wanted -= len.min(wanted))
-            })
-            .filter(|(_, span)| !span.is_empty())
-            .collect();
-        chosen.iter().for_each(|&(idle, span)| _ = self.cut_out(idle, span));
-        let spans: Vec<_> = chosen.into_iter().map(|(_, span)| span).collect();
+        let mut spans = Vec::new();
+        while wanted > 0 {
+            // Short extents go first: no block is likely to fit them.
+            let idle = self.extents.bins_from(State::Idle, unit).flatten();
+            let most = if self.traits.style == Style::Segmented { usize::MAX } else { wanted };
+            let Some((idle, span)) = donor(idle, most, |idle| self.releasable(idle, unit)) else { break };
+            self.cut_out(idle, span);
+            wanted = wanted.saturating_sub(span.len());
+            spans.push(span);
+        }
         self.committed -= total(&spans);
         spans
     }

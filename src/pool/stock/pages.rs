@@ -151,7 +151,7 @@ impl Pages {
     pub(super) fn put_idle(&mut self, span: Span) {
         if !span.is_empty() {
             require_room(self.extents.reserve(1));
-            self.regions.stamps(span).fill(self.now);
+            self.regions.note_used(span, self.now);
             self.extents.put(span, State::Idle);
         }
     }

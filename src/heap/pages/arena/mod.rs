@@ -1,7 +1,7 @@
 //! An arena: the free extents that slabs and large blocks are cut from, and what it has learned about the program.
 //!
 //! Everything here runs under the arena's lock, takes a bounded time and makes no system call. Where one is needed, a
-//! method takes the spans concerned out of the extents and returns them, for `pages` to work on with no lock held.
+//! method takes the spans concerned out of the extents and returns them, to be worked on with no lock held.
 
 mod addresses;
 mod purge;
@@ -10,60 +10,65 @@ mod scan;
 mod take;
 mod zone;
 
-pub(super) use purge::{Purge, ReleaseBatch, Sweep};
-pub(super) use take::{Need, Purpose, Request, Taken};
-pub(super) use zone::{Zone, ZoneId, ZoneKind};
+pub(in crate::heap) use purge::Purge;
+pub(super) use purge::ReleaseBatch;
+pub(super) use take::Need;
+pub(super) use zone::{Fate, Lease, Role, Zone};
+pub(in crate::heap) use zone::{ZoneId, ZoneKind};
 
-use super::policy::{self, FaultCosts, FillPredictor};
+use crate::heap::map::BYTES_PER_GRANULE;
+use crate::heap::policy::{self, Contention, FaultCosts, FillMeter};
 use crate::os::Span;
 use crate::os::backing::CHUNK;
-use crate::space::State;
+use crate::space::GRANULE;
 
 /// How many chunks can wait for the helper to split their huge pages.
 const MAX_BROKEN: usize = 1024;
 
+/// What the arenas add to the heap's terms.
+#[derive(Clone, Copy, Default)]
+pub(in crate::heap) struct Totals {
+    pub(in crate::heap) large: usize,
+    pub(in crate::heap) idle: usize,
+    pub(in crate::heap) peak_idle: usize,
+    pub(in crate::heap) metadata: usize,
+}
+
 pub(super) struct Arena {
-    /// The heap's tick.
-    pub(super) now: u32,
-    /// The tick at which a span was last taken, the thread that took it, and the tick at which that last was another.
+    /// The tick at which a span was last taken.
     taken_at: u32,
-    last_taker: usize,
-    taker_changed_at: Option<u32>,
-    /// The usable bytes of its large blocks, and the least that they have been since [`Self::take_dip`].
-    large: usize,
+    pub(super) contention: Contention,
+    /// The least that its large blocks' bytes have been since [`Self::take_dip`].
     least_large: usize,
     /// The bytes in use at which the peaks are sampled next.
     sample_at: usize,
-    pub(super) peak_idle: usize,
+    peak_idle: usize,
     /// The newest chunks, which are about to be used and must not be purged.
     pub(super) frontier: Span,
     /// Idle chunks that the helper is bringing in. They may be handed out meanwhile, but are neither released nor moved.
     pub(super) ahead: Span,
     pub(super) costs: FaultCosts,
-    pub(super) predictor: FillPredictor,
     zones: [Zone; 2],
     broken_count: usize,
     broken: [u32; MAX_BROKEN],
+    pub(super) meter: FillMeter,
 }
 
 impl Arena {
     pub(super) const fn new() -> Self {
         Self {
-            now: 0,
             taken_at: 0,
-            last_taker: 0,
-            taker_changed_at: None,
-            large: 0,
+            contention: Contention::new(),
             least_large: 0,
             sample_at: 0,
             peak_idle: 0,
             frontier: Span::EMPTY,
             ahead: Span::EMPTY,
             costs: FaultCosts::new(),
-            predictor: FillPredictor::new(),
             zones: [Zone::new(), Zone::new()],
             broken_count: 0,
             broken: [0; _],
+            meter: FillMeter::new(),
         }
     }
 
@@ -72,35 +77,51 @@ impl Arena {
         &mut self.zones[kind as usize]
     }
 
-    pub(super) fn zones(&self) -> &[Zone; 2] {
-        &self.zones
+    #[inline]
+    pub(super) fn now(&self) -> u32 {
+        self.zones[0].now
     }
 
-    pub(super) fn large(&self) -> usize {
-        self.large
+    #[inline]
+    fn sum(&self, term: fn(&Zone) -> usize) -> usize {
+        self.zones.iter().map(term).sum()
     }
 
     #[inline]
     pub(super) fn idle(&self) -> usize {
-        self.zones.iter().map(|zone| zone.extents.bytes(State::Idle)).sum()
+        self.sum(Zone::idle)
     }
 
-    /// Notes that a large block has changed its usable length.
+    /// Runs `work` at the tick `now`. Also returns its committed bytes before and after.
     #[inline]
-    pub(super) fn resize_large(&mut self, old: usize, new: usize) {
-        self.large = self.large - old + new;
-        self.least_large = self.least_large.min(self.large);
+    pub(super) fn visit<T>(&mut self, now: u32, work: impl FnOnce(&mut Self) -> T) -> (T, [usize; 2]) {
+        self.zones.iter_mut().for_each(|zone| zone.now = now);
+        let before = self.idle() + self.sum(Zone::used);
+        let result = work(self);
+        self.peak_idle = self.peak_idle.max(self.idle());
+        self.least_large = self.least_large.min(self.sum(Zone::usable));
+        (result, [before, self.idle() + self.sum(Zone::used)])
+    }
+
+    pub(super) fn add_to(&self, totals: &mut Totals) {
+        totals.large += self.sum(Zone::usable);
+        totals.idle += self.idle();
+        totals.peak_idle = totals.peak_idle.max(self.peak_idle);
+        // The page map is counted for the dense zone only. Sparse blocks touch little of it.
+        let described = (self.zones[0].used() + self.zones[0].idle()) / GRANULE;
+        totals.metadata += self.sum(|zone| zone.extents.footprint()) + described * BYTES_PER_GRANULE;
     }
 
     /// How many bytes below their present value the large blocks have been since the last call.
     pub(super) fn take_dip(&mut self) -> usize {
-        self.large - core::mem::replace(&mut self.least_large, self.large)
+        let large = self.sum(Zone::usable);
+        large - core::mem::replace(&mut self.least_large, large)
     }
 
     /// Whether its use has risen enough since the last true answer for the peaks to be sampled.
     #[inline]
     fn take_sample(&mut self) -> bool {
-        let used = self.zones[0].used + self.zones[1].used;
+        let used = self.sum(Zone::used);
         let is_due = used > self.sample_at;
         if is_due {
             self.sample_at = policy::next_sample(used);
@@ -108,11 +129,13 @@ impl Arena {
         is_due
     }
 
-    /// Takes back a span that was out, with pages that were last used `age` ticks ago.
-    #[inline]
-    pub(super) fn put_idle(&mut self, kind: ZoneKind, span: Span, age: u8) {
-        self.zones[kind as usize].put_idle(span, self.now, age);
-        self.peak_idle = self.peak_idle.max(self.idle());
+    /// Whether a thread is releasing its pages, or bringing them in ahead.
+    pub(super) fn is_busy(&self) -> bool {
+        !self.ahead.is_empty() || self.sum(Zone::leaving) > 0
+    }
+
+    pub(super) fn sparse_spans(&self) -> usize {
+        self.zones[ZoneKind::Sparse as usize].spans_out()
     }
 
     /// Queues a chunk whose huge page has holes. False if the queue is full.
@@ -130,7 +153,7 @@ impl Arena {
     /// In a forked child: forgets what the parent's other threads were doing, and its peaks.
     pub(super) fn restart(&mut self) {
         (self.ahead, self.broken_count, self.peak_idle) = (Span::EMPTY, 0, self.idle());
-        self.sample_at = self.zones[0].used + self.zones[1].used;
-        self.zones.iter_mut().for_each(|zone| zone.releasing = 0);
+        self.sample_at = self.sum(Zone::used);
+        self.zones.iter_mut().for_each(Zone::restart);
     }
 }

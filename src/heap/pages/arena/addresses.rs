@@ -11,7 +11,7 @@ const VACANCIES: usize = 32;
 /// The zone starts at a multiple of the page map's coarsest level.
 const BASE_ALIGN: usize = 16 << 20;
 
-pub(in crate::heap) struct Addresses {
+pub(in crate::heap::pages) struct Addresses {
     /// From the first address that it has asked for to the last. Empty until a place has been chosen.
     range: Span,
     vacancies: [Span; VACANCIES],
@@ -22,12 +22,12 @@ impl Addresses {
         Self { range: Span::EMPTY, vacancies: [Span::EMPTY; _] }
     }
 
-    pub(in crate::heap) fn range(&self) -> Span {
+    pub(in crate::heap::pages) fn range(&self) -> Span {
         self.range
     }
 
     /// Sets aside `len` bytes: in the shortest vacancy that holds them, or else, and always with `at_top`, at the top.
-    pub(in crate::heap) fn reserve(&mut self, len: usize, at_top: bool) -> Span {
+    pub(in crate::heap::pages) fn reserve(&mut self, len: usize, at_top: bool) -> Span {
         let fitting = self.vacancies.iter_mut().filter(|vacancy| !at_top && vacancy.len() >= len);
         if let Some(vacancy) = fitting.min_by_key(|vacancy| vacancy.len()) {
             vacancy.start += len;
@@ -46,14 +46,14 @@ impl Addresses {
     }
 
     /// Notes that the kernel has put a region elsewhere than at `hint`. If that was the top, the zone starts anew.
-    pub(in crate::heap) fn note_taken_by_others(&mut self, hint: Span) {
+    pub(in crate::heap::pages) fn note_taken_by_others(&mut self, hint: Span) {
         if hint.end == self.range.end {
             self.range.start = 0;
         }
     }
 
     /// Takes back addresses that were unmapped, or that could not be mapped.
-    pub(in crate::heap) fn vacate(&mut self, mut span: Span) {
+    pub(in crate::heap::pages) fn vacate(&mut self, mut span: Span) {
         for vacancy in self.vacancies.iter_mut().filter(|vacancy| !vacancy.is_empty()) {
             if vacancy.end == span.start || vacancy.start == span.end {
                 span = Span { start: span.start.min(vacancy.start), end: span.end.max(vacancy.end) };
