@@ -166,7 +166,7 @@ impl Heap {
     #[inline(never)]
     fn needs_fresh_pages(&self, size: usize) -> bool {
         let request = Request::block(Shape::new(size.next_multiple_of(GRANULE), 1), Span::at(0, size), Call::Zeroed);
-        matches!(self.pages().supply(&request), Supply::Fresh | Supply::Gap)
+        self.pages().supply(&request) == Supply::Fresh
     }
 
     /// Reuse comes before growth, also of the unused slabs that threads keep.

@@ -74,6 +74,8 @@ struct Stack {
 #[repr(C)]
 pub(in crate::heap) struct LargeCache {
     is_open: AtomicBool,
+    /// Whether it is one of the few that may hold blocks. The others pass each block on to the shared stacks.
+    holds_blocks: AtomicBool,
     /// A bit for each size that may have a block in its slots.
     used: [sync::plain::AtomicU64; 2],
     meter: Cell<ChurnMeter>,
@@ -126,6 +128,10 @@ impl SharedStacks {
 
     pub(in crate::heap) fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    fn top(&self, size: CachedSize) -> Option<usize> {
+        self.blocks[size.0][..self.lens[size.0] as usize].last().copied()
     }
 
     fn pop(&mut self, size: CachedSize) -> Option<usize> {
@@ -191,12 +197,12 @@ impl<'a> OwnLargeCache<'a> {
         Some(size.block(entry).start)
     }
 
-    /// Keeps `block` if its stack has room, or `make_room` makes some.
+    /// Keeps `block` if its stack has room.
     ///
     /// # Safety
     /// `block` is a large block, which the caller gives up if the answer is true.
     #[inline(always)]
-    unsafe fn push(self, block: Span, make_room: impl FnOnce(CachedSize) -> bool) -> bool {
+    unsafe fn push(self, block: Span) -> bool {
         let Some(size) = self.cached_size(block.len(), GRANULE) else {
             return false;
         };
@@ -207,7 +213,7 @@ impl<'a> OwnLargeCache<'a> {
         {
             bad_free(BadFree::AlreadyFree, block.start);
         }
-        let has_room = stack.len.get() < stack.capacity.load(Relaxed) || make_room(size);
+        let has_room = stack.len.get() < stack.capacity.load(Relaxed);
         if has_room {
             self.push_slot(size, size.entry(block));
         }
@@ -223,7 +229,7 @@ impl<'a> OwnLargeCache<'a> {
     pub(in crate::heap) unsafe fn push_if_open(self, address: usize) -> bool {
         let block = self.0.is_open().then(|| MAP.large(address)).flatten();
         // SAFETY: the caller's promise.
-        block.is_some_and(|block| !MAP.has_changes() && unsafe { self.push(block, |_| false) })
+        block.is_some_and(|block| !MAP.has_changes() && unsafe { self.push(block) })
     }
 
     #[inline]
@@ -242,6 +248,14 @@ impl<'a> OwnLargeCache<'a> {
         result
     }
 
+    /// How many blocks of a size pass to or from the shared stack at a time. With 0 the budget has not let its own grow in full.
+    fn batch(self, size: CachedSize) -> usize {
+        match self.0.holds_blocks.load(Relaxed) {
+            true => usize::from(self.0.stacks[size.0].capacity.load(Relaxed) as usize == DEPTH) * DEPTH / 2,
+            false => 1,
+        }
+    }
+
     /// Whether the thread turns large blocks over too fast for a system call on each.
     pub(super) fn is_hurried(self) -> bool {
         self.0.meter.get().is_hurried()
@@ -256,7 +270,10 @@ impl<'a> OwnLargeCache<'a> {
         let charged = || {
             stacks.iter().map(|stack| stack.pages.get() as usize * stack.capacity.load(Relaxed) as usize).sum::<usize>()
         };
-        if (capacity as usize) < DEPTH && charged() * GRANULE + resident <= ChurnMeter::BUDGET {
+        if self.0.holds_blocks.load(Relaxed)
+            && (capacity as usize) < DEPTH
+            && charged() * GRANULE + resident <= ChurnMeter::BUDGET
+        {
             used[size.0 / 64].fetch_or(1 << (size.0 % 64), Relaxed);
             stack.capacity.store(capacity + 1, Relaxed);
         }
@@ -269,12 +286,17 @@ impl Large<'_> {
     pub(super) fn refill(&self, cache: OwnLargeCache, size: CachedSize, wanted: usize) -> Option<usize> {
         if let Some(entry) = cache.pop_slot(size) {
             self.free_cached(entry);
-        } else if cache.0.stacks[size.0].capacity.load(Relaxed) as usize == DEPTH {
+        } else if let count @ 1.. = cache.batch(size) {
             let mut shared = self.shared.stacks.lock();
             shared.was_used[size.0] = true;
-            core::iter::from_fn(|| shared.pop(size)).take(DEPTH / 2).for_each(|entry| cache.push_slot(size, entry));
+            core::iter::from_fn(|| shared.pop(size)).take(count).for_each(|entry| cache.push_slot(size, entry));
         }
-        cache.pop(wanted, GRANULE)
+        let block = cache.pop(wanted, GRANULE);
+        // Reclaim does not look into a cache that is to hold nothing.
+        if cache.0.stacks[size.0].capacity.load(Relaxed) == 0 {
+            core::iter::from_fn(|| cache.pop_slot(size)).for_each(|entry| self.free_cached(entry));
+        }
+        block
     }
 
     /// Counts an allocation that the cache did not serve, and opens the cache if the thread has earned that.
@@ -282,36 +304,39 @@ impl Large<'_> {
         let has_earned = cache.update_meter(|meter| meter.note_alloc(|| self.pages().upkeep().clock.now_ns()));
         let add_one = |count| (count < ChurnMeter::MAX_CACHES).then_some(count + 1);
         if has_earned && !cache.0.is_open() && settings::idle_ms() > 0 {
-            cache.0.is_open.store(self.shared.open_caches.fetch_update(Relaxed, Relaxed, add_one).is_ok(), Relaxed);
+            if !cache.0.holds_blocks.load(Relaxed)
+                && self.shared.open_caches.fetch_update(Relaxed, Relaxed, add_one).is_ok()
+            {
+                cache.0.holds_blocks.store(true, Relaxed);
+            }
+            cache.0.is_open.store(true, Relaxed);
         }
     }
 
-    /// Keeps a freed block in the thread's cache if there is room.
+    /// Keeps a freed block in the thread's cache if there is room, or else passes it to the shared stack with some others.
     ///
     /// # Safety
     /// `block` is a large block of this heap, which the caller gives up if the answer is true.
     #[inline]
     pub(super) unsafe fn keep(&self, cache: OwnLargeCache, block: Span) -> bool {
+        let pass_on = |size: CachedSize| {
+            let count = Some(cache.batch(size)).filter(|&count| count > 0)?;
+            let mut shared = self.shared.stacks.lock();
+            (shared.lens[size.0] as usize + count <= SHARED_DEPTH).then_some(())?;
+            if shared.top(size) == Some(size.entry(block)) {
+                bad_free(BadFree::AlreadyFree, block.start);
+            }
+            core::iter::from_fn(|| cache.pop_slot(size)).take(count - 1).for_each(|entry| shared.push(size, entry));
+            shared.push(size, size.entry(block));
+            Some(())
+        };
         // SAFETY: the caller's promise.
-        let is_kept = unsafe { cache.push(block, |size| self.flush(cache, size)) };
+        let is_kept =
+            unsafe { cache.push(block) } || cache.cached_size(block.len(), GRANULE).and_then(pass_on).is_some();
         if !is_kept {
             cache.update_meter(ChurnMeter::note_free);
         }
         is_kept
-    }
-
-    /// Passes half of a full stack on, and returns whether it did. Only a stack that the budget let grow in full does.
-    #[inline(never)]
-    fn flush(&self, cache: OwnLargeCache, size: CachedSize) -> bool {
-        let stack = &cache.0.stacks[size.0];
-        if stack.capacity.load(Relaxed) as usize != DEPTH {
-            return false;
-        }
-        let mut shared = self.shared.stacks.lock();
-        let has_room = shared.lens[size.0] as usize + DEPTH / 2 <= SHARED_DEPTH;
-        let blocks = core::iter::from_fn(|| cache.pop_slot(size)).take(if has_room { DEPTH / 2 } else { 0 });
-        blocks.for_each(|block| shared.push(size, block));
-        has_room
     }
 
     /// Frees a block that was swapped out of a slot or a shared stack.
@@ -325,11 +350,12 @@ impl Large<'_> {
     /// Empties the sizes that any thread's cache has not served since the last call. If it has served few requests, or with
     /// `all`, it is closed and emptied whole.
     pub(in crate::heap) fn drain_cache(&self, cache: &LargeCache, all: bool) {
-        let LargeCache { stacks, is_open, .. } = cache;
+        let LargeCache { stacks, is_open, holds_blocks, .. } = cache;
         let hits = cache.used_sizes().fold(0u32, |sum, size| sum.saturating_add(stacks[size.0].hits.load(Relaxed)));
         let all = all || hits < ChurnMeter::MIN_HITS_PER_TICK;
-        if all && is_open.load(Relaxed) && is_open.swap(false, Relaxed) {
-            self.shared.open_caches.fetch_sub(1, Relaxed);
+        if all && (is_open.load(Relaxed) || holds_blocks.load(Relaxed)) {
+            is_open.store(false, Relaxed);
+            self.shared.open_caches.fetch_sub(holds_blocks.swap(false, Relaxed).into(), Relaxed);
         }
         for size in cache.used_sizes() {
             if stacks[size.0].hits.swap(0, Relaxed) == 0 || all {

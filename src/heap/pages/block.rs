@@ -75,7 +75,7 @@ impl Pages {
     pub(in crate::heap) unsafe fn prepare_growth(&self, block: &mut Block, request: &Request) -> Supply {
         let (index, range) = (block.zone.arena, block.range.take());
         let end = |arena: &mut Arena| {
-            range.inspect(|&range| arena.meter.note_freed(range, block.span.len()));
+            range.inspect(|&range| arena.meter.note_freed(range, block.span.len(), true));
             block.enter(block.leave());
             arena.supply(request, true)
         };
@@ -121,7 +121,7 @@ impl Pages {
         let keeps_nothing = settings::idle_ms() == 0;
         let is_unwanted = part.len() >= WORTH_RELEASING && (keeps_nothing || block.forks != self.upkeep.forks());
         let put_back = |arena: &mut Arena| {
-            block.range.inspect(|&range| arena.meter.note_freed(range, cut.len()));
+            arena.note_freed(block.range, cut.len(), id.kind, part);
             let (zone, mut lease) = (arena.zone(id.kind), block.leave());
             if len > 0 {
                 let rest = zone.split(&mut lease, part.start, Role::Pages);
@@ -172,7 +172,7 @@ impl Pages {
     pub(in crate::heap) unsafe fn free_around(&self, block: Block, gone: Span, is_lost: bool) -> usize {
         let idle = self.with_arena(block.zone.arena, |arena| {
             let fate = if is_lost { Fate::Lost } else { Fate::Released };
-            block.range.inspect(|&range| arena.meter.note_freed(range, block.span.len()));
+            block.range.inspect(|&range| arena.meter.note_freed(range, block.span.len(), true));
             arena.zone(block.zone.kind).finish_around(block.leave(), gone, fate);
             arena.idle()
         });
@@ -189,7 +189,7 @@ impl Pages {
             self.add_records(id);
         }
         let put_back = |arena: &mut Arena| {
-            range.inspect(|&range| arena.meter.note_freed(range, span.len()));
+            arena.note_freed(range, span.len(), id.kind, span);
             let (zone, mut lease) = (arena.zone(id.kind), Lease::resume(id.kind, span, Role::Pages));
             // Its runs of holes may need more records than there are. They then count as resident.
             for run in granule_runs(span.start, if zone.has_records() { holes } else { 0 }) {

@@ -75,7 +75,8 @@ impl Pages {
             self.backing.forbid_huge_pages(unbacked);
         }
         // At the ceiling and with gaps to spare, a released gap that is taken again is one that was purged in vain.
-        let refilled = if request.is_slab { 0 } else { edges[0].len() + edges[1].len() };
+        let refilled =
+            if request.is_slab || placed.supply == Supply::Fresh { 0 } else { edges[0].len() + edges[1].len() };
         if refilled > 0 && self.admission.excess() > 0 && self.idle_in(placed.zone.kind) > self.slack() / 2 {
             self.admission.refilled.fetch_add(refilled, Relaxed);
         }

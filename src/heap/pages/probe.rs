@@ -13,8 +13,8 @@ use crate::space::{GRANULE, State};
 /// Any value that data seldom has.
 const MARKER: u32 = 0x9d4c_a3b7;
 const WORD: usize = size_of::<u32>();
-/// Real data has zeros too, so in a zeroed page the kernel compares the words at these offsets.
-const ZEROED_WORDS: [usize; 4] = [0, 4, 1368, GRANULE - WORD];
+/// Real data has zeros too, and may lie at the end of a page. So the kernel also compares the words at these offsets.
+const MORE_WORDS: [usize; 3] = [GRANULE - WORD, 4, 1368];
 
 fn is_resident(place: Span) -> bool {
     memory::resident_bytes(Span::at(place.start, 1).outer(memory::page_size())).is_ok_and(|bytes| bytes > 0)
@@ -36,9 +36,7 @@ unsafe fn has_changed(place: Span, value: u32, is_owned: bool) -> bool {
         Some(true) if is_owned => unsafe {
             libc::memcmp(place.as_ptr(), place.as_ptr::<u32>().add(1).cast(), GRANULE - WORD) != 0
         },
-        Some(true) if value == 0 => {
-            ZEROED_WORDS[1..].iter().any(|offset| memory::word_equals(place.start + offset, 0) == Some(false))
-        }
+        Some(true) => MORE_WORDS.iter().any(|offset| memory::word_equals(place.start + offset, value) == Some(false)),
         is_equal => is_equal == Some(false),
     }
 }
@@ -141,7 +139,9 @@ impl Pages {
     #[cold]
     pub(super) fn look_for_request(&self, index: u8, range: SizeRange, len: usize) {
         let has_found_any = self.look(index, range, |_| true);
-        self.with_arena(index, |arena| arena.meter.end_look(range, len, !has_found_any, arena.now()));
+        self.with_arena(index, |arena| {
+            arena.meter.end_look(range, len, !has_found_any, arena.dense_bytes(), arena.now())
+        });
     }
 
     /// Takes back what is still unwritten of an arena's old blocks, where the kernel can.

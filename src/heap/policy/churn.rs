@@ -3,7 +3,7 @@
 use crate::space::GRANULE;
 
 /// The pace is measured over at least this many turns.
-const TURNS: u32 = if cfg!(all(test, loom)) { 1 } else { 64 };
+const TURNS: u32 = if cfg!(all(test, loom)) { 1 } else { 16 };
 /// With longer turns, the arena's lock and bookkeeping are under 3% of the thread's time, and need no cache.
 const CACHED_BELOW_NS: u32 = 8000;
 /// With shorter turns, resetting the protection of each freed block would be over 10% of the thread's time.
@@ -24,7 +24,7 @@ pub(in crate::heap) struct ChurnMeter {
 impl ChurnMeter {
     /// The most resident bytes that a thread's cache of large blocks may hold.
     pub(in crate::heap) const BUDGET: usize = 4 << 20;
-    /// No more threads than this have one at a time. With thousands, each would keep pages that it uses a few times.
+    /// No more threads than this keep blocks in one at a time. With thousands, each would keep pages that it uses a few times.
     pub(in crate::heap) const MAX_CACHES: u32 = 64;
     /// A cache that serves fewer requests in a tick is closed.
     pub(in crate::heap) const MIN_HITS_PER_TICK: u32 = 1000;

@@ -4,7 +4,7 @@
 //! blocks are sampled by their bytes, and each *probe* stays in its size range's table until it is seen written, or is freed.
 //! The table thus measures the range's live bytes that are unwritten. Past an allowance, the range gets no such pages.
 
-use super::{AGE, GLIBC_UNMAPS_ABOVE};
+use super::{AGE, GLIBC_UNMAPS_ABOVE, MAX_BATCH};
 use crate::os::Span;
 use crate::space::GRANULE;
 
@@ -72,13 +72,11 @@ pub(in crate::heap) enum Supply {
     Dense,
     /// Those that the program has written before.
     Idle,
-    /// The same, but only in the gap that a few such blocks have left. glibc reuses those too, and faults would be a cliff.
-    Gap,
     /// Only those that it writes itself.
     Fresh,
 }
 
-/// The most idle bytes that a free run may have, to be a [`Supply::Gap`] for a block of `len` bytes.
+/// The most idle bytes that a free run may have, to count as the gap of a block of `len` bytes.
 pub(in crate::heap) fn longest_gap(len: usize) -> usize {
     4 * len + SPACING
 }
@@ -95,6 +93,8 @@ pub(in crate::heap) struct Probe {
     pub(in crate::heap) vacant: u8,
     /// Whether the kernel can drop the pages that stay unwritten.
     pub(in crate::heap) is_lazy: bool,
+    /// Whether it matters only for the pages that were resident before.
+    is_for_waste: bool,
     /// Whether its range has had few filled probes in a row.
     pub(in crate::heap) is_doubtful: bool,
     is_judged: bool,
@@ -153,9 +153,19 @@ struct History {
     live: usize,
     /// For each quarter, how far the live bytes are below their highest.
     spare: [usize; 4],
+    /// The bytes that were freed into gaps, less the longer runs that were freed. glibc would reuse those whatever is in
+    /// them, and faulting them in again would be a cliff in time.
+    gaps: usize,
+    /// How far the live bytes have risen in one go, as they do in a batch.
+    climb: usize,
+    /// The released pages that it has earned by rising. Blocks that stay would get the heads of all that went before them, so
+    /// each rise pays for as many faults as its own pages would cost if they were filled.
+    earned: usize,
     /// What the probes stand for that is unwritten, and the part of it that takes memory.
     unwritten: usize,
     wasted: usize,
+    /// The ticks for which that counts as too much, once it has been. The next batch would only show the same again.
+    wasteful_until: u32,
     /// How much the program has been seen to allocate before it fills a block.
     late: usize,
     before_look: Backoff,
@@ -173,6 +183,20 @@ struct History {
 impl History {
     fn allowance(&self, dense_bytes: usize) -> usize {
         2 * SPACING + dense_bytes / 32 + if self.is_filled { self.late } else { 0 }
+    }
+
+    fn is_wasteful(&self, now: u32) -> bool {
+        (1..=AGE.into()).contains(&self.wasteful_until.wrapping_sub(now))
+    }
+
+    /// Whether its waste is past the allowance, or would go unmeasured.
+    fn wastes_too_much(&self, dense_bytes: usize) -> bool {
+        self.wasted >= self.allowance(dense_bytes) || (usize::from(self.count) == PROBES && self.wasted > 0)
+    }
+
+    /// Whether a new block only takes the place of one that was freed.
+    fn replaces(&self, len: usize) -> bool {
+        (self.gaps >= len || self.climb <= 2 * SPACING + len) && self.earned < len
     }
 
     fn probes(&self) -> &[Probe] {
@@ -230,19 +254,19 @@ impl FillMeter {
 
     /// For a block of `len` bytes, in an arena that has `dense_bytes` of blocks on dense pages.
     #[inline]
-    pub(in crate::heap) fn supply(&self, range: SizeRange, len: usize, dense_bytes: usize) -> Supply {
+    pub(in crate::heap) fn supply(&self, range: SizeRange, len: usize, dense_bytes: usize, now: u32) -> Supply {
         let history = &self.ranges[range.index()];
-        let is_allowed = |bytes| bytes <= history.allowance(dense_bytes) && usize::from(history.count) < PROBES;
+        let is_allowed = history.unwritten <= history.allowance(dense_bytes) && usize::from(history.count) < PROBES;
         // A range without a verdict follows blocks of a quarter of its size or more.
         let is_like_filled = history.verdicts == 0 && len / 4 <= self.longest_filled[range.call() as usize];
-        if (history.is_filled || is_like_filled) && is_allowed(history.unwritten) {
+        if (history.is_filled || is_like_filled) && is_allowed {
             Supply::Dense
         } else if len > history.spare[range.quarter()] || len > GLIBC_UNMAPS_ABOVE {
             Supply::Fresh
-        } else if is_allowed(history.wasted) || history.live <= history.allowance(dense_bytes) + len {
+        } else if history.replaces(len) || !history.is_wasteful(now) {
             Supply::Idle
         } else {
-            Supply::Gap
+            Supply::Fresh
         }
     }
 
@@ -255,9 +279,10 @@ impl FillMeter {
 
     /// Whether the probes should be looked at, before a block is refused dense pages.
     #[inline]
-    pub(in crate::heap) fn is_look_due(&self, range: SizeRange, now: u32) -> bool {
+    pub(in crate::heap) fn is_look_due(&self, range: SizeRange, dense_bytes: usize, now: u32) -> bool {
         let history = &self.ranges[range.index()];
-        history.count > 0 && history.before_look.is_over(history.taken, now)
+        let is_urgent = || history.wastes_too_much(dense_bytes) && !history.is_wasteful(now);
+        history.count > 0 && (history.before_look.is_over(history.taken, now) || is_urgent())
     }
 
     /// The next probe of a range, in the order of their places, from `address` on.
@@ -276,11 +301,11 @@ impl FillMeter {
         let (is_full, is_old) = (probe.unwritten == 0, probe.is_old(now));
         // Zeros on a fresh page may have been written. Only those that `calloc` has promised count against a range.
         let is_unclear = probe.unwritten & (probe.marked | probe.vacant) == 0 && range.call() != Call::Zeroed;
-        if is_full || (!probe.is_judged && !is_unclear && (is_last || is_old)) {
+        if (is_full && !probe.is_for_waste) || (!probe.is_judged && !is_unclear && (is_last || is_old)) {
             history.judge(&probe);
             probe.is_judged = true;
         }
-        if is_full {
+        if is_full && !probe.is_for_waste {
             let longest = &mut self.longest_filled[range.call() as usize];
             *longest = probe.span.len().max(*longest);
         }
@@ -298,34 +323,49 @@ impl FillMeter {
     }
 
     /// Ends a look at all of a range's probes, for a block of `len` bytes.
-    pub(in crate::heap) fn end_look(&mut self, range: SizeRange, len: usize, was_in_vain: bool, now: u32) {
+    pub(in crate::heap) fn end_look(
+        &mut self,
+        range: SizeRange,
+        len: usize,
+        was_in_vain: bool,
+        dense_bytes: usize,
+        now: u32,
+    ) {
         let history = &mut self.ranges[range.index()];
+        if history.wastes_too_much(dense_bytes) {
+            history.wasteful_until = now.wrapping_add(AGE.into());
+        }
         history.before_look.note(was_in_vain);
         history.before_look.pause(history.taken, history.unit(len), now);
     }
 
     /// Counts a new block of `len` bytes, of which the program has yet to write `span`. Returns the probe that it should
-    /// become. It is sampled if `is_lent`: on dense pages, or in a long run of idle ones.
+    /// become. It is sampled on dense pages, and on idle ones unless it only replaces another.
     #[inline]
     pub(in crate::heap) fn note_taken(
         &mut self,
         range: SizeRange,
         (len, span): (usize, Span),
-        (supply, is_lent): (Supply, bool),
+        supply: Supply,
         dense_bytes: usize,
         now: u32,
     ) -> Option<Probe> {
         let history = &mut self.ranges[range.index()];
-        let position = history.taken;
+        let (position, is_lent) = (history.taken, supply == Supply::Idle && !history.replaces(len));
+        (history.gaps, history.climb) = (history.gaps.saturating_sub(len), history.climb + len);
         (history.taken, history.live) = (position + span.len(), history.live + len);
+        let rise = len.saturating_sub(history.spare[range.quarter()]);
+        let earned = history.earned + rise.saturating_mul(WHOLE / usize::from(history.fill).max(WHOLE / 32));
+        history.earned = earned.saturating_sub(len).min(MAX_BATCH);
         history.spare[range.quarter()] = history.spare[range.quarter()].saturating_sub(len);
         self.random = self.random.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let product = u128::from(self.random) * u128::from(self.random ^ 0xe703_7ed1_a0b4_28db);
         let seed = (product >> 64) as u64 ^ product as u64;
 
         let allowance = history.allowance(dense_bytes);
-        let spacing = (allowance / 4).max(SPACING);
-        let may_waste = supply == Supply::Dense || (is_lent && history.live > allowance + 4 * len);
+        // On idle pages most places are not resident, and those cost one call and no room.
+        let spacing = if supply == Supply::Dense { (allowance / 4).max(SPACING) } else { allowance / 4 };
+        let may_waste = supply == Supply::Dense || is_lent;
         let is_sampled = may_waste && (u128::from(seed.rotate_left(8)) * spacing as u128) >> 64 < span.len() as u128;
         // The other probes only show how such blocks are used.
         let is_wanted = (supply != Supply::Dense || history.verdicts == 0)
@@ -338,13 +378,14 @@ impl FillMeter {
         let places = if is_wanted { PLACES } else { (span.len() / SPACING).clamp(1, PLACES) };
         let waste = span.len().max(usize::from(is_sampled) * spacing) / places;
         // Written blocks leave the table at once, so their verdicts come first. A range that has been refused waits for all.
-        let weight = waste.max(usize::from(is_wanted && history.verdicts > 0) * spacing);
+        let weight = waste.max(usize::from(is_wanted && history.verdicts > 0) * spacing.max(SPACING));
         let (places, unwritten) = (places as u8, (1 << places) - 1);
         let is_doubtful = history.streak < TRUSTED_FROM;
         Some(Probe {
             span,
             unwritten,
             is_doubtful,
+            is_for_waste: !is_wanted && supply != Supply::Dense,
             places,
             placed_at: now,
             seed,
@@ -355,7 +396,10 @@ impl FillMeter {
         })
     }
 
-    pub(in crate::heap) fn add_probe(&mut self, range: SizeRange, probe: Probe) {
+    pub(in crate::heap) fn add_probe(&mut self, range: SizeRange, mut probe: Probe) {
+        if probe.is_for_waste {
+            (probe.unwritten, probe.is_judged) = (probe.lent, true);
+        }
         let history = &mut self.ranges[range.index()];
         if let Some(slot) = history.probes.get_mut(usize::from(history.count)) {
             (*slot, history.count) = (probe, history.count + 1);
@@ -365,9 +409,12 @@ impl FillMeter {
         }
     }
 
+    /// `is_gap` says whether the block has left no more than a gap.
     #[inline]
-    pub(in crate::heap) fn note_freed(&mut self, range: SizeRange, len: usize) {
+    pub(in crate::heap) fn note_freed(&mut self, range: SizeRange, len: usize, is_gap: bool) {
         let history = &mut self.ranges[range.index()];
+        history.gaps = if is_gap { history.gaps + len } else { history.gaps.saturating_sub(longest_gap(len)) };
+        history.climb = history.climb.saturating_sub(len + len / 4);
         history.live = history.live.saturating_sub(len);
         history.spare[range.quarter()] += len;
     }
@@ -408,14 +455,14 @@ mod tests {
         /// Returns whether the block got dense pages.
         fn alloc(&mut self, is_filled: bool) -> bool {
             let (range, len) = (self.range(), self.len);
-            if self.meter.supply(range, len, 0) != Supply::Dense && self.meter.is_look_due(range, 0) {
+            if self.meter.supply(range, len, 0, 0) != Supply::Dense && self.meter.is_look_due(range, 0, 0) {
                 let has_found = self.look(Span::at(0, usize::MAX), false);
-                self.meter.end_look(range, len, !has_found, 0);
+                self.meter.end_look(range, len, !has_found, 0, 0);
                 self.looks += 1;
             }
-            let (supply, span) = (self.meter.supply(range, len, 0), Span::at(self.blocks.len() * len, len));
+            let (supply, span) = (self.meter.supply(range, len, 0, 0), Span::at(self.blocks.len() * len, len));
             self.blocks.push(is_filled);
-            if let Some(probe) = self.meter.note_taken(range, (len, span), (supply, false), 0, 0) {
+            if let Some(probe) = self.meter.note_taken(range, (len, span), supply, 0, 0) {
                 let lent = if supply == Supply::Dense { probe.unwritten } else { 0 };
                 self.meter.add_probe(range, Probe { lent, marked: lent, ..probe });
             }
@@ -428,7 +475,7 @@ mod tests {
 
         fn free(&mut self, index: usize) {
             self.look(Span::at(index * self.len, self.len), true);
-            self.meter.note_freed(self.range(), self.len);
+            self.meter.note_freed(self.range(), self.len, true);
         }
     }
 
@@ -485,7 +532,7 @@ mod tests {
                 program.alloc(is_filled);
                 program.free(program.blocks.len() - 1);
             }
-            program.meter.supply(program.range(), SPACING, 0)
+            program.meter.supply(program.range(), SPACING, 0, 0)
         };
         assert_eq!([churn(100, false), churn(5000, true)], [Supply::Idle, Supply::Dense]);
     }

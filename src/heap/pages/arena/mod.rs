@@ -17,7 +17,7 @@ pub(super) use zone::{Fate, Lease, Role, Zone};
 pub(in crate::heap) use zone::{ZoneId, ZoneKind};
 
 use crate::heap::map::BYTES_PER_GRANULE;
-use crate::heap::policy::{self, Contention, FaultCosts, FillMeter};
+use crate::heap::policy::{self, Contention, FaultCosts, FillMeter, SizeRange};
 use crate::os::Span;
 use crate::os::backing::CHUNK;
 use crate::space::GRANULE;
@@ -92,6 +92,11 @@ impl Arena {
         self.sum(Zone::idle)
     }
 
+    #[inline]
+    pub(super) fn dense_bytes(&self) -> usize {
+        self.zones[ZoneKind::Dense as usize].used()
+    }
+
     /// Runs `work` at the tick `now`. Also returns its committed bytes before and after.
     #[inline]
     pub(super) fn visit<T>(&mut self, now: u32, work: impl FnOnce(&mut Self) -> T) -> (T, [usize; 2]) {
@@ -101,6 +106,12 @@ impl Arena {
         self.peak_idle = self.peak_idle.max(self.idle());
         self.least_large = self.least_large.min(self.sum(Zone::usable));
         (result, [before, self.idle() + self.sum(Zone::used)])
+    }
+
+    /// Tells the meter of `len` bytes of a block or slab, whose `span` is about to be freed.
+    #[inline]
+    pub(super) fn note_freed(&mut self, range: Option<SizeRange>, len: usize, kind: ZoneKind, span: Span) {
+        range.inspect(|&range| self.meter.note_freed(range, len, self.zones[kind as usize].leaves_gap(kind, span)));
     }
 
     pub(super) fn add_to(&self, totals: &mut Totals) {

@@ -2,7 +2,7 @@
 
 use super::{Arena, Lease, Role, ZoneKind};
 use crate::heap::pages::request::{Growth, Placed, Request};
-use crate::heap::policy::{self, AHEAD, Supply, longest_gap};
+use crate::heap::policy::{self, AHEAD, Supply};
 use crate::os::Span;
 use crate::os::backing::{CHUNK, PageSize};
 use crate::space::{Extent, GRANULE, Shape, State};
@@ -26,8 +26,9 @@ impl Arena {
     pub(in crate::heap::pages) fn supply(&self, request: &Request, may_look: bool) -> Result<Supply, Need> {
         // Blocks of up to a page are packed densely whatever the program does.
         let Some(range) = request.range else { return Ok(if request.is_slab { Supply::Dense } else { Supply::Idle }) };
-        let supply = self.meter.supply(range, request.shape.len, self.zones[0].used());
-        let is_look_due = may_look && supply != Supply::Dense && self.meter.is_look_due(range, self.now());
+        let supply = self.meter.supply(range, request.shape.len, self.dense_bytes(), self.now());
+        let is_look_due =
+            may_look && supply != Supply::Dense && self.meter.is_look_due(range, self.dense_bytes(), self.now());
         if is_look_due { Err(Need::Look) } else { Ok(supply) }
     }
 
@@ -42,11 +43,9 @@ impl Arena {
         let kind = request.zone.unwrap_or(if supply == Supply::Dense { ZoneKind::Dense } else { ZoneKind::Sparse });
         let (first, span) = self.find(kind, request, supply)?;
         let role = if request.is_slab { Role::Pages } else { Role::Block(request.shape.len) };
-        let is_gap = || self.zones[kind as usize].extents.is_gap(first, longest_gap(span.len()));
-        let is_lent = kind == ZoneKind::Sparse && first.state == State::Idle && !is_gap();
         let lease;
         (lease, placed.pieces) = self.zone(kind).take(kind, first, span, role);
-        self.describe(&lease, (is_lent, span.start), request, supply, placed);
+        self.describe(&lease, span.start, request, supply, placed);
         Ok(lease)
     }
 
@@ -62,14 +61,9 @@ impl Arena {
         if !zone.has_records() {
             return Err(Need::Records(kind));
         }
-        let is_allowed = |(first, _): &(Extent, Span)| {
-            supply != Supply::Gap
-                || first.state == State::Released
-                || zone.extents.is_gap(*first, longest_gap(shape.len))
-        };
         let found = match request.only {
-            Some(State::Idle) => Some(zone.extents.find_idle(shape).filter(is_allowed).ok_or(Need::Impossible)?),
-            None if supply != Supply::Fresh => zone.extents.find(shape).filter(is_allowed),
+            Some(State::Idle) => Some(zone.extents.find_idle(shape).ok_or(Need::Impossible)?),
+            None if supply != Supply::Fresh => zone.extents.find(shape),
             _ => None,
         };
         found.map_or_else(
@@ -106,21 +100,14 @@ impl Arena {
         let first = first.unwrap_or_default();
         let lease;
         (lease, placed.pieces) = zone.take(kind, first, tail, Role::Pages);
-        self.describe(&lease, (first.state == State::Idle, old.start), request, supply, placed);
+        self.describe(&lease, old.start, request, supply, placed);
         Ok(lease)
     }
 
-    /// For a span of the block at `start`. It `is_lent` if it comes from a long run of idle pages.
+    /// For a span of the block at `start`.
     #[inline(never)]
-    fn describe(
-        &mut self,
-        lease: &Lease,
-        (is_lent, start): (bool, usize),
-        request: &Request,
-        supply: Supply,
-        placed: &mut Placed,
-    ) {
-        let (len, now, dense_bytes) = (request.shape.len, self.now(), self.zones[0].used());
+    fn describe(&mut self, lease: &Lease, start: usize, request: &Request, supply: Supply, placed: &mut Placed) {
+        let (len, now, dense_bytes) = (request.shape.len, self.now(), self.dense_bytes());
         let supply = if supply == Supply::Dense && lease.kind() == ZoneKind::Sparse { Supply::Idle } else { supply };
         let blank = Span::at(start + request.blank.start, request.blank.len()).inner(GRANULE);
         let is_untouched = supply != Supply::Dense && request.range.is_some_and(|range| self.meter.is_untouched(range));
@@ -129,9 +116,9 @@ impl Arena {
         (placed.supply, placed.is_slab, placed.holes) = (supply, request.is_slab, 0);
         (placed.page_size, placed.can_prefault) = (PageSize::Small, self.costs.can_prefault());
         placed.growth = Growth { is_untouched, is_new_peak: self.take_sample(), ..Growth::NONE };
-        placed.probe = request.range.and_then(|range| {
-            Some((range, self.meter.note_taken(range, (len, blank), (supply, is_lent), dense_bytes, now)?))
-        });
+        placed.probe = request
+            .range
+            .and_then(|range| Some((range, self.meter.note_taken(range, (len, blank), supply, dense_bytes, now)?)));
     }
 
     /// Chooses the page size for a dense span's empty chunks. With `is_roomy`, it takes the rest of those at its ends.

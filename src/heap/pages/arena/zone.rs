@@ -294,6 +294,13 @@ impl Zone {
         self.finish(lease, fate);
     }
 
+    /// Whether a span that is about to be freed will leave no more than the gap of a few such blocks.
+    #[inline]
+    pub(super) fn leaves_gap(&self, kind: ZoneKind, span: Span) -> bool {
+        kind == ZoneKind::Dense
+            || self.extents.is_gap(Extent { span, state: State::Idle }, policy::longest_gap(span.len()))
+    }
+
     #[inline]
     fn list(&mut self, span: Span, fate: Fate) {
         match fate {
