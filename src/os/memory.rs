@@ -243,6 +243,16 @@ pub(crate) fn word_equals(address: usize, value: u32) -> Option<bool> {
     }
 }
 
+/// Fills `words` from `address`, and returns whether it could. The kernel copies them, as for [`word_equals`].
+pub(crate) fn read_words(address: usize, words: &mut [u32]) -> bool {
+    let len = size_of_val(words);
+    let [to, from] = [words.as_mut_ptr().expose_provenance(), address].map(|start| [start, len]);
+    // SAFETY: each pair is an `iovec`, and the call writes only to `words`. Through `syscall` it is no cancellation point.
+    let read =
+        || unsafe { libc::syscall(libc::SYS_process_vm_readv, libc::getpid(), &to, 1usize, &from, 1usize, 0usize) };
+    checked(|| read() as isize) == Ok(len)
+}
+
 /// Counts the resident bytes of a page-aligned span of at most [`HUGE_PAGE`].
 pub(crate) fn resident_bytes(span: Span) -> Result<usize, Errno> {
     let mut pages = [0u8; HUGE_PAGE / 4096];

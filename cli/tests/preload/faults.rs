@@ -36,6 +36,7 @@ cases! {
     fn without_mprotect() { work_without(libc::SYS_mprotect, ENOMEM) }
     fn without_mincore() { work_without(libc::SYS_mincore, ENOSYS) }
     fn without_membarrier() { work_without(libc::SYS_membarrier, ENOSYS) }
+    fn without_process_vm_readv() { work_without(libc::SYS_process_vm_readv, EPERM) }
     fn without_futex() { work_without(libc::SYS_futex, ENOSYS) }
     fn without_openat() { work_without(libc::SYS_openat, EPERM) }
     fn without_prctl() { work_without(libc::SYS_prctl, EPERM) }

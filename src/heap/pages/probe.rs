@@ -1,8 +1,8 @@
 //! Finding out whether the program has written to a page, without touching one that is in its use.
 //!
 //! A place that had no page is written once `mincore` shows one. One that had gets a marker before the block is handed out,
-//! or is known to be zero, and the kernel later compares it for us. That covers only a few words of it, so when the block comes
-//! back we compare the rest ourselves.
+//! or is known to be zero, and the kernel later compares its first word for us, and if need be copies the rest. When the block comes
+//! back, we compare it ourselves.
 
 use super::{Pages, Placed};
 use crate::heap::policy::{Call, FillMeter, GLIBC_UNMAPS_ABOVE, Probe, SizeRange, Supply};
@@ -13,8 +13,8 @@ use crate::space::{GRANULE, State};
 /// Any value that data seldom has.
 const MARKER: u32 = 0x9d4c_a3b7;
 const WORD: usize = size_of::<u32>();
-/// Real data has zeros too, and may lie at the end of a page. So the kernel also compares the words at these offsets.
-const MORE_WORDS: [usize; 3] = [GRANULE - WORD, 4, 1368];
+/// How much of a page the kernel copies at a time, onto the little stack that `malloc` may use.
+const COPIED: usize = 512;
 
 fn is_resident(place: Span) -> bool {
     memory::resident_bytes(Span::at(place.start, 1).outer(memory::page_size())).is_ok_and(|bytes| bytes > 0)
@@ -23,6 +23,13 @@ fn is_resident(place: Span) -> bool {
 /// Whether a block on small pages, which the caller owns, has pages well inside it.
 pub(in crate::heap) fn looks_filled(block: Span) -> bool {
     [7, 4].into_iter().all(|eighths| is_resident(Span::at(block.start + block.len() / 8 * eighths - GRANULE, 1)))
+}
+
+/// Whether any of the [`COPIED`] bytes at `address` differs from `value`, or `None` if the kernel will not tell.
+#[inline(never)]
+fn differs(address: usize, value: u32) -> Option<bool> {
+    let mut words = [value; COPIED / WORD];
+    memory::read_words(address, &mut words).then(|| words.iter().any(|&word| word != value))
 }
 
 /// Whether a place that held `value` in every word has been written to.
@@ -36,7 +43,7 @@ unsafe fn has_changed(place: Span, value: u32, is_owned: bool) -> bool {
         Some(true) if is_owned => unsafe {
             libc::memcmp(place.as_ptr(), place.as_ptr::<u32>().add(1).cast(), GRANULE - WORD) != 0
         },
-        Some(true) => MORE_WORDS.iter().any(|offset| memory::word_equals(place.start + offset, value) == Some(false)),
+        Some(true) => place.pieces(COPIED).map_while(|piece| differs(piece.start, value)).any(|differs| differs),
         is_equal => is_equal == Some(false),
     }
 }
@@ -195,9 +202,10 @@ mod tests {
             for (value, offset) in [0, MARKER].into_iter().flat_map(|value| [0, 100, GRANULE - 1].map(|at| (value, at)))
             {
                 core::slice::from_raw_parts_mut(place.as_ptr::<u32>(), GRANULE / WORD).fill(value);
-                assert!(!has_changed(place, value, true));
+                assert!(!has_changed(place, value, true) && !has_changed(place, value, false));
                 place.as_ptr::<u8>().add(offset).write(1);
                 assert!(has_changed(place, value, true));
+                assert!(has_changed(place, value, false) || differs(place.start, value).is_none());
             }
             assert_eq!(libc::mprotect(place.as_ptr(), GRANULE, libc::PROT_NONE), 0);
             assert!(!has_changed(place, MARKER, true));
