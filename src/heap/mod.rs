@@ -45,8 +45,8 @@ use caches::{Caches, OwnCache};
 use large::{Large, SharedLarge};
 use map::MAP;
 use pages::{Growth, Pages, Request};
+use policy::Call;
 use policy::small::ZEROED_ON_PAGES_ABOVE;
-use policy::{Call, Supply};
 use reclaim::Reclaim;
 use small::Classes;
 use stats::{Accounts, Effort, Peaks};
@@ -158,15 +158,14 @@ impl Heap {
         };
         self.take_back_spare_slabs(class.slab_bytes);
         let slab = self.store.alloc_slab(class, call)?;
-        let (block, growth) = self.classes.alloc_from(&self.store, &refill, slab);
-        Some((block?, growth))
+        self.classes.alloc_from(&self.store, &refill, slab)
     }
 
     /// Whether `calloc` should cut a small block to size, so that it can leave its pages untouched.
     #[inline(never)]
     fn needs_fresh_pages(&self, size: usize) -> bool {
         let request = Request::block(Shape::new(size.next_multiple_of(GRANULE), 1), Span::at(0, size), Call::Zeroed);
-        self.pages().supply(&request) == Supply::Fresh
+        self.pages().expects_waste(&request)
     }
 
     /// Reuse comes before growth, also of the unused slabs that threads keep.

@@ -84,9 +84,15 @@ impl Pages {
             .unwrap_or_else(|_| self.supply_in(index, request))
     }
 
-    /// The pages that a request would get.
-    pub(in crate::heap) fn supply(&self, request: &Request) -> Supply {
-        self.supply_in(self.own_arena(), request)
+    /// Whether blocks like the requested one stay unwritten, or may, and are too many to spend resident pages on.
+    pub(in crate::heap) fn expects_waste(&self, request: &Request) -> bool {
+        let index = self.own_arena();
+        let is_piling_up = |range| self.with_arena(index, |arena| arena.meter.is_piling_up(range));
+        match self.supply_in(index, request) {
+            Supply::Dense => false,
+            Supply::Idle => request.range.is_some_and(is_piling_up),
+            Supply::Fresh => true,
+        }
     }
 
     fn supply_in(&self, index: u8, request: &Request) -> Supply {

@@ -17,7 +17,7 @@ const DOUBLINGS: usize = 20;
 const SPACING: usize = 1 << 20;
 /// Shares are in 256ths. A range counts as filled from the first of these, and until it falls below the second.
 const WHOLE: usize = 256;
-const FILLED: [usize; 2] = [218, 180];
+const FILLED: [usize; 2] = [224, 160];
 /// That share is a mean over about this many probes.
 const REMEMBERED: u8 = 8;
 /// So many filled probes in a row end the doubt about a range.
@@ -268,6 +268,11 @@ impl FillMeter {
         } else {
             Supply::Fresh
         }
+    }
+
+    /// Whether more than a few of its blocks are live.
+    pub(in crate::heap) fn is_piling_up(&self, range: SizeRange) -> bool {
+        self.ranges[range.index()].live > SPACING
     }
 
     /// Whether a new block is likely to stay nearly all unwritten.

@@ -46,36 +46,20 @@ pub(super) struct Refill<'a> {
 }
 
 impl Refill<'_> {
-    /// Fills the bin with what `take` hands out, and pops a block. Without a slot, it takes just that block.
+    /// Has `take` fill slots from the last one down, so that blocks are popped in the order of their addresses. Pops the first.
     #[inline]
-    fn fill_from(&self, take: impl FnOnce(usize, &mut Receiver) -> Growth) -> (Option<usize>, Growth) {
-        let mut receiver = Receiver { first: 0, slots: self.slots };
-        let growth = take(self.slots.len() + 1, &mut receiver);
-        let filled = &self.slots[receiver.slots.len()..];
-        if let Some(bin) = self.bin.filter(|_| !filled.is_empty()) {
-            let gap = if filled.len() < self.slots.len() { self.slots } else { &[] };
-            gap.iter().zip(filled).for_each(|(slot, block)| slot.store(block.load(Relaxed), Relaxed));
-            bin.set_len(filled.len());
+    fn fill_from(&self, take: impl FnOnce(&[AtomicUsize]) -> (usize, Growth)) -> Option<(usize, Growth)> {
+        let single = [AtomicUsize::new(0)];
+        let slots = if self.slots.is_empty() { &single } else { self.slots };
+        let (count, growth) = take(slots);
+        let (first, rest) = slots[slots.len() - count..].split_last()?;
+        let block = first.load(Relaxed);
+        if let Some(bin) = self.bin.filter(|_| !rest.is_empty()) {
+            let gap = if count < slots.len() { slots } else { &[] };
+            gap.iter().zip(rest).for_each(|(slot, block)| slot.store(block.load(Relaxed), Relaxed));
+            bin.set_len(rest.len());
         }
-        (Some(receiver.first).filter(|&block| block != 0), growth)
-    }
-}
-
-struct Receiver<'a> {
-    first: usize,
-    /// Filled downwards, so that blocks are popped in the order of their addresses.
-    slots: &'a [AtomicUsize],
-}
-
-impl Receiver<'_> {
-    #[inline(always)]
-    fn receive(&mut self, block: usize) {
-        if self.first == 0 {
-            self.first = block;
-        } else if let Some((slot, rest)) = self.slots.split_last() {
-            slot.store(block, Relaxed);
-            self.slots = rest;
-        }
+        Some((block, growth))
     }
 }
 
@@ -158,7 +142,8 @@ impl Classes {
         let (mut shard, mut private, mut is_busy) = (if own.is_none() { schedule::cpu() } else { 0 }, 0, false);
         if let Some(own @ OwnBins(bins, _)) = own {
             let kept = Self::open(store, own, class, |bin| {
-                (refill.bin, refill.slots, is_busy) = (Some(bin), &bin.room()[..bin.batch() - 1], bin.has_grown());
+                (refill.bin, refill.slots, is_busy) =
+                    (Some(bin), bin.room().get(..bin.batch()).unwrap_or_default(), bin.has_grown());
                 let (block, rest) = bin.blocks().split_last()?;
                 bin.set_len(rest.len());
                 Some(block.load(Relaxed))
@@ -174,12 +159,7 @@ impl Classes {
         }
         refill.owner = if is_busy && private != 0 { private } else { self.owners.of_shard(shard_of(class, shard)) };
         let first = Some(private).filter(|&private| private != 0 && private != refill.owner);
-        let take = |id| {
-            let take =
-                |count, to: &mut Receiver| self.owners.take(store, (class, id), count, |block| to.receive(block));
-            let (block, growth) = refill.fill_from(take);
-            Some((block?, growth))
-        };
+        let take = |id| refill.fill_from(|slots| self.owners.take(store, (class, id), slots));
         first.into_iter().chain([refill.owner]).chain(self.owners.lenders(class)).find_map(take).ok_or(refill)
     }
 
@@ -189,9 +169,8 @@ impl Classes {
         store: &Store,
         refill: &Refill,
         slab: (SlabSpan, Growth),
-    ) -> (Option<usize>, Growth) {
-        let owner = (refill.class, refill.owner);
-        refill.fill_from(|count, to| self.owners.add_slab(store, owner, slab, count, |block| to.receive(block)))
+    ) -> Option<(usize, Growth)> {
+        refill.fill_from(|slots| self.owners.add_slab(store, (refill.class, refill.owner), slab, slots))
     }
 
     /// Keeps `block` in its bin if it can. A full bin passes a batch on.

@@ -12,19 +12,28 @@ use crate::heap::registry::{Registry, Zeroed};
 use crate::heap::store::{SlabSpan, Store};
 use crate::metrics::ClassStats;
 use crate::os::{Mapping, Span};
+use crate::space::GRANULE;
 use crate::space::classes::{self, CLASSES, Class};
 use crate::sync::plain::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
-use crate::sync::{Lock, Relaxed, const_fn};
+use crate::sync::{self, Lock, Relaxed, const_fn};
 use crossbeam_utils::CachePadded;
 
 /// How many slabs are looked at while a lock is held once.
 pub(in crate::heap) const SLABS_PER_STEP: usize = 16;
 
+/// An owner's bytes, for threads that would rather not lock.
+struct Hints {
+    out: AtomicUsize,
+    stranded: AtomicUsize,
+    spare: AtomicUsize,
+    /// Those in which a purge may find pages.
+    loose: AtomicUsize,
+    records: AtomicUsize,
+}
+
 struct Owner {
     slabs: Lock<Slabs>,
-    /// For threads that would rather not lock: the bytes that are out, stranded and spare, those that a purge may get, and
-    /// those of the records.
-    hints: CachePadded<[AtomicUsize; 5]>,
+    hints: CachePadded<Hints>,
     /// These seldom change.
     lendable: [AtomicU64; 2],
     /// Whether it is a shard's or a thread's.
@@ -36,7 +45,8 @@ impl Owner {
         fn new() -> Self {
             Self {
                 slabs: Lock::new(Slabs::new()),
-                hints: CachePadded::new([const { AtomicUsize::new(0) }; _]),
+                // SAFETY: it is all integers.
+                hints: CachePadded::new(unsafe { core::mem::zeroed() }),
                 lendable: [const { AtomicU64::new(0) }; _],
                 is_taken: AtomicBool::new(false),
             }
@@ -44,7 +54,7 @@ impl Owner {
     }
 
     fn loose(&self) -> usize {
-        self.hints[3].load(Relaxed)
+        self.hints.loose.load(Relaxed)
     }
 }
 
@@ -84,7 +94,13 @@ impl Owners {
         let Totals { out, stranded, spare, holes } = slabs.totals();
         pages.admission().update(holes, old.holes);
         let loose = if slabs.touched() == 0 { 0 } else { stranded + spare };
-        owner.hints.iter().zip([out, stranded, spare, loose]).for_each(|(hint, bytes)| hint.store(bytes, Relaxed));
+        let hints = [
+            (&owner.hints.out, out),
+            (&owner.hints.stranded, stranded),
+            (&owner.hints.spare, spare),
+            (&owner.hints.loose, loose),
+        ];
+        hints.into_iter().for_each(|(hint, bytes)| hint.store(bytes, Relaxed));
         if slabs.lendable() != old_lendable {
             (0..2).for_each(|word| owner.lendable[word].store((slabs.lendable() >> (64 * word)) as u64, Relaxed));
         }
@@ -158,17 +174,17 @@ impl Owners {
         (0..self.count()).filter(move |&id| self.all.get(id.into()).lendable[word].load(Relaxed) & bit != 0)
     }
 
-    /// Hands up to `count` blocks to `receive`. Filling holes is growth.
+    /// Fills `slots` with blocks, from the last one down, and returns how many. Filling holes is growth.
     #[inline]
     pub(super) fn take(
         &self,
         store: &Store,
         (class, id): (&Class, u16),
-        count: usize,
-        receive: impl FnMut(usize),
-    ) -> Growth {
+        slots: &[sync::AtomicUsize],
+    ) -> (usize, Growth) {
         let now = store.pages().upkeep().now();
-        Growth::of(self.with_slabs(store, id, |slabs| slabs.take(class, count, now, receive)).1.unsigned_abs())
+        let (count, holes) = self.with_slabs(store, id, |slabs| slabs.take(class, slots, now));
+        (count, Growth::of(holes.unsigned_abs()))
     }
 
     /// The same from a new slab. Without memory for its record, the slab is freed.
@@ -177,33 +193,28 @@ impl Owners {
         store: &Store,
         (class, id): (&Class, u16),
         (slab, mut growth): (SlabSpan, Growth),
-        count: usize,
-        mut receive: impl FnMut(usize),
-    ) -> Growth {
+        slots: &[sync::AtomicUsize],
+    ) -> (usize, Growth) {
         let (pages, owner) = (store.pages(), self.all.get(id.into()));
-        let mut add = |slabs: &mut Slabs| {
-            slabs.wanted_records().or_else(|| {
-                slabs.add((class, id), slab, count, pages.upkeep().now(), &mut receive);
-                owner.hints[4].store(slabs.footprint(), Relaxed);
-                None
-            })
+        let add = |slabs: &mut Slabs| {
+            slabs.wanted_records().map_or(Ok(()), Err)?;
+            let count = slabs.add((class, id), slab, slots, pages.upkeep().now());
+            owner.hints.records.store(slabs.footprint(), Relaxed);
+            Ok(count)
         };
         loop {
-            match self.visit(pages, id, &mut add) {
-                (None, holes_left) => {
-                    growth.bytes +=
-                        slab.holes.count_ones() as usize * crate::space::GRANULE - holes_left.unsigned_abs();
-                    return growth;
+            let (added, holes_left) = self.visit(pages, id, add);
+            match added.map_err(Mapping::new) {
+                Ok(count) => {
+                    growth.bytes += slab.holes.count_ones() as usize * GRANULE - holes_left.unsigned_abs();
+                    return (count, growth);
                 }
-                (Some(len), _) => match Mapping::new(len) {
-                    Some(segment) => drop(self.visit(pages, id, |slabs| slabs.add_records(segment))),
-                    None => {
-                        // SAFETY: the slab was never listed.
-                        unsafe { store.free_slab(class, SlabSpan { holes: 0, ..slab }, 0) };
-                        growth.bytes = 0;
-                        return growth;
-                    }
-                },
+                Err(Some(segment)) => drop(self.visit(pages, id, |slabs| slabs.add_records(segment))),
+                Err(None) => {
+                    // SAFETY: the slab was never listed.
+                    unsafe { store.free_slab(class, SlabSpan { holes: 0, ..slab }, 0) };
+                    return (0, Growth::NONE);
+                }
             }
         }
     }
@@ -237,7 +248,7 @@ impl Owners {
     /// Gives the spare slabs of the owner that has the most back to their arenas.
     #[cold]
     pub(in crate::heap) fn take_back_spare(&self, store: &Store) {
-        let id = (0..self.count()).max_by_key(|&id| self.all.get(id.into()).hints[2].load(Relaxed));
+        let id = (0..self.count()).max_by_key(|&id| self.all.get(id.into()).hints.spare.load(Relaxed));
         id.inspect(|&id| _ = self.with_slabs(store, id, Slabs::retire_spare));
     }
 
@@ -292,9 +303,11 @@ impl Owners {
 
     /// The totals, without the holes, and the bytes of the records. It takes no lock.
     pub(in crate::heap) fn totals(&self) -> (Totals, usize) {
-        let add = |sums: [usize; 5], owner: &Owner| core::array::from_fn(|at| sums[at] + owner.hints[at].load(Relaxed));
-        let [out, stranded, spare, _, records] = self.all.iter().fold([0; 5], add);
-        (Totals { out, stranded, spare, holes: 0 }, records + (self.all.count() - 1) * size_of::<Owner>())
+        let sum =
+            |hint: fn(&Hints) -> &AtomicUsize| self.all.iter().map(|owner| hint(&owner.hints).load(Relaxed)).sum();
+        let totals =
+            Totals { out: sum(|of| &of.out), stranded: sum(|of| &of.stranded), spare: sum(|of| &of.spare), holes: 0 };
+        (totals, sum(|of| &of.records) + (self.all.count() - 1) * size_of::<Owner>())
     }
 
     /// Fills a row for each class, with all blocks that are out as live.

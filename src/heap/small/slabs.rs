@@ -11,6 +11,7 @@ use crate::os::backing;
 use crate::os::{Mapping, Span, memory};
 use crate::space::classes::{self, CLASS_ROWS, CLASSES, Class};
 use crate::space::{BadFree, GRANULE, Id, Linked, List, Records, Slab, granule_runs};
+use crate::sync::{AtomicUsize, Relaxed};
 
 #[cfg(any(test, fuzzing))]
 mod scan;
@@ -168,35 +169,37 @@ impl Slabs {
         rows.map(|(row, class)| (row.out - core::mem::replace(&mut row.least_out, row.out)) * class.size).sum()
     }
 
-    /// Hands up to `count` blocks to `receive`.
+    /// Fills `slots` with blocks, from the last one down, and returns how many.
     #[inline]
-    pub(super) fn take(&mut self, class: &Class, count: usize, now: u32, mut receive: impl FnMut(usize)) {
+    pub(super) fn take(&mut self, class: &Class, slots: &[AtomicUsize], now: u32) -> usize {
         self.change(class, |this| {
-            let mut taken = 0;
-            while taken < count {
+            let mut left = slots.len();
+            while left > 0 {
                 let row = &this.rows[class.index];
-                let Some(id) = row.partial.front().or(row.spare.front().filter(|_| taken == 0)) else { break };
+                let Some(id) = row.partial.front().or(row.spare.front().filter(|_| left == slots.len())) else { break };
                 this.unlist(class, id);
                 // A write to a sealed slab would take anonymous memory.
                 if MAP.is_sealed(this.records[id].start) {
                     this.records[id].generation = this.generation.wrapping_sub(1);
                 } else {
-                    taken += this.take_from(class, id, count - taken, now, &mut receive);
+                    left -= this.take_from(class, id, &slots[..left], now);
                 }
                 this.relist(class, id, true);
-                if taken > 0 && this.records[id].free_blocks > 0 {
+                if left < slots.len() && this.records[id].free_blocks > 0 {
                     break;
                 }
             }
-        });
+            slots.len() - left
+        })
     }
 
-    #[inline]
-    fn take_from(&mut self, class: &Class, id: Id, count: usize, now: u32, receive: impl FnMut(usize)) -> usize {
+    #[inline(never)]
+    fn take_from(&mut self, class: &Class, id: Id, slots: &[AtomicUsize], now: u32) -> usize {
         let (slab, row) = (&mut self.records[id], &mut self.rows[class.index]);
-        let holes = slab.holes;
+        let (holes, mut next) = (slab.holes, slots.iter().rev());
         // `calloc` would clear such a block if it found it in a bin, and its faults cost far more than another refill.
-        let taken = slab.take(class, if holes != 0 && class.size > ZEROED_ON_PAGES_ABOVE { 1 } else { count }, receive);
+        let count = if holes != 0 && class.size > ZEROED_ON_PAGES_ABOVE { 1 } else { slots.len() };
+        let taken = slab.take(class, count, |block| _ = next.next().map(|slot| slot.store(block, Relaxed)));
         (row.out, row.holes, slab.used_at) = (row.out + taken, row.holes - bytes_of(holes ^ slab.holes), now);
         taken
     }
@@ -211,15 +214,14 @@ impl Slabs {
         self.records.table().add_segment(segment)
     }
 
-    /// Makes a slab of `span`, and hands up to `count` of its blocks to `receive`. `owner` is its own number.
+    /// Makes a slab of `span`, and takes from it as [`Self::take`] does. `owner` is its own number.
     pub(super) fn add(
         &mut self,
         (class, owner): (&Class, u16),
         SlabSpan { span, holes, range }: SlabSpan,
-        count: usize,
+        slots: &[AtomicUsize],
         now: u32,
-        receive: impl FnMut(usize),
-    ) {
+    ) -> usize {
         self.change(class, |this| {
             let mut slab = Slab::new(class, span.start, this.generation);
             (slab.holes, slab.range) = (holes, SizeRange::pack(range));
@@ -230,9 +232,10 @@ impl Slabs {
             }
             MAP.set_slab(span, class.index as u8, owner, id);
             this.touched.push_back(&mut this.records, id);
-            this.take_from(class, id, count, now, receive);
+            let taken = this.take_from(class, id, slots, now);
             this.relist(class, id, true);
-        });
+            taken
+        })
     }
 
     /// Takes back those of `blocks` that are `owner`'s, which were last used at `tick`. Moves the others to the front, and
