@@ -5,7 +5,7 @@
 
 use super::caches::{Cache, Caches};
 use super::large::Large;
-use super::pages::{Growth, Pages, Purge, Released, ZoneId, ZoneKind};
+use super::pages::{Growth, Pages, Released, ZoneId, ZoneKind};
 use super::policy::{AGE, MAX_FRUITLESS, UNMAP_FROM};
 use super::small::{Classes, Fenced, SLABS_PER_STEP};
 use super::store::Store;
@@ -79,9 +79,7 @@ impl<'a> Reclaim<'a> {
         let (pages, limit, admission) = (self.pages(), self.store.limit(), self.pages().admission());
         // What stays unwritten takes no memory, so only the pages that such blocks have left go for it.
         let purge = |wanted| match growth.is_untouched {
-            true => {
-                pages.purge(ZoneKind::Sparse, Purge::Chunks, wanted, false).or_else(|| pages.purge_gaps(wanted, true))
-            }
+            true => pages.purge_chunks(&[ZoneKind::Sparse], wanted, false).or_else(|| pages.purge_gaps(wanted, true)),
             false => self.purge_some(wanted),
         };
         admission.raise_ceiling(self.purge_for(growth.bytes, &purge));
@@ -119,8 +117,10 @@ impl<'a> Reclaim<'a> {
                 .find(|&bytes| bytes > 0)?;
             Some(Released { bytes, vacant: 0 })
         };
-        let from_chunks = ZoneKind::BOTH.into_iter().find_map(|kind| pages.purge(kind, Purge::Chunks, wanted, true));
-        from_chunks.or_else(from_slabs).or_else(|| pages.purge_gaps(wanted, false))
+        pages
+            .purge_chunks(&ZoneKind::BOTH, wanted, true)
+            .or_else(from_slabs)
+            .or_else(|| pages.purge_gaps(wanted, false))
     }
 
     fn new_pass(&self, age: u8, unmap_from: Option<usize>) -> Pass {

@@ -12,7 +12,7 @@ use super::Large;
 use crate::heap::map::MAP;
 use crate::heap::misuse::bad_free;
 use crate::heap::pages::ZoneKind;
-use crate::heap::policy::{ChurnMeter, GLIBC_UNMAPS_ABOVE};
+use crate::heap::policy::{ChurnMeter, DEPTH, GLIBC_UNMAPS_ABOVE};
 use crate::os::Span;
 use crate::settings;
 use crate::space::classes::MAX_SMALL;
@@ -22,9 +22,7 @@ use crate::sync::{self, Acquire, AtomicUsize, Relaxed, Release};
 use core::cell::Cell;
 
 const SIZES: usize = 8 * (GLIBC_UNMAPS_ABOVE / MAX_SMALL).ilog2() as usize;
-/// The most blocks of one size in a cache.
-const DEPTH: usize = if cfg!(all(test, loom)) { 2 } else { 16 };
-/// The same for the shared stacks.
+/// The most blocks of one size in the shared stacks.
 const SHARED_DEPTH: usize = 4 * DEPTH;
 
 /// One of the sizes that a cache holds.

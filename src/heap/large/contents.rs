@@ -1,13 +1,11 @@
 //! Clearing and copying large blocks without making resident what the program has left untouched.
 
 use crate::heap::pages::Placed;
-use crate::heap::policy::{ALWAYS_CLEAR, GLIBC_UNMAPS_ABOVE, Supply};
+use crate::heap::policy::{ALWAYS_CLEAR, GLIBC_UNMAPS_ABOVE, Supply, WRITE_FROM_ONE_IN};
 use crate::os::backing::{self, CHUNK};
 use crate::os::{Span, memory};
 use crate::space::GRANULE;
 
-/// With one page in this many resident, writing zeros costs less than faulting those pages in again.
-const WRITE_FROM_ONE_IN: usize = 32;
 static ZEROS: [u8; GRANULE] = [0; _];
 
 /// Zeroes what a new block has of `used`, which was idle.

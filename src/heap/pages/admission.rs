@@ -18,6 +18,8 @@ pub(in crate::heap) struct Admission {
     sample_at: AtomicUsize,
     /// The bytes of purged gaps that blocks have lately taken again, so that purging them was in vain.
     pub(super) refilled: AtomicUsize,
+    /// The bytes that were purged for growth in this tick.
+    pub(super) purged: AtomicUsize,
 }
 
 impl Admission {

@@ -57,7 +57,7 @@ impl Pages {
         if with_rests != span {
             self.put_rests(lease, has_moved, placed);
         }
-        if has_grown_by_chunks && may_prefault(placed, request) && placed.growth.bytes < 5 * CHUNK {
+        if has_grown_by_chunks && may_prefault(placed, request) {
             self.plan_ahead(with_rests.end, placed.page_size, &mut placed.growth);
         }
         None
@@ -134,7 +134,9 @@ impl Pages {
     /// Makes the chunks from `start` on idle, for the helper to bring in while the program fills those before them. A
     /// page goes to the node of the thread that brings it in, so a machine with several nodes does without.
     fn plan_ahead(&self, start: usize, page_size: PageSize, growth: &mut Growth) {
-        let is_wanted = self.upkeep.reclaimer() == Reclaimer::Helper && self.is_roomy() && self.in_use() >= 16 * AHEAD;
+        let is_wanted = self.upkeep.reclaimer() == Reclaimer::Helper
+            && self.is_roomy()
+            && policy::works_ahead(self.in_use(), growth.bytes);
         if !is_wanted || !start.is_multiple_of(CHUNK) || schedule::has_several_nodes() {
             return;
         }

@@ -72,11 +72,28 @@ impl Pages {
     pub(in crate::heap) fn purge_gaps(&self, wanted: usize, only_sparse: bool) -> Option<Released> {
         let dense = if only_sparse { 0 } else { self.idle_in(ZoneKind::Dense) };
         let (refilled, sparse) = (self.admission.refilled.load(Relaxed), self.idle_in(ZoneKind::Sparse));
-        (dense + sparse > policy::gap_slack(self.in_use(), self.arena_count().into(), refilled)).then_some(())?;
+        (self.has_idle_to_spare()
+            && dense + sparse > policy::gap_slack(self.in_use(), self.arena_count().into(), refilled))
+        .then_some(())?;
         self.purge(if dense > sparse { ZoneKind::Dense } else { ZoneKind::Sparse }, Purge::Gaps, wanted, !only_sparse)
     }
 
+    /// Two kinds of block that take turns in different zones would purge each other's pages without end. So much purging earns
+    /// a few idle ones.
+    fn has_idle_to_spare(&self) -> bool {
+        self.idle() > (self.admission.purged.load(Relaxed) / 4).min(KEPT_WITHOUT_HELPER)
+    }
+
+    /// Releases whole idle chunks for `wanted` bytes of growth.
+    pub(in crate::heap) fn purge_chunks(&self, kinds: &[ZoneKind], wanted: usize, measure: bool) -> Option<Released> {
+        self.has_idle_to_spare().then_some(())?;
+        let released = kinds.iter().find_map(|&kind| self.purge(kind, Purge::Chunks, wanted, measure))?;
+        self.admission.purged.fetch_add(released.bytes, Relaxed);
+        Some(released)
+    }
+
     pub(in crate::heap) fn pass_time(&self, ticks: u32) {
+        self.admission.purged.store(0, Relaxed);
         self.upkeep.advance(ticks);
         let refilled = &self.admission.refilled;
         refilled.store(policy::fade(refilled.load(Relaxed), self.in_use(), ticks), Relaxed);

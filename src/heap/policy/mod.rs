@@ -39,6 +39,11 @@ pub(super) const KEPT_WITHOUT_HELPER: usize = 8 << 20;
 /// How much the helper brings in ahead of a growing heap.
 pub(super) const AHEAD: usize = 2 * CHUNK;
 
+/// Whether the helper should work ahead of a heap that uses so much, and has just grown by `step`.
+pub(super) fn works_ahead(in_use: usize, step: usize) -> bool {
+    in_use >= 16 * AHEAD && step < prefaulted(usize::MAX) + CHUNK
+}
+
 // Bringing pages in.
 
 /// Until a process has committed this much itself, it gets no page before it needs it, and no huge page that one block does
@@ -98,6 +103,10 @@ pub(super) const GLIBC_UNMAPS_ABOVE: usize = 32 << 20;
 pub(super) const RESET_FROM: usize = 2 << 20;
 /// `calloc` clears shorter spans without asking whether they are resident.
 pub(super) const ALWAYS_CLEAR: usize = 256 << 10;
+/// With one page in this many resident, writing zeros costs less than faulting those pages in again.
+pub(super) const WRITE_FROM_ONE_IN: usize = 32;
+/// The most blocks of one size in a cache.
+pub(super) const DEPTH: usize = if cfg!(all(test, loom)) { 2 } else { 16 };
 
 /// How much may lie unused in partly used chunks before it is worth breaking huge pages for.
 pub(super) fn slack(in_use: usize, arenas: usize) -> usize {

@@ -7,6 +7,11 @@ const fn unless_loom(value: usize, modelled: usize) -> usize {
     if cfg!(all(test, loom)) { modelled } else { value }
 }
 
+/// A thread gets a cache after this many slow paths, which cost about as much as setting one up and emptying it. So a
+/// tiny program or a short-lived thread has none, and neither do glibc's own few calls to `free` after a thread's exit
+/// hooks have run.
+#[cfg_attr(all(test, loom), expect(dead_code))]
+pub(in crate::heap) const UNCACHED_CALLS: usize = 200;
 /// The most blocks and bytes in a bin, at first and once it has grown. A thread that seldom allocates holds almost nothing.
 pub(in crate::heap) const BIN_BLOCKS: [usize; 2] = [unless_loom(32, 1), unless_loom(1024, 2)];
 pub(in crate::heap) const BIN_BYTES: [usize; 2] = [2 << 10, 64 << 10];

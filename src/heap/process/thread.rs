@@ -5,15 +5,12 @@
 
 use super::{HEAP, helper, ticks};
 use crate::heap::OwnCache;
+use crate::heap::policy::small::UNCACHED_CALLS;
 use crate::os::thread::{ExitKey, ThreadId};
 use crate::sync::Status;
 use core::ffi::c_void;
 use core::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 
-/// A thread gets a cache after this many slow paths, which cost about as much as setting one up and emptying it. So a
-/// tiny program or a short-lived thread has none, and neither do glibc's own few calls to `free` after a thread's exit
-/// hooks have run.
-const UNCACHED_CALLS: usize = 200;
 /// The thread is registering its cache with glibc, which may call `calloc`, even from inside `free`.
 const ATTACHING: usize = UNCACHED_CALLS + 1;
 const RETIRED: usize = ATTACHING + 1;
