@@ -7,7 +7,7 @@ pub mod heap {
     };
     pub use crate::heap::process::helper::stop_helper;
     pub use crate::heap::process::{
-        Slot, alloc_cached, alloc_slow, free_cached, free_cached_sized, free_slow, realloc,
+        Slot, alloc_cached, alloc_slow, cleared, free_cached, free_cached_sized, free_slow, realloc,
     };
     pub use crate::heap::process::{owns, register_fork_handlers, trim_if_worth_it, trim_with, usable_size};
     pub use crate::space::classes::{MAX_SMALL, MIN_ALIGN, index_for};

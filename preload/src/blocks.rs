@@ -24,10 +24,9 @@ pub(crate) fn alloc(size: usize, align: usize) -> *mut u8 {
 
 #[inline(always)]
 pub(crate) fn alloc_zeroed(size: usize) -> *mut u8 {
-    let Some(block) = alloc_cached(size, MIN_ALIGN) else { return alloc_out_of_line(size, MIN_ALIGN, true) };
-    // SAFETY: the block is ours until we return it.
-    unsafe { block.write_bytes(0, size) };
-    block
+    // SAFETY: the block is ours, and has that many bytes.
+    unsafe { raw::cleared(alloc_cached(size, MIN_ALIGN), size) }
+        .unwrap_or_else(|| alloc_out_of_line(size, MIN_ALIGN, true))
 }
 
 /// Whether a block is from this library.

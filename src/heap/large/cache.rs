@@ -9,51 +9,17 @@
 //! owns it. So another thread can empty the cache with no lock and no fence.
 
 use super::Large;
+use super::stacks::{CachedSize, SIZES};
 use crate::heap::map::MAP;
 use crate::heap::misuse::bad_free;
 use crate::heap::pages::ZoneKind;
-use crate::heap::policy::{ChurnMeter, DEPTH, GLIBC_UNMAPS_ABOVE};
+use crate::heap::policy::{ChurnMeter, DEPTH};
 use crate::os::Span;
 use crate::settings;
-use crate::space::classes::MAX_SMALL;
 use crate::space::{BadFree, GRANULE};
 use crate::sync::plain::{AtomicBool, AtomicU8, AtomicU32};
 use crate::sync::{self, Acquire, AtomicUsize, Relaxed, Release};
 use core::cell::Cell;
-
-const SIZES: usize = 8 * (GLIBC_UNMAPS_ABOVE / MAX_SMALL).ilog2() as usize;
-/// The most blocks of one size in the shared stacks.
-const SHARED_DEPTH: usize = 4 * DEPTH;
-
-/// One of the sizes that a cache holds.
-#[derive(Clone, Copy)]
-pub(super) struct CachedSize(usize);
-
-impl CachedSize {
-    /// The smallest that holds `size` bytes.
-    #[inline]
-    fn of(size: usize) -> Option<Self> {
-        (size > MAX_SMALL && size <= GLIBC_UNMAPS_ABOVE).then(|| {
-            let doubling = (size - 1).ilog2();
-            Self(8 * (doubling - MAX_SMALL.ilog2()) as usize + ((size - 1) >> (doubling - 3)) - 8)
-        })
-    }
-
-    #[inline]
-    pub(super) fn len(self) -> usize {
-        ((9 + self.0 % 8) * (MAX_SMALL / 8)) << (self.0 / 8)
-    }
-
-    #[inline]
-    fn entry(self, block: Span) -> usize {
-        block.start + (self.len() - block.len()) / GRANULE
-    }
-
-    #[inline]
-    fn block(self, entry: usize) -> Span {
-        Span::at(entry - entry % GRANULE, self.len() - entry % GRANULE * GRANULE)
-    }
-}
 
 /// The state of one size in one cache.
 #[derive(Default)]
@@ -107,50 +73,6 @@ impl LargeCache {
     pub(in crate::heap) fn blocks(&self) -> impl Iterator<Item = Span> {
         let entries = |size: CachedSize| self.slots[size.0].iter().map(move |slot| (size, slot.load(Relaxed)));
         self.used_sizes().flat_map(entries).filter(|&(_, entry)| entry != 0).map(|(size, entry)| size.block(entry))
-    }
-}
-
-/// For each size, the blocks that full caches have passed on for empty ones. They keep their places, so that blocks of
-/// which only the head is written keep using the same pages.
-pub(in crate::heap) struct SharedStacks {
-    bytes: usize,
-    lens: [u8; SIZES],
-    was_used: [bool; SIZES],
-    blocks: [[usize; SHARED_DEPTH]; SIZES],
-}
-
-impl SharedStacks {
-    pub(in crate::heap) const fn new() -> Self {
-        Self { bytes: 0, lens: [0; _], was_used: [false; _], blocks: [[0; _]; _] }
-    }
-
-    pub(in crate::heap) fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    fn top(&self, size: CachedSize) -> Option<usize> {
-        self.blocks[size.0][..self.lens[size.0] as usize].last().copied()
-    }
-
-    fn pop(&mut self, size: CachedSize) -> Option<usize> {
-        self.lens[size.0] = self.lens[size.0].checked_sub(1)?;
-        let entry = self.blocks[size.0][self.lens[size.0] as usize];
-        self.bytes -= size.block(entry).len();
-        Some(entry)
-    }
-
-    fn push(&mut self, size: CachedSize, entry: usize) {
-        self.blocks[size.0][self.lens[size.0] as usize] = entry;
-        self.lens[size.0] += 1;
-        self.bytes += size.block(entry).len();
-    }
-
-    #[cfg(any(test, fuzzing))]
-    pub(in crate::heap) fn iter(&self) -> impl Iterator<Item = usize> {
-        self.blocks
-            .iter()
-            .zip(self.lens)
-            .flat_map(|(blocks, len)| blocks[..len as usize].iter().map(|entry| entry - entry % GRANULE))
     }
 }
 
@@ -286,7 +208,7 @@ impl Large<'_> {
             self.free_cached(entry);
         } else if let count @ 1.. = cache.batch(size) {
             let mut shared = self.shared.stacks.lock();
-            shared.was_used[size.0] = true;
+            shared.note_used(size);
             core::iter::from_fn(|| shared.pop(size)).take(count).for_each(|entry| cache.push_slot(size, entry));
         }
         let block = cache.pop(wanted, GRANULE);
@@ -320,7 +242,7 @@ impl Large<'_> {
         let pass_on = |size: CachedSize| {
             let count = Some(cache.batch(size)).filter(|&count| count > 0)?;
             let mut shared = self.shared.stacks.lock();
-            (shared.lens[size.0] as usize + count <= SHARED_DEPTH).then_some(())?;
+            shared.has_room(size, count).then_some(())?;
             if shared.top(size) == Some(size.entry(block)) {
                 bad_free(BadFree::AlreadyFree, block.start);
             }
@@ -371,26 +293,12 @@ impl Large<'_> {
     pub(in crate::heap) fn drain_stacks(&self, all: bool) {
         for size in (0..SIZES).map(CachedSize) {
             let mut shared = self.shared.stacks.lock();
-            if shared.bytes == 0 {
+            if shared.bytes() == 0 {
                 return;
             }
-            let count = if core::mem::take(&mut shared.was_used[size.0]) && !all { 0 } else { shared.lens[size.0] };
+            let count = shared.unneeded(size, all);
             drop(shared);
             (0..count).map_while(|_| self.shared.stacks.lock().pop(size)).for_each(|block| self.free_cached(block));
-        }
-    }
-}
-
-#[cfg(all(test, not(loom)))]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_length_gets_the_smallest_size_that_holds_it() {
-        let sizes: Vec<_> = (0..SIZES).map(|size| CachedSize(size).len()).collect();
-        assert_eq!((sizes[0], sizes[SIZES - 1]), (36 << 10, GLIBC_UNMAPS_ABOVE));
-        for len in sizes.iter().flat_map(|&size| [size - 1, size, size + 1]) {
-            assert_eq!(CachedSize::of(len).map(CachedSize::len), sizes.iter().copied().find(|&size| size >= len));
         }
     }
 }

@@ -4,6 +4,7 @@ mod cache;
 mod contents;
 mod resize;
 mod spilled;
+mod stacks;
 
 pub(super) use cache::{LargeCache, OwnLargeCache};
 
@@ -18,7 +19,7 @@ use crate::settings;
 use crate::space::{GRANULE, Shape, State};
 use crate::sync::plain::{AtomicBool, AtomicU32};
 use crate::sync::{Lock, Relaxed, const_fn};
-use cache::{CachedSize, SharedStacks};
+use stacks::{CachedSize, SharedStacks};
 
 /// `None` for a request that can never be met.
 fn shape(size: usize, align: usize) -> Option<Shape> {

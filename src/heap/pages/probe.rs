@@ -5,7 +5,7 @@
 //! back, we compare it ourselves.
 
 use super::{Pages, Placed};
-use crate::heap::policy::{Call, FillMeter, GLIBC_UNMAPS_ABOVE, Probe, SizeRange, Supply};
+use crate::heap::policy::{Call, GLIBC_UNMAPS_ABOVE, Probe, SizeRange, Supply};
 use crate::os::backing::{self, CHUNK};
 use crate::os::{Span, memory};
 use crate::space::{GRANULE, State};
@@ -154,7 +154,7 @@ impl Pages {
     /// Takes back what is still unwritten of an arena's old blocks, where the kernel can.
     pub(in crate::heap) fn take_back_unwritten(&self, index: u8) {
         let now = self.upkeep.now();
-        for range in FillMeter::ranges_from(GLIBC_UNMAPS_ABOVE) {
+        for range in SizeRange::above(GLIBC_UNMAPS_ABOVE) {
             self.look(index, range, |probe| probe.is_lazy && probe.is_old(now));
         }
     }

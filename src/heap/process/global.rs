@@ -104,12 +104,9 @@ unsafe impl GlobalAlloc for Millpond {
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         let (size, align) = (layout.size(), layout.align());
-        let Some(block) = super::alloc_cached::<UnsampledSlot>(size, align) else {
-            return alloc_slow::<StdSlot>(size, align, true);
-        };
-        // SAFETY: rule 1 (one owner). The block is ours until we return it.
-        unsafe { block.write_bytes(0, size) };
-        block
+        // SAFETY: the block is ours, and has that many bytes.
+        let cached = unsafe { super::cleared(super::alloc_cached::<UnsampledSlot>(size, align), size) };
+        cached.unwrap_or_else(|| alloc_slow::<StdSlot>(size, align, true))
     }
 
     #[inline]

@@ -103,10 +103,16 @@ pub fn alloc<S: Slot>(size: usize, align: usize) -> *mut u8 {
 /// A block whose first `size` bytes are zero, or null.
 #[inline(always)]
 pub fn alloc_zeroed<S: Slot>(size: usize, align: usize) -> *mut u8 {
-    let Some(block) = alloc_cached::<S>(size, align) else { return alloc_slow::<S>(size, align, true) };
-    // SAFETY: rule 1 (one owner). The block is ours until we return it.
-    unsafe { block.write_bytes(0, size) };
-    block
+    // SAFETY: the block is ours, and has that many bytes.
+    unsafe { cleared(alloc_cached::<S>(size, align), size) }.unwrap_or_else(|| alloc_slow::<S>(size, align, true))
+}
+
+/// # Safety
+/// Rule 1 (one owner): the block is the caller's, and has `size` bytes.
+#[inline(always)]
+pub unsafe fn cleared(block: Option<*mut u8>, size: usize) -> Option<*mut u8> {
+    // SAFETY: the caller's promise.
+    block.inspect(|block| unsafe { block.write_bytes(0, size) })
 }
 
 /// Puts a small block in the thread's cache if there is room. False for any other address, null included.

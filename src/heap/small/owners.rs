@@ -258,8 +258,7 @@ impl Owners {
         if owner.loose() == 0 { 0 } else { owner.slabs.lock().touched() }
     }
 
-    /// Releases the vacant pages of an owner's next few slabs, up to `count`, that have been unused for `age` ticks. A released
-    /// page of a slab is a *hole*. Returns their bytes.
+    /// Releases the vacant pages of an owner's next few slabs, up to `count`, that have been unused for `age` ticks. Returns their bytes.
     #[inline(never)]
     pub(in crate::heap) fn release_holes(
         &self,

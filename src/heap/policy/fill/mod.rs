@@ -4,15 +4,20 @@
 //! blocks are sampled by their bytes, and each *probe* stays in its size range's table until it is seen written, or is freed.
 //! The table thus measures the range's live bytes that are unwritten. Past an allowance, the range gets no such pages.
 
+mod probe;
+mod range;
+
+pub(in crate::heap) use probe::Probe;
+pub(in crate::heap) use range::{Call, SizeRange};
+
 use super::{AGE, GLIBC_UNMAPS_ABOVE, MAX_BATCH};
 use crate::os::Span;
 use crate::space::GRANULE;
+use range::RANGES;
 
 /// The probes that one range can have, and the places at which each is looked at.
 const PROBES: usize = 8;
 const PLACES: usize = 4;
-/// A range for each doubling above a page. The last takes all longer blocks too.
-const DOUBLINGS: usize = 20;
 /// The bytes between two probes, at least. A range's allowance is twice this, a 32nd of the heap, and what it fills late.
 const SPACING: usize = 1 << 20;
 /// Shares are in 256ths. A range counts as filled from the first of these, and until it falls below the second.
@@ -22,48 +27,6 @@ const FILLED: [usize; 2] = [224, 160];
 const REMEMBERED: u8 = 8;
 /// So many filled probes in a row end the doubt about a range.
 const TRUSTED_FROM: u8 = 32;
-
-/// The call that a block comes from. Sparse tables come from `calloc`, and what `realloc` adds is often a reservation.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::heap) enum Call {
-    Plain,
-    Zeroed,
-    Grown,
-}
-
-/// Blocks that are measured together. It also tells the quarter of its doubling that a block is in.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::heap) struct SizeRange(u8);
-
-impl SizeRange {
-    /// `None` up to a page, where the head of each block makes the whole resident.
-    pub(in crate::heap) fn of(len: usize, call: Call) -> Option<Self> {
-        let doubling = (len.checked_sub(1)? / GRANULE).checked_ilog2()? as usize;
-        let quarter = (((len - 1) / (GRANULE / 4)) >> doubling) % 4;
-        Some(Self((4 * (doubling.min(DOUBLINGS - 1) + call as usize * DOUBLINGS) + quarter) as u8))
-    }
-
-    fn index(self) -> usize {
-        usize::from(self.0) / 4
-    }
-
-    fn quarter(self) -> usize {
-        usize::from(self.0) % 4
-    }
-
-    pub(in crate::heap) fn call(self) -> Call {
-        [Call::Plain, Call::Zeroed, Call::Grown][self.index() / DOUBLINGS]
-    }
-
-    /// A byte that is 0 for `None`.
-    pub(in crate::heap) fn pack(range: Option<Self>) -> u8 {
-        range.map_or(0, |range| range.0 + 1)
-    }
-
-    pub(in crate::heap) fn unpack(byte: u8) -> Option<Self> {
-        byte.checked_sub(1).map(Self).filter(|range| range.index() < 3 * DOUBLINGS)
-    }
-}
 
 /// The pages that a block may get.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,49 +42,6 @@ pub(in crate::heap) enum Supply {
 /// The most idle bytes that a free run may have, to count as the gap of a block of `len` bytes.
 pub(in crate::heap) fn longest_gap(len: usize) -> usize {
     4 * len + SPACING
-}
-
-/// A block that is being watched, or none if its span is empty. The masks have a bit for each place.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(in crate::heap) struct Probe {
-    pub(in crate::heap) span: Span,
-    pub(in crate::heap) unwritten: u8,
-    /// Places that have a page, or get one with their neighbours, whatever the program does. Those of them that hold a marker.
-    pub(in crate::heap) lent: u8,
-    pub(in crate::heap) marked: u8,
-    /// Places that had no page at the last look.
-    pub(in crate::heap) vacant: u8,
-    /// Whether the kernel can drop the pages that stay unwritten.
-    pub(in crate::heap) is_lazy: bool,
-    /// Whether it matters only for the pages that were resident before.
-    is_for_waste: bool,
-    /// Whether its range has had few filled probes in a row.
-    pub(in crate::heap) is_doubtful: bool,
-    is_judged: bool,
-    places: u8,
-    placed_at: u32,
-    seed: u64,
-    /// The bytes that each place stands for, in the sum of what is unwritten and in that of what is wasted.
-    weight: usize,
-    waste: usize,
-    /// The range's `taken` before it, and by how much that had risen when it was last seen unwritten.
-    position: usize,
-    lag: usize,
-}
-
-impl Probe {
-    /// The places that are not known to be written, with their bits. Each is a random page of one part of the span.
-    pub(in crate::heap) fn open_places(self) -> impl Iterator<Item = (u8, Span)> {
-        (0..self.places).filter(move |index| self.unwritten >> index & 1 == 1).map(move |index| {
-            let share = usize::from(index) << 16 | usize::from((self.seed >> (16 * index)) as u16);
-            let page = (share * (self.span.len() / GRANULE) / usize::from(self.places)) >> 16;
-            (1 << index, Span::at(self.span.start + page * GRANULE, GRANULE))
-        })
-    }
-
-    pub(in crate::heap) fn is_old(&self, now: u32) -> bool {
-        now.wrapping_sub(self.placed_at) >= AGE.into()
-    }
 }
 
 /// Spaces out work that keeps being in vain: the pause doubles each time, but ends with the tick.
@@ -237,19 +157,13 @@ pub(in crate::heap) struct FillMeter {
     random: u64,
     /// For each call, the longest probe that was filled.
     longest_filled: [usize; 3],
-    ranges: [History; 3 * DOUBLINGS],
+    ranges: [History; RANGES],
 }
 
 impl FillMeter {
     pub(in crate::heap) const fn new() -> Self {
         // SAFETY: it is all integers and flags.
         unsafe { core::mem::zeroed() }
-    }
-
-    /// The ranges of blocks that are longer than `len`.
-    pub(in crate::heap) fn ranges_from(len: usize) -> impl Iterator<Item = SizeRange> {
-        let first = (len / GRANULE).ilog2() as usize;
-        (0..3 * DOUBLINGS).filter(move |index| index % DOUBLINGS >= first).map(|index| SizeRange(4 * index as u8))
     }
 
     /// For a block of `len` bytes, in an arena that has `dense_bytes` of blocks on dense pages.
@@ -426,119 +340,4 @@ impl FillMeter {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// A program's blocks of one size, each with whether it has been filled. Block `n` lies at `n` times its length.
-    struct Program {
-        meter: Box<FillMeter>,
-        len: usize,
-        blocks: Vec<bool>,
-        looks: usize,
-    }
-
-    impl Program {
-        fn new(len: usize) -> Self {
-            Self { meter: Box::new(FillMeter::new()), len, blocks: Vec::new(), looks: 0 }
-        }
-
-        fn range(&self) -> SizeRange {
-            SizeRange::of(self.len, Call::Plain).unwrap()
-        }
-
-        fn look(&mut self, within: Span, is_last: bool) -> bool {
-            let (range, mut from, mut has_found) = (self.range(), within.start, false);
-            while let Some(probe) = self.meter.next_probe(range, from).filter(|probe| probe.span.start < within.end) {
-                let unwritten = if self.blocks[probe.span.start / self.len] { 0 } else { probe.unwritten };
-                let vacant = unwritten & !probe.lent;
-                has_found |= self.meter.record(range, Probe { unwritten, vacant, ..probe }, is_last, 0);
-                from = probe.span.end;
-            }
-            has_found
-        }
-
-        /// Returns whether the block got dense pages.
-        fn alloc(&mut self, is_filled: bool) -> bool {
-            let (range, len) = (self.range(), self.len);
-            if self.meter.supply(range, len, 0, 0) != Supply::Dense && self.meter.is_look_due(range, 0, 0) {
-                let has_found = self.look(Span::at(0, usize::MAX), false);
-                self.meter.end_look(range, len, !has_found, 0, 0);
-                self.looks += 1;
-            }
-            let (supply, span) = (self.meter.supply(range, len, 0, 0), Span::at(self.blocks.len() * len, len));
-            self.blocks.push(is_filled);
-            if let Some(probe) = self.meter.note_taken(range, (len, span), supply, 0, 0) {
-                let lent = if supply == Supply::Dense { probe.unwritten } else { 0 };
-                self.meter.add_probe(range, Probe { lent, marked: lent, ..probe });
-            }
-            supply == Supply::Dense
-        }
-
-        fn count_dense(&mut self, count: usize, is_filled: bool) -> usize {
-            (0..count).filter(|_| self.alloc(is_filled)).count()
-        }
-
-        fn free(&mut self, index: usize) {
-            self.look(Span::at(index * self.len, self.len), true);
-            self.meter.note_freed(self.range(), self.len, true);
-        }
-    }
-
-    const LENS: [usize; 4] = [20 << 10, 300 << 10, 1 << 20, 40 << 20];
-
-    #[test]
-    fn one_filled_block_is_enough() {
-        assert_eq!(LENS.map(|len| Program::new(len).count_dense(1000, true)), [999; 4]);
-    }
-
-    #[test]
-    fn a_change_of_habit_wastes_little_and_takes_few_looks() {
-        for len in LENS {
-            let mut program = Program::new(len);
-            program.count_dense(1000, true);
-            let looks = program.looks;
-            assert!(program.count_dense(10_000, false) * len <= 8 * SPACING + len);
-            assert!((program.looks - looks) * 50 < 10_000 + 10_000 * len / SPACING);
-        }
-    }
-
-    #[test]
-    fn filled_temporaries_do_not_excuse_unwritten_blocks_that_stay() {
-        for len in LENS {
-            let (mut program, mut wasted) = (Program::new(len), 0);
-            for _ in 0..2000 {
-                for _ in 0..7 {
-                    program.alloc(true);
-                    program.free(program.blocks.len() - 1);
-                }
-                wasted += usize::from(program.alloc(false)) * len;
-            }
-            assert!(wasted <= 8 * SPACING + len, "{wasted} bytes in blocks of {len}");
-        }
-    }
-
-    #[test]
-    fn blocks_that_are_filled_only_after_all_are_made_count_from_the_second_round() {
-        let mut program = Program::new(SPACING);
-        let rounds = [0, 300, 600].map(|first| {
-            let dense = program.count_dense(300, false);
-            program.blocks.fill(true);
-            (first..first + 300).for_each(|index| program.free(index));
-            dense
-        });
-        assert!(matches!(rounds, [0, 200..=300, 300]), "{rounds:?}");
-    }
-
-    #[test]
-    fn scratch_buffers_reuse_their_pages_and_can_earn_dense_ones() {
-        let mut program = Program::new(SPACING);
-        let mut churn = |count, is_filled| {
-            for _ in 0..count {
-                program.alloc(is_filled);
-                program.free(program.blocks.len() - 1);
-            }
-            program.meter.supply(program.range(), SPACING, 0, 0)
-        };
-        assert_eq!([churn(100, false), churn(5000, true)], [Supply::Idle, Supply::Dense]);
-    }
-}
+mod tests;

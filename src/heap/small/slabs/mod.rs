@@ -1,5 +1,11 @@
 //! One owner's slabs, of all classes. Everything here runs under that owner's lock, and makes no system call.
 
+mod holes;
+#[cfg(any(test, fuzzing))]
+mod scan;
+
+pub(super) use holes::NewHoles;
+
 use crate::heap::map::MAP;
 use crate::heap::misuse::bad_free;
 use crate::heap::pages::{ZoneId, ZoneKind};
@@ -7,14 +13,10 @@ use crate::heap::policy::SizeRange;
 use crate::heap::policy::small::{ADOPT_ONE_IN, MAX_SPARE_SLABS, ZEROED_ON_PAGES_ABOVE, lends_from};
 use crate::heap::store::SlabSpan;
 use crate::metrics::ClassStats;
-use crate::os::backing;
-use crate::os::{Mapping, Span, memory};
+use crate::os::{Mapping, Span};
 use crate::space::classes::{self, CLASS_ROWS, CLASSES, Class};
-use crate::space::{BadFree, GRANULE, Id, Linked, List, Records, Slab, granule_runs};
+use crate::space::{BadFree, GRANULE, Id, Linked, List, Records, Slab};
 use crate::sync::{AtomicUsize, Relaxed};
-
-#[cfg(any(test, fuzzing))]
-mod scan;
 
 const BY_STATE: usize = 0;
 const TOUCHED: usize = 1;
@@ -56,16 +58,6 @@ impl Row {
 
 fn bytes_of(granules: u64) -> usize {
     granules.count_ones() as usize * GRANULE
-}
-
-/// A slab, and the granules of it that are being released.
-#[derive(Clone, Copy, Default)]
-pub(super) struct NewHoles {
-    id: Id,
-    pub(super) class: u8,
-    pub(super) range: u8,
-    pub(super) start: usize,
-    pub(super) granules: u64,
 }
 
 pub(super) struct Slabs {
@@ -351,41 +343,6 @@ impl Slabs {
         let span = Span::at(start, class.slab_bytes);
         MAP.set_slab(span, 0, 0, 0);
         Some((class, SlabSpan { span, holes, range: SizeRange::unpack(range) }, used_at))
-    }
-
-    /// Looks at the next touched slab, and sets it aside if it has been unused for `age` ticks and has pages to release.
-    /// Unless it `is_thorough`, it breaks no huge page for less than a quarter of a slab.
-    pub(super) fn begin_release(&mut self, now: u32, age: u8, is_thorough: bool) -> Option<NewHoles> {
-        let id = self.touched.rotate(&self.records)?;
-        let (slab, page) = (&self.records[id], memory::page_size());
-        let (class, start) = (&CLASSES[slab.class as usize], slab.start);
-        if now.wrapping_sub(slab.used_at) < age.into() || slab.is_releasing {
-            return None;
-        } else if slab.is_spare {
-            self.rows[class.index].room = self.rows[class.index].room.saturating_sub(1);
-            self.change(class, |this| this.retire(class, id));
-            return None;
-        }
-        let resident = granule_runs(start, slab.vacant(class, page) & !slab.holes);
-        let granules = resident.fold(0u64, |mask, run| mask | slab.mask(run.outer(page)));
-        let is_little = bytes_of(granules) < class.slab_bytes / 4 && !is_thorough && backing::is_huge(start);
-        self.touched.remove(&mut self.records, id);
-        // The kernel takes a file's pages out of memory by itself.
-        (granules != 0 && !is_little && !MAP.is_spilled(start)).then_some(())?;
-        self.change(class, |this| this.unlist(class, id));
-        self.records[id].is_releasing = true;
-        Some(NewHoles { id, class: class.index as u8, range: self.records[id].range, start, granules })
-    }
-
-    pub(super) fn finish_release(&mut self, NewHoles { id, class, granules, .. }: NewHoles) {
-        let class = &CLASSES[class as usize];
-        self.change(class, |this| {
-            let slab = &mut this.records[id];
-            this.rows[class.index].holes += bytes_of(granules & !slab.holes);
-            (slab.holes, slab.is_releasing) = (slab.holes | granules, false);
-            // At the back, since its blocks now cost a fault.
-            this.relist(class, id, false);
-        });
     }
 }
 
