@@ -70,11 +70,12 @@ impl Pages {
 
     /// The same from the gaps between blocks, if those have come to be worth breaking huge pages for.
     pub(in crate::heap) fn purge_gaps(&self, wanted: usize, only_sparse: bool) -> Option<Released> {
-        let dense = if only_sparse { 0 } else { self.idle_in(ZoneKind::Dense) };
-        let (refilled, sparse) = (self.admission.refilled.load(Relaxed), self.idle_in(ZoneKind::Sparse));
-        (self.has_idle_to_spare()
-            && dense + sparse > policy::gap_slack(self.in_use(), self.arena_count().into(), refilled))
-        .then_some(())?;
+        let (dense, sparse) =
+            (if only_sparse { 0 } else { self.idle_in(ZoneKind::Dense) }, self.idle_in(ZoneKind::Sparse));
+        // Blocks that stay unwritten are mostly addresses, so the gaps between them are a larger share of the real memory.
+        let in_use = self.in_use() / if only_sparse { 2 } else { 1 };
+        let slack = policy::gap_slack(in_use, self.arena_count().into(), self.admission.refilled.load(Relaxed));
+        (self.has_idle_to_spare() && dense + sparse > slack).then_some(())?;
         self.purge(if dense > sparse { ZoneKind::Dense } else { ZoneKind::Sparse }, Purge::Gaps, wanted, !only_sparse)
     }
 
