@@ -73,7 +73,8 @@ pub(crate) unsafe fn realloc(block: *mut u8, size: usize) -> *mut u8 {
     }
     // SAFETY: rule 1 (the C contract).
     let old_size = unsafe { usable_size(block) };
-    if early::owns(block) && size <= old_size {
+    // Finding a long first block's size is slow. Each move counts as a call, so one that keeps being resized ends up in the heap.
+    if early::owns(block) && size <= old_size && old_size <= 4096 {
         return block;
     }
     let new = alloc(size, MIN_ALIGN);

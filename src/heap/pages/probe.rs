@@ -5,7 +5,7 @@
 //! back, we compare it ourselves.
 
 use super::{Pages, Placed};
-use crate::heap::policy::{Call, GLIBC_UNMAPS_ABOVE, Probe, SizeRange, Supply};
+use crate::heap::policy::{self, Call, GLIBC_UNMAPS_ABOVE, Probe, SizeRange, Supply};
 use crate::os::backing::{self, CHUNK};
 use crate::os::{Span, memory};
 use crate::space::{GRANULE, State};
@@ -103,7 +103,10 @@ impl Pages {
             let is_hole = placed.holes.unbounded_shr(granule.min(64) as u32) & 1 == 1;
             let is_prefaulted = placed.growth.prefault.contains(place.start);
             let has_page = !is_hole && ((is_dense && was_idle) || is_prefaulted || is_resident(place));
-            let is_marked = (has_page || may_be_lazy) && range.call() != Call::Zeroed;
+            // On a fresh huge page, zeros that the program writes would not show. A long block's `malloc` has time for the fault.
+            let wants_marker = probe.needs_markers || policy::prefaulted(probe.span.len()) >= CHUNK;
+            let is_worth_a_fault = wants_marker && !is_hole && backing::is_huge(place.start);
+            let is_marked = (has_page || may_be_lazy || is_worth_a_fault) && range.call() != Call::Zeroed;
             if is_marked {
                 // SAFETY: the caller's promise. The place is a whole granule of the blank part.
                 unsafe {

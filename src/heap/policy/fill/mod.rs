@@ -96,6 +96,7 @@ struct History {
     /// How many probes in a row were filled.
     streak: u8,
     is_filled: bool,
+    needs_markers: bool,
     count: u8,
     probes: [Probe; PROBES],
 }
@@ -218,8 +219,11 @@ impl FillMeter {
         let is_same = |own: &Probe| (own.span, own.position) == (probe.span, probe.position);
         let Some(slot) = history.probes().iter().position(is_same) else { return false };
         let (is_full, is_old) = (probe.unwritten == 0, probe.is_old(now));
-        // Zeros on a fresh page may have been written. Only those that `calloc` has promised count against a range.
-        let is_unclear = probe.unwritten & (probe.marked | probe.vacant) == 0 && range.call() != Call::Zeroed;
+        // Unless `calloc` has promised them, zeros on a fresh huge page may have been written. Only markers can tell from now on.
+        let unclear =
+            if range.call() == Call::Zeroed { 0 } else { probe.unwritten & probe.lent & !probe.marked & !probe.vacant };
+        let is_unclear = unclear != 0;
+        history.needs_markers |= is_unclear;
         if (is_full && !probe.is_for_waste) || (!probe.is_judged && !is_unclear && (is_last || is_old)) {
             history.judge(&probe);
             probe.is_judged = true;
@@ -236,6 +240,7 @@ impl FillMeter {
         } else {
             u8::MAX
         };
+        probe.unwritten &= !unclear;
         history.probes[slot] = probe;
         history.recount();
         is_full
@@ -304,6 +309,7 @@ impl FillMeter {
             span,
             unwritten,
             is_doubtful,
+            needs_markers: history.needs_markers,
             is_for_waste: !is_wanted && supply != Supply::Dense,
             places,
             placed_at: now,

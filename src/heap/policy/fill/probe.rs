@@ -16,6 +16,8 @@ pub(in crate::heap) struct Probe {
     pub(in crate::heap) vacant: u8,
     /// Whether the kernel can drop the pages that stay unwritten.
     pub(in crate::heap) is_lazy: bool,
+    /// Whether even a page that has to be faulted in for it should get a marker.
+    pub(in crate::heap) needs_markers: bool,
     /// Whether it matters only for the pages that were resident before.
     pub(super) is_for_waste: bool,
     /// Whether its range has had few filled probes in a row.

@@ -103,6 +103,20 @@ fn blocks_that_are_filled_only_after_all_are_made_count_from_the_second_round() 
 }
 
 #[test]
+fn zeros_on_fresh_huge_pages_are_not_held_against_a_size() {
+    let mut program = Program::new(SPACING);
+    program.count_dense(10, true);
+    let (range, span) = (program.range(), Span::at(1 << 40, 8 * SPACING));
+    let probe = program.meter.note_taken(range, (span.len(), span), Supply::Dense, 0, 0).unwrap();
+    let probe = Probe { lent: probe.unwritten, ..probe };
+    program.meter.add_probe(range, probe);
+    assert!(!probe.needs_markers && program.meter.supply(range, SPACING, 0, 0) != Supply::Dense);
+    program.meter.record(range, probe, false, 0);
+    assert!(program.meter.next_probe(range, span.start).is_none());
+    assert!(program.meter.note_taken(range, (span.len(), span), Supply::Dense, 0, 0).unwrap().needs_markers);
+}
+
+#[test]
 fn scratch_buffers_reuse_their_pages_and_can_earn_dense_ones() {
     let mut program = Program::new(SPACING);
     let mut churn = |count, is_filled| {
