@@ -129,6 +129,8 @@ cases! {
     }
 
     fn a_block_at_the_edge_of_a_size_class_is_not_copied_to_and_fro() {
+        // Past the area of first blocks.
+        burst();
         for len in [256, 16 * KIB, 32 * KIB] {
             let block = c!(realloc(c!(malloc(len)), len + 16));
             assert!([len, len + 16].into_iter().all(|len| c!(realloc(block, len)) == block));
