@@ -167,7 +167,10 @@ impl<'a> Reclaim<'a> {
             }
             Stage::EmptyBins { cache: None, .. } => Stage::Owner(0),
             Stage::Owner(owner) if owner == owners.count() => Stage::IdlePages { zone: 0, sweep },
-            Stage::Owner(owner) => Stage::Slabs { owner, left: owners.touched_slabs(owner) },
+            Stage::Owner(owner) => {
+                owners.empty_inbox(self.store, owner);
+                Stage::Slabs { owner, left: owners.touched_slabs(owner) }
+            }
             Stage::Slabs { owner, left: 0 } => Stage::Owner(owner + 1),
             Stage::Slabs { owner, left } => {
                 pass.released += owners.release_holes(self.store, owner, left, pass.age, all);

@@ -46,19 +46,32 @@ pub(super) unsafe fn clear(used: Span, placed: &Placed) {
 ///
 /// # Safety
 /// Rule 1 (one owner): the caller owns both blocks, and both reach as far as the part.
-pub(super) unsafe fn copy(part: Span, from: Span, to: Span, is_sparse: bool) {
-    let target = |part: Span| Span::at(part.start - from.start + to.start, part.len());
-    if !is_sparse {
-        // SAFETY: the caller's promise. Two blocks never overlap.
-        return unsafe { target(part).as_ptr::<u8>().copy_from_nonoverlapping(part.as_ptr(), part.len()) };
-    }
-    for page in part.pieces(GRANULE) {
-        // SAFETY: as above. The bytes may be uninitialised, which matters to no function of C's.
-        unsafe {
-            let is_zero = |page: Span| libc::memcmp(page.as_ptr(), ZEROS.as_ptr().cast(), page.len()) == 0;
-            if !is_zero(page) || !is_zero(target(page)) {
-                libc::memcpy(target(page).as_ptr(), page.as_ptr(), page.len());
-            }
+#[inline]
+pub(in crate::heap) unsafe fn copy(part: Span, from: Span, to: Span, is_sparse: bool) {
+    let target = Span::at(part.start - from.start + to.start, part.len());
+    // SAFETY: the caller's promise. Two blocks never overlap.
+    unsafe {
+        if is_sparse {
+            copy_written(part, target);
+        } else {
+            target.as_ptr::<u8>().copy_from_nonoverlapping(part.as_ptr(), part.len());
         }
+    }
+}
+
+/// # Safety
+/// Rule 1 (one owner): both spans are the caller's. They have one length, and do not overlap.
+#[inline(never)]
+unsafe fn copy_written(from: Span, to: Span) {
+    let source = |part: Span| Span::at(part.start - to.start + from.start, part.len());
+    // SAFETY: the caller's promise. The bytes may be uninitialised, which matters to no function of C's.
+    let is_zero = |page: Span| unsafe { libc::memcmp(page.as_ptr(), ZEROS.as_ptr().cast(), page.len()) == 0 };
+    let mut rest = to;
+    let skipped = to.pieces(GRANULE).filter(|&page| is_zero(source(page)) && is_zero(page));
+    for gap in skipped.chain([Span::at(to.end, 0)]) {
+        let run = Span { end: gap.start, ..rest };
+        // SAFETY: as above.
+        unsafe { libc::memcpy(run.as_ptr(), source(run).as_ptr(), run.len()) };
+        rest.start = gap.end;
     }
 }

@@ -7,6 +7,8 @@ mod spilled;
 mod stacks;
 
 pub(super) use cache::{LargeCache, OwnLargeCache};
+#[cfg(not(all(test, loom)))]
+pub(super) use contents::copy;
 
 use super::map::{MAP, MAX_LARGE};
 use super::pages::{Block, Growth, Pages, Placed, Request};

@@ -38,7 +38,7 @@ impl Large<'_> {
         }
         let kept = Span::at(block.start, size);
         let cached = || Some((self.cache?.pop(size, align)?, Growth::NONE));
-        if shrinks_by_copying(block.len(), size)
+        if shrinks_by_copying(block.len(), size, || self.pages().is_untouched(block))
             && (size < MOVE_SPARSE_FROM / 4 || looks_filled(kept))
             && let Some((new, growth)) = cached().or_else(|| self.alloc(size, align, false, true))
         {
@@ -75,9 +75,10 @@ impl Large<'_> {
         let (old, is_dense) = (block.span.len(), block.zone.kind == ZoneKind::Dense);
         let mut request = Request::block(shape, Span { start: old, end: shape.len }, Call::Grown);
         // SAFETY: the caller's promise.
-        let supply = unsafe { self.pages().prepare_growth(&mut block, &request) };
+        let (supply, stays_unwritten) = unsafe { self.pages().prepare_growth(&mut block, &request) };
         let is_filled = if old < MOVE_SPARSE_FROM { is_dense } else { looks_filled(block.span) };
-        let growing = Growing { old, new: shape.len, is_dense, is_filled, supply };
+        let growing = Growing { old, new: shape.len, is_dense, is_filled, supply, stays_unwritten };
+        request.is_appended = growing.is_appended();
         if is_first_try {
             // A block that grows in small steps gets a place with room for the next ones.
             request.shape.len = (old + old / 8).clamp(shape.len, MAX_LARGE).next_multiple_of(GRANULE);

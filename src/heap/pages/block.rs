@@ -1,6 +1,6 @@
 //! The life of a large block or a slab on its span: placing, resizing, moving and freeing it.
 
-use super::arena::{Arena, Fate, Lease, Role, ZoneId, ZoneKind};
+use super::arena::{Arena, Fate, Lease, Need, Role, ZoneId, ZoneKind};
 use super::{Pages, Placed, Request};
 use crate::heap::map::MAP;
 use crate::heap::misuse::bad_free;
@@ -67,39 +67,46 @@ impl Pages {
         Some(())
     }
 
-    /// Ends the measuring of a block that is to grow, and returns which pages `request` would get for it.
+    /// Ends the measuring of a block that is to grow, and returns which pages `request` would get for it. Also says whether
+    /// such additions stay nearly unwritten.
     ///
     /// # Safety
     /// Rule 1 (one owner): the block is the caller's.
     #[inline(never)]
-    pub(in crate::heap) unsafe fn prepare_growth(&self, block: &mut Block, request: &Request) -> Supply {
+    pub(in crate::heap) unsafe fn prepare_growth(&self, block: &mut Block, request: &Request) -> (Supply, bool) {
         let (index, range) = (block.zone.arena, block.range.take());
         let end = |arena: &mut Arena| {
             range.inspect(|&range| arena.meter.note_freed(range, block.span.len(), true));
             block.enter(block.leave());
-            arena.supply(request, true)
+            (arena.supply(request, true), request.range.is_some_and(|range| arena.meter.is_untouched(range)))
         };
         // SAFETY: the caller's promise.
-        unsafe { self.end_probes((index, range), (block.span, true), end) }
-            .unwrap_or_else(|_| self.supply_in(index, request))
+        let (supply, is_untouched) = unsafe { self.end_probes((index, range), (block.span, true), end) };
+        (supply.unwrap_or_else(|look| self.supply_after(index, look, request)), is_untouched)
+    }
+
+    /// Whether a large block is in RAM, and those like it stay nearly unwritten.
+    pub(in crate::heap) fn is_untouched(&self, span: Span) -> bool {
+        let known = ZoneId::at(span.start).and_then(|zone| Some((zone.arena, Block::of(span).range?)));
+        known.is_some_and(|(index, range)| self.with_arena(index, |arena| arena.meter.is_untouched(range)))
     }
 
     /// Whether blocks like the requested one stay unwritten, or may, and are too many to spend resident pages on.
     pub(in crate::heap) fn expects_waste(&self, request: &Request) -> bool {
         let index = self.own_arena();
-        let is_piling_up = |range| self.with_arena(index, |arena| arena.meter.is_piling_up(range));
-        match self.supply_in(index, request) {
+        let (supply, is_piling_up) = self.with_arena(index, |arena| {
+            (arena.supply(request, true), request.range.is_some_and(|range| arena.meter.is_piling_up(range)))
+        });
+        match supply.unwrap_or_else(|look| self.supply_after(index, look, request)) {
             Supply::Dense => false,
-            Supply::Idle => request.range.is_some_and(is_piling_up),
+            Supply::Idle => is_piling_up,
             Supply::Fresh => true,
         }
     }
 
-    fn supply_in(&self, index: u8, request: &Request) -> Supply {
-        self.with_arena(index, |arena| arena.supply(request, true)).unwrap_or_else(|look| {
-            self.provide(index, look, request);
-            self.with_arena(index, |arena| arena.supply(request, false)).unwrap_or(Supply::Fresh)
-        })
+    fn supply_after(&self, index: u8, look: Need, request: &Request) -> Supply {
+        self.provide(index, look, request);
+        self.with_arena(index, |arena| arena.supply(request, false)).unwrap_or(Supply::Fresh)
     }
 
     /// Makes a block as long as the request, if the addresses above it are free.

@@ -15,6 +15,14 @@ impl Pages {
         settings::huge_pages() && self.backing.has_huge_pages()
     }
 
+    fn set_page_size(&self, chunks: Span, page_size: PageSize) {
+        if page_size == PageSize::Huge && self.has_huge_pages() {
+            self.backing.allow_huge_pages(chunks);
+        } else {
+            self.backing.forbid_huge_pages(chunks);
+        }
+    }
+
     /// Readies the pages of a span. Returns what a failed move has cost.
     #[inline(never)]
     pub(super) fn commit(&self, lease: &mut Lease, request: &Request, placed: &mut Placed) -> Option<Span> {
@@ -22,7 +30,7 @@ impl Pages {
         // The tail of a block that grows in place had no choice of pages.
         let pieces = placed.pieces;
         for idle in pieces.spans(State::Idle).filter(|_| placed.supply == Supply::Fresh) {
-            if self.with_arena(arena, |arena| arena.ahead.overlap(idle).is_empty()) && idle.len() >= MIN_PREFAULTED {
+            if idle.len() >= MIN_PREFAULTED && self.with_arena(arena, |arena| arena.ahead.overlap(idle).is_empty()) {
                 // SAFETY: rule 1 (one owner). The span is ours, and holds nothing yet.
                 unsafe { self.backing.clear(idle.inner(memory::page_size()), |chunk| self.split_later(arena, chunk)) };
             }
@@ -35,8 +43,13 @@ impl Pages {
             let start = if fresh.start == span.start { with_rests.start } else { fresh.start };
             let empty =
                 Span { start, end: if fresh.end == span.end { with_rests.end } else { fresh.end } }.inner(CHUNK);
-            let empty = if placed.supply == Supply::Dense { empty } else { Span::EMPTY };
-            let may_move = request.call != Call::Zeroed;
+            let is_dense = placed.supply == Supply::Dense;
+            let empty = if is_dense || request.is_appended && placed.zone.kind == ZoneKind::Dense {
+                empty
+            } else {
+                Span::EMPTY
+            };
+            let may_move = is_dense && request.call != Call::Zeroed;
             let (moved, lost) = if may_move { self.move_idle_chunks(arena, empty) } else { (Span::EMPTY, None) };
             if lost.is_some() {
                 return lost;
@@ -68,12 +81,9 @@ impl Pages {
         let unbacked = Span { start: empty.start + moved.len(), ..empty };
         let edges = if empty.is_empty() { [fresh, Span::EMPTY] } else { fresh.around(empty) };
         edges.into_iter().for_each(|edge| _ = self.backing.forbid_huge_pages(edge));
-        // `calloc` leaves fresh pages untouched, so it has no use for small ones that are brought in at once.
-        if (request.call == Call::Zeroed || placed.page_size == PageSize::Huge) && self.has_huge_pages() {
-            self.backing.allow_huge_pages(unbacked);
-        } else {
-            self.backing.forbid_huge_pages(unbacked);
-        }
+        // Pages that may stay untouched have no use for small ones that are brought in at once.
+        let is_left_to_faults = request.call == Call::Zeroed || placed.supply != Supply::Dense;
+        self.set_page_size(unbacked, if is_left_to_faults { PageSize::Huge } else { placed.page_size });
         // At the ceiling and with gaps to spare, a released gap that is taken again is one that was purged in vain.
         let refilled =
             if request.is_slab || placed.supply == Supply::Fresh { 0 } else { edges[0].len() + edges[1].len() };
@@ -141,11 +151,7 @@ impl Pages {
             return;
         }
         let Some(lease) = self.with_arena(growth.arena, |arena| arena.take_ahead(start)) else { return };
-        if page_size == PageSize::Huge && self.has_huge_pages() {
-            self.backing.allow_huge_pages(lease.span());
-        } else {
-            self.backing.forbid_huge_pages(lease.span());
-        }
+        self.set_page_size(lease.span(), page_size);
         self.with_arena(growth.arena, |arena| arena.zone(ZoneKind::Dense).finish(lease, Fate::Idle(0)));
         growth.bytes += AHEAD;
         growth.has_planned_ahead = true;

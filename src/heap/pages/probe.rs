@@ -104,7 +104,7 @@ impl Pages {
             let is_prefaulted = placed.growth.prefault.contains(place.start);
             let has_page = !is_hole && ((is_dense && was_idle) || is_prefaulted || is_resident(place));
             // On a fresh huge page, zeros that the program writes would not show. A long block's `malloc` has time for the fault.
-            let wants_marker = probe.needs_markers || policy::prefaulted(probe.span.len()) >= CHUNK;
+            let wants_marker = is_dense && (probe.needs_markers || policy::prefaulted(probe.span.len()) >= CHUNK);
             let is_worth_a_fault = wants_marker && !is_hole && backing::is_huge(place.start);
             let is_marked = (has_page || may_be_lazy || is_worth_a_fault) && range.call() != Call::Zeroed;
             if is_marked {
@@ -157,7 +157,11 @@ impl Pages {
     /// Takes back what is still unwritten of an arena's old blocks, where the kernel can.
     pub(in crate::heap) fn take_back_unwritten(&self, index: u8) {
         let now = self.upkeep.now();
-        for range in SizeRange::above(GLIBC_UNMAPS_ABOVE) {
+        let has_probes = |arena: &mut super::Arena| {
+            SizeRange::above(GLIBC_UNMAPS_ABOVE).any(|range| arena.meter.next_probe(range, 0).is_some())
+        };
+        let has_probes = self.with_arena(index, has_probes);
+        for range in SizeRange::above(GLIBC_UNMAPS_ABOVE).filter(|_| has_probes) {
             self.look(index, range, |probe| probe.is_lazy && probe.is_old(now));
         }
     }

@@ -24,13 +24,26 @@ pub(in crate::heap) struct Request {
     pub(in crate::heap) moving_in: Span,
     /// The addresses to leave free on each side, for the block and the one below it to grow into. Only on released pages.
     pub(in crate::heap) margin: usize,
+    /// Whether it will be written from the front. Its empty chunks then get huge pages, however few of them are reached.
+    pub(in crate::heap) is_appended: bool,
 }
 
 impl Request {
     pub(in crate::heap) fn block(shape: Shape, blank: Span, call: Call) -> Self {
         // The space between blocks of such an alignment is mostly unusable, and a huge page would make it resident.
         let range = SizeRange::of(shape.len, call).filter(|_| shape.align <= shape.len);
-        Self { shape, call, is_slab: false, blank, range, zone: None, only: None, moving_in: Span::EMPTY, margin: 0 }
+        Self {
+            shape,
+            call,
+            is_slab: false,
+            blank,
+            range,
+            zone: None,
+            only: None,
+            moving_in: Span::EMPTY,
+            margin: 0,
+            is_appended: false,
+        }
     }
 
     /// `call` is the one that needs it.

@@ -10,6 +10,11 @@ pub(in crate::heap) const MOVE_FILLED_FROM: usize = 2 * CHUNK;
 /// The same for a block that is mostly unwritten, where a copy has to read every page.
 pub(in crate::heap) const MOVE_SPARSE_FROM: usize = 256 << 10;
 
+/// The multiples of its length for which a growing block looks among idle pages, in turn.
+pub(in crate::heap) const ROOM_TO_GROW: [usize; 3] = [4, 2, 1];
+/// From this size, a copy to or from a size class leaves out the pages that were never written.
+pub(in crate::heap) const BY_PAGES_FROM: usize = 3 * GRANULE;
+
 /// Whether a small block, or the shortest large one, stays as it is for `size` bytes. Two sizes on either side of a class's
 /// edge would otherwise be copied to and fro.
 #[inline]
@@ -22,10 +27,11 @@ pub(in crate::heap) fn spare(len: usize) -> usize {
     (len / 32).min(CHUNK / 4) / GRANULE * GRANULE
 }
 
-/// Whether a block that shrinks should move out. The rest of a worst-case buffer is then free for the next one, and the
-/// copy is short.
-pub(in crate::heap) fn shrinks_by_copying(old: usize, new: usize) -> bool {
-    new <= old / 8 && new <= CHUNK
+/// Whether a block that shrinks should move out. The rest of a worst-case buffer is then free for the next one, and the copy is
+/// short. A short block that is cut by half would leave a gap that none like it fits, but a copy only pays if it is written.
+pub(in crate::heap) fn shrinks_by_copying(old: usize, new: usize, is_untouched: impl FnOnce() -> bool) -> bool {
+    let is_halved = new <= old / 8 * 5 && new < MOVE_SPARSE_FROM / 4;
+    (new <= old / 8 && new <= CHUNK) || (is_halved && !is_untouched())
 }
 
 /// One way to make a block longer.
@@ -46,6 +52,7 @@ pub(in crate::heap) struct Growing {
     pub(in crate::heap) is_filled: bool,
     /// For what is added.
     pub(in crate::heap) supply: Supply,
+    pub(in crate::heap) stays_unwritten: bool,
 }
 
 impl Growing {
@@ -55,9 +62,16 @@ impl Growing {
         (MOVE_SPARSE_FROM..4 * CHUNK).contains(&self.old) && self.new <= self.old + self.old / 4
     }
 
+    /// Whether it looks like a vector that has run out of room. Its last addition is seldom filled, but at most one huge page
+    /// of it is written in part, and that is a small share of the block.
+    pub(in crate::heap) fn is_appended(&self) -> bool {
+        let is_a_vectors_step = (self.old + self.old / 3..=2 * self.old + GRANULE).contains(&self.new);
+        self.is_filled && !self.stays_unwritten && self.old >= 4 * CHUNK && is_a_vectors_step
+    }
+
     /// Whether a new place for it should have dense pages.
     pub(in crate::heap) fn wants_dense_pages(&self) -> bool {
-        self.is_filled && self.supply == Supply::Dense && !self.is_creeping()
+        self.is_appended() || (self.is_filled && self.supply == Supply::Dense && !self.is_creeping())
     }
 
     /// The free addresses beside a block that has had to be moved. Blocks that grow side by side in short steps would
@@ -88,7 +102,14 @@ mod tests {
 
     #[test]
     fn only_a_filled_block_leaves_the_sparse_zone_when_it_could_stay() {
-        let filled = Growing { old: CHUNK, new: 2 * CHUNK, is_dense: false, is_filled: true, supply: Supply::Dense };
+        let filled = Growing {
+            old: CHUNK,
+            new: 2 * CHUNK,
+            is_dense: false,
+            is_filled: true,
+            supply: Supply::Dense,
+            stays_unwritten: false,
+        };
         let others = [
             Growing { is_dense: true, ..filled },
             Growing { is_filled: false, ..filled },
@@ -97,5 +118,18 @@ mod tests {
         ];
         assert_eq!(filled.plan().next(), Some(Step::MovePages));
         assert_eq!(others.map(|other| other.plan().next()), [Some(Step::InPlace); 4]);
+    }
+
+    #[test]
+    fn a_long_vector_keeps_huge_pages_though_its_last_doubling_is_not_filled() {
+        let (old, supply) = (8 * CHUNK, Supply::Fresh);
+        let vector = Growing { old, new: 2 * old, is_dense: true, is_filled: true, supply, stays_unwritten: false };
+        let others = [
+            Growing { is_filled: false, ..vector },
+            Growing { stays_unwritten: true, ..vector },
+            Growing { new: 4 * old, ..vector },
+            Growing { old: CHUNK, new: 2 * CHUNK, ..vector },
+        ];
+        assert!(vector.wants_dense_pages() && !others.iter().any(Growing::wants_dense_pages));
     }
 }

@@ -17,6 +17,9 @@ pub(in crate::heap) const BIN_BLOCKS: [usize; 2] = [unless_loom(32, 1), unless_l
 pub(in crate::heap) const BIN_BYTES: [usize; 2] = [2 << 10, 64 << 10];
 /// The most blocks that pass between a bin and the slabs at once.
 pub(in crate::heap) const BATCH: usize = unless_loom(128, 2);
+/// The most that waits for a thread, of the blocks that others have freed.
+pub(in crate::heap) const INBOX_BATCHES: usize = unless_loom(48, 1);
+pub(in crate::heap) const INBOX_BYTES: usize = 512 << 10;
 /// A bin grows when it sends its thread down the slow path this often within so many milliseconds. From its first growth
 /// on, the thread has its own slabs of that class.
 pub(in crate::heap) const EARN_MISSES: u8 = unless_loom(64, 1) as u8;

@@ -15,8 +15,9 @@ pub use hooks::register_fork_handlers;
 pub use limits::{check_spill_folder, set_memory_limit, spill_to};
 pub use thread::Slot;
 
+use super::large::copy;
 use super::map::{FORMER, MAP};
-use super::policy::resize::is_roomy_enough;
+use super::policy::resize::{BY_PAGES_FROM, is_roomy_enough};
 use super::policy::{UNMAP_FROM, WORTH_TRIMMING};
 use super::{Block, Heap};
 use crate::metrics::Stats;
@@ -170,7 +171,7 @@ pub unsafe fn realloc<S: Slot>(block: *mut u8, size: usize, align: usize) -> *mu
     match (&old, classes::index_for(size, align)) {
         (Block::Small(class), Some(index)) if class.index == index as usize => return block,
         (_, Some(_)) if size > S::SIZED_UP_TO && is_roomy_enough(old.size(), size) => return block,
-        (&Block::Large(span), None) => {
+        (&Block::Large(span), class) if class.is_none() || stays_large(span, size) => {
             // SAFETY: the caller's promise.
             return unsafe { resize_large::<S>(span.start, span.len(), size, align) };
         }
@@ -178,8 +179,9 @@ pub unsafe fn realloc<S: Slot>(block: *mut u8, size: usize, align: usize) -> *mu
     }
     let new = alloc::<S>(size, align);
     if !new.is_null() {
+        let [from, to] = [block, new].map(|start| Span::at(start.expose_provenance(), size.min(old.size())));
         // SAFETY: rule 1 (one owner). Both blocks are ours, and both hold the bytes that are copied.
-        unsafe { new.copy_from_nonoverlapping(block, size.min(old.size())) };
+        unsafe { copy(from, from, to, from.len() >= BY_PAGES_FROM) };
         // SAFETY: the caller's promise.
         unsafe {
             if !free_cached::<S>(block) {
@@ -188,6 +190,12 @@ pub unsafe fn realloc<S: Slot>(block: *mut u8, size: usize, align: usize) -> *mu
         }
     }
     new
+}
+
+/// Whether a block that shrinks to a small size should keep its pages. In a slab, its unwritten ones might become resident.
+#[inline(never)]
+fn stays_large(block: Span, size: usize) -> bool {
+    (BY_PAGES_FROM.max(block.len() / 4)..block.len()).contains(&size) && HEAP.pages().is_untouched(block)
 }
 
 /// # Safety

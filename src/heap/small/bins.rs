@@ -11,6 +11,7 @@
 //! during a pop that fails. The slot under a base is always 0.
 
 use crate::heap::misuse::bad_free;
+use crate::heap::policy::QUIET_TICKS;
 use crate::heap::policy::small::{BATCH, BIN_BLOCKS, BIN_BYTES, EARN_MISSES, EARN_MS};
 use crate::space::BadFree;
 use crate::space::classes::{CLASS_ROWS, CLASSES, Class};
@@ -198,6 +199,12 @@ pub(super) struct Closing {
     /// The heap's count of closings before this one.
     pub(super) number: u32,
     pub(super) tick: u32,
+}
+
+impl Closing {
+    pub(super) fn is_old(self, now: u32) -> bool {
+        now.wrapping_sub(self.tick) >= QUIET_TICKS
+    }
 }
 
 impl<'a> Bin<'a> {

@@ -8,7 +8,6 @@ pub(super) use bins::Bins;
 pub(super) use owners::{Owners, SLABS_PER_STEP};
 
 use super::pages::Growth;
-use super::policy::QUIET_TICKS;
 use super::policy::small::{BATCH, SHARDS, shard_of};
 use super::store::{SlabSpan, Store};
 use crate::os::schedule;
@@ -194,7 +193,7 @@ impl Classes {
                     batch.split_off_last_mut();
                 }
             }
-            self.owners.put(store, class, batch, now);
+            self.owners.send(store, class, batch, now);
             if keep(block) {
                 return;
             }
@@ -210,7 +209,7 @@ impl Classes {
                 let _guard = bins.lock.lock();
                 bin.close(|| Closing { number: self.closings.fetch_add(1, AcqRel), tick: now });
             }
-            is_any_due |= bin.closing().is_some_and(|closing| at_once || now.wrapping_sub(closing.tick) >= QUIET_TICKS);
+            is_any_due |= bin.closing().is_some_and(|closing| at_once || closing.is_old(now));
         }
         is_any_due
     }
@@ -225,8 +224,7 @@ impl Classes {
     pub(super) fn empty_closed_bins(&self, store: &Store, bins: &Bins, Fenced(fenced): Fenced, at_once: bool) {
         let now = store.pages().upkeep().now();
         let is_due = |closing: &Closing| {
-            fenced.wrapping_sub(closing.number).cast_signed() > 0
-                && (at_once || now.wrapping_sub(closing.tick) >= QUIET_TICKS)
+            fenced.wrapping_sub(closing.number).cast_signed() > 0 && (at_once || closing.is_old(now))
         };
         // SAFETY: those that are due were closed before the fence.
         classes::all().iter().for_each(|class| unsafe { self.empty_bin(store, bins, class, &is_due) });

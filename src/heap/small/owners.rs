@@ -3,7 +3,7 @@
 //! A thread that allocates a class often has its own, whose lock and cache lines no other thread touches unless it frees one
 //! of its blocks. The other threads share a few. A block always goes back to the slab that it came from, in a batch.
 
-use super::slabs::{NewHoles, Slabs, Totals};
+use super::slabs::{NewHoles, Slabs, Totals, bytes_of, have_one_owner};
 use crate::heap::map::MAP;
 use crate::heap::pages::{Growth, Pages};
 use crate::heap::policy::small::{MAX_OWNERS, SHARDS, SPARE_WORTH_TAKING};
@@ -12,7 +12,6 @@ use crate::heap::registry::{Registry, Zeroed};
 use crate::heap::store::{SlabSpan, Store};
 use crate::metrics::ClassStats;
 use crate::os::{Mapping, Span};
-use crate::space::GRANULE;
 use crate::space::classes::{self, CLASSES, Class};
 use crate::sync::plain::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use crate::sync::{self, Lock, Relaxed, const_fn};
@@ -31,20 +30,21 @@ struct Hints {
     records: AtomicUsize,
 }
 
+#[repr(C)]
 struct Owner {
-    slabs: Lock<Slabs>,
     hints: CachePadded<Hints>,
     /// These seldom change.
     lendable: [AtomicU64; 2],
     /// Whether it is a shard's or a thread's.
     is_taken: AtomicBool,
+    slabs: CachePadded<Lock<Slabs>>,
 }
 
 impl Owner {
     const_fn! {
         fn new() -> Self {
             Self {
-                slabs: Lock::new(Slabs::new()),
+                slabs: CachePadded::new(Lock::new(Slabs::new())),
                 // SAFETY: it is all integers.
                 hints: CachePadded::new(unsafe { core::mem::zeroed() }),
                 lendable: [const { AtomicU64::new(0) }; _],
@@ -164,6 +164,7 @@ impl Owners {
     /// Lets another thread claim it, if it was a thread's.
     pub(super) fn leave(&self, store: &Store, id: u16) {
         if self.with_slabs(store, id, |slabs| slabs.set_has_thread(false)).0 {
+            self.empty_inbox(store, id);
             self.all.get(id.into()).is_taken.store(false, Relaxed);
         }
     }
@@ -206,7 +207,7 @@ impl Owners {
             let (added, holes_left) = self.visit(pages, id, add);
             match added.map_err(Mapping::new) {
                 Ok(count) => {
-                    growth.bytes += slab.holes.count_ones() as usize * GRANULE - holes_left.unsigned_abs();
+                    growth.bytes += bytes_of(slab.holes) - holes_left.unsigned_abs();
                     return (count, growth);
                 }
                 Err(Some(segment)) => drop(self.visit(pages, id, |slabs| slabs.add_records(segment))),
@@ -240,6 +241,22 @@ impl Owners {
         }
     }
 
+    /// The same for a full bin's batch, which waits in its owner's inbox if it has just one.
+    #[inline]
+    pub(super) fn send(&self, store: &Store, class: &Class, blocks: &mut [usize], tick: u32) {
+        let Some(id) = blocks.first().map(|&first| MAP.slab_owner(first)) else { return };
+        let receive = |slabs: &mut Slabs| slabs.receive(class, blocks);
+        if !(have_one_owner((class, id), blocks) && self.visit(store.pages(), id, receive).0) {
+            self.put(store, class, blocks, tick);
+        }
+    }
+
+    pub(in crate::heap) fn empty_inbox(&self, store: &Store, id: u16) {
+        if self.all.get(id.into()).hints.spare.load(Relaxed) > 0 {
+            self.with_slabs(store, id, |slabs| slabs.empty_inbox(store.pages().upkeep().now()));
+        }
+    }
+
     #[inline]
     pub(in crate::heap) fn has_much_spare(&self) -> bool {
         self.with_spare.load(Relaxed) != 0
@@ -249,7 +266,8 @@ impl Owners {
     #[cold]
     pub(in crate::heap) fn take_back_spare(&self, store: &Store) {
         let id = (0..self.count()).max_by_key(|&id| self.all.get(id.into()).hints.spare.load(Relaxed));
-        id.inspect(|&id| _ = self.with_slabs(store, id, Slabs::retire_spare));
+        id.inspect(|&id| self.empty_inbox(store, id))
+            .inspect(|&id| _ = self.with_slabs(store, id, Slabs::retire_spare));
     }
 
     /// How many of an owner's slabs may have pages to release.
@@ -306,7 +324,7 @@ impl Owners {
             |hint: fn(&Hints) -> &AtomicUsize| self.all.iter().map(|owner| hint(&owner.hints).load(Relaxed)).sum();
         let totals =
             Totals { out: sum(|of| &of.out), stranded: sum(|of| &of.stranded), spare: sum(|of| &of.spare), holes: 0 };
-        (totals, sum(|of| &of.records) + (self.all.count() - 1) * size_of::<Owner>())
+        (totals, sum(|of| &of.records) + (self.all.count() - 1) * (size_of::<Owner>() - Slabs::UNTOUCHED_BYTES))
     }
 
     /// Fills a row for each class, with all blocks that are out as live.
@@ -325,14 +343,14 @@ impl Owners {
     }
 
     pub(in crate::heap) fn freeze(&self) {
-        self.all.freeze(|owner| &owner.slabs);
+        self.all.freeze(|owner| &*owner.slabs);
     }
 
     /// # Safety
     /// This thread has frozen them, and is in none of their calls.
     pub(in crate::heap) unsafe fn thaw(&self) {
         // SAFETY: the caller's promise.
-        unsafe { self.all.thaw(|owner| &owner.slabs) };
+        unsafe { self.all.thaw(|owner| &*owner.slabs) };
     }
 
     /// In a forked child: starts on new slabs. No thread has its own.
@@ -345,7 +363,7 @@ impl Owners {
 
     #[cfg(all(test, not(loom)))]
     pub(super) fn lock_address(&self, id: u16) -> usize {
-        core::ptr::from_ref(&self.all.get(id.into()).slabs).addr()
+        core::ptr::from_ref(&*self.all.get(id.into()).slabs).addr()
     }
 
     /// Checks them against `out`, the blocks that are live or in a bin. Returns the slabs and their holes.

@@ -2,6 +2,7 @@
 
 use super::{Arena, Lease, Role, ZoneKind};
 use crate::heap::pages::request::{Growth, Placed, Request};
+use crate::heap::policy::resize::ROOM_TO_GROW;
 use crate::heap::policy::{self, AHEAD, Supply};
 use crate::os::Span;
 use crate::os::backing::{CHUNK, PageSize};
@@ -61,8 +62,13 @@ impl Arena {
         if !zone.has_records() {
             return Err(Need::Records(kind));
         }
+        // A block that has had to move is likely to grow again, so it starts a longer run if there is one.
+        let with_room = |times: &usize| {
+            let (first, span) = zone.extents.find_idle(Shape { len: times * shape.len, ..shape })?;
+            Some((first, Span::at(span.start, shape.len)))
+        };
         let found = match request.only {
-            Some(State::Idle) => Some(zone.extents.find_idle(shape).ok_or(Need::Impossible)?),
+            Some(State::Idle) => Some(ROOM_TO_GROW.iter().find_map(with_room).ok_or(Need::Impossible)?),
             None if supply != Supply::Fresh => zone.extents.find(shape),
             _ => None,
         };

@@ -117,7 +117,13 @@ impl History {
 
     /// Whether a new block only takes the place of one that was freed.
     fn replaces(&self, len: usize) -> bool {
-        (self.gaps >= len || self.climb <= 2 * SPACING + len) && self.earned < len
+        (self.gaps >= len || self.climb <= 2 * SPACING + len || self.outlives_batches()) && self.earned < len
+    }
+
+    /// Whether many of its blocks stay when a batch goes, which would keep glibc from trimming its heap, and much is written.
+    fn outlives_batches(&self) -> bool {
+        let highest = self.live + self.spare.iter().sum::<usize>();
+        usize::from(self.fill) >= WHOLE / 4 && self.live.saturating_sub(self.climb) >= highest / 8
     }
 
     fn probes(&self) -> &[Probe] {

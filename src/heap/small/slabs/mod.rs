@@ -1,10 +1,12 @@
 //! One owner's slabs, of all classes. Everything here runs under that owner's lock, and makes no system call.
 
 mod holes;
+mod inbox;
 #[cfg(any(test, fuzzing))]
 mod scan;
 
 pub(super) use holes::NewHoles;
+pub(super) use inbox::have_one_owner;
 
 use crate::heap::map::MAP;
 use crate::heap::misuse::bad_free;
@@ -17,6 +19,7 @@ use crate::os::{Mapping, Span};
 use crate::space::classes::{self, CLASS_ROWS, CLASSES, Class};
 use crate::space::{BadFree, GRANULE, Id, Linked, List, Records, Slab};
 use crate::sync::{AtomicUsize, Relaxed};
+use inbox::Inbox;
 
 const BY_STATE: usize = 0;
 const TOUCHED: usize = 1;
@@ -34,6 +37,8 @@ struct Row {
     /// Blocks that are out of their slabs, and the least that those have been since [`Slabs::take_dip`].
     out: usize,
     least_out: usize,
+    /// Those of them that wait in the inbox. They count as spare.
+    in_inbox: usize,
     /// The bytes of holes, and the resident bytes of spare slabs.
     holes: usize,
     spare_bytes: usize,
@@ -51,15 +56,17 @@ pub(in crate::heap) struct Totals {
 impl Row {
     #[inline]
     fn totals(&self, class: &Class) -> Totals {
-        let (out, spare, holes) = (self.out * class.size, self.spare_bytes, self.holes);
+        let (in_inbox, holes) = (self.in_inbox * class.size, self.holes);
+        let (out, spare) = (self.out * class.size - in_inbox, self.spare_bytes + in_inbox);
         Totals { out, stranded: self.slabs as usize * class.slab_bytes - out - spare - holes, spare, holes }
     }
 }
 
-fn bytes_of(granules: u64) -> usize {
+pub(super) fn bytes_of(granules: u64) -> usize {
     granules.count_ones() as usize * GRANULE
 }
 
+#[repr(C)]
 pub(super) struct Slabs {
     totals: Totals,
     /// A bit for each class in which other threads should take blocks here, before they make a slab.
@@ -72,9 +79,13 @@ pub(super) struct Slabs {
     touched: List<TOUCHED>,
     records: Records<Slab>,
     rows: [Row; CLASS_ROWS],
+    inbox: Inbox,
 }
 
 impl Slabs {
+    /// The part of it that most owners never touch.
+    pub(super) const UNTOUCHED_BYTES: usize = size_of::<Inbox>();
+
     pub(super) const fn new() -> Self {
         // SAFETY: it is all integers and flags, and empty lists and tables are zeros.
         unsafe { core::mem::zeroed() }
@@ -165,6 +176,9 @@ impl Slabs {
     #[inline]
     pub(super) fn take(&mut self, class: &Class, slots: &[AtomicUsize], now: u32) -> usize {
         self.change(class, |this| {
+            if this.rows[class.index].in_inbox > 0 {
+                return this.take_from_inbox(class, slots);
+            }
             let mut left = slots.len();
             while left > 0 {
                 let row = &this.rows[class.index];

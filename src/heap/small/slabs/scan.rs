@@ -10,7 +10,8 @@ use std::collections::HashSet;
 impl Slabs {
     /// Checks them against `out`, the blocks that are live or in a bin. Returns the slabs and their holes.
     pub(in crate::heap::small) fn scan(&self, owner: u16, out: &[usize]) -> (Vec<Span>, Vec<Span>) {
-        for &block in out.iter().filter(|&&block| MAP.slab_owner(block) == owner) {
+        assert!(self.inbox.blocks().all(|block| !out.contains(block)), "a block in the inbox has another owner");
+        for &block in out.iter().filter(|&&block| MAP.slab_owner(block) == owner).chain(self.inbox.blocks()) {
             let (slab, class) = (&self.records[MAP.slab(block)], &CLASSES[MAP.class(block) as usize]);
             slab.check(class, block).expect("an owned block is out of its slab");
             assert_eq!(slab.holes & slab.mask(Span::at(block, class.size)), 0, "a block lies on a hole");
@@ -25,7 +26,8 @@ impl Slabs {
         }
         // A record that was removed looks like an unused slab, but is on no list.
         let is_kept = |slab: &Slab| !slab.is_unused(&CLASSES[slab.class as usize]) || slab.link(TOUCHED).is_listed();
-        let (mut slabs, mut holes, mut spare) = (Vec::new(), Vec::new(), 0);
+        let mut spare: usize = self.inbox.blocks().map(|&block| CLASSES[MAP.class(block) as usize].size).sum();
+        let (mut slabs, mut holes) = (Vec::new(), Vec::new());
         for (id, slab) in self.records.records().filter(|(_, slab)| is_kept(slab)) {
             let class = &CLASSES[slab.class as usize];
             let span = slab.span(class);
