@@ -2,9 +2,7 @@
 
 /// The calls that `libmillpond.so` is made of.
 pub mod heap {
-    pub use crate::heap::process::changes::{
-        follow_advice, promise_to_report_changes, report_advice, report_protection,
-    };
+    pub use crate::heap::process::changes::{HOOKED, Next, hook, promise_to_report_changes};
     pub use crate::heap::process::helper::stop_helper;
     pub use crate::heap::process::{
         Slot, alloc_cached, alloc_slow, cleared, free_cached, free_cached_sized, free_slow, realloc,
@@ -33,7 +31,8 @@ pub mod watch {
 /// What the command's governor shares with the heaps that it steers.
 pub mod limit {
     pub use crate::heap::process::check_spill_folder;
-    pub use crate::limit::{CgroupLimit, Cgroups, JobBoard, JobSlot, MAX_PAUSE, Notice, Unwritten};
+    pub use crate::limit::{CgroupLimit, Cgroups, Disk, JobBoard, JobSlot, MAX_PAUSE, Notice, Unwritten};
+    pub use crate::os::spill::failure::LOST_DATA_STATUS;
 }
 
 /// The `MILLPOND_*` variables, and sizes as users write them.

@@ -38,12 +38,18 @@ pub struct Setting {
 }
 
 /// Every setting.
-pub static SETTINGS: [Setting; 5] = [
+pub static SETTINGS: [Setting; 6] = [
     Setting::new("MILLPOND_IDLE_MS", Kind::Milliseconds, "1000", "How long unused pages are kept for reuse"),
     Setting::new("MILLPOND_HUGE_PAGES", Kind::Switch, "on", "Use huge pages for memory that the program fills"),
     Setting::new("MILLPOND_HELPER_THREAD", Kind::Switch, "on", "Give memory back from a thread of its own"),
     Setting::new("MILLPOND_MEMORY_LIMIT", Kind::Size, "", "A limit for one process to steer by, as in 8GiB"),
     Setting::new("MILLPOND_SPILL", Kind::Path, "", "A folder for memory that does not fit under the limit"),
+    Setting::new(
+        "MILLPOND_SPILL_LIMIT",
+        Kind::Size,
+        "",
+        "The most that spills, in place of leaving a fifth of the disk free",
+    ),
 ];
 
 pub(crate) fn idle_ms() -> u32 {
@@ -66,6 +72,11 @@ pub(crate) fn memory_limit() -> usize {
 pub(crate) fn set_memory_limit(bytes: usize) {
     load_settings();
     SETTINGS[3].value.store((bytes as u64).min(MAX_SIZE), Relaxed);
+}
+
+/// 0 for none. The heap's tests must not depend on how full the disk is.
+pub(crate) fn spill_limit() -> usize {
+    if cfg!(any(test, fuzzing)) { MAX_SIZE as usize } else { SETTINGS[5].value.load(Relaxed) as usize }
 }
 
 /// For a constructor: calls `visit` with the spill folder's path, if one is set.

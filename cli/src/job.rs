@@ -8,6 +8,7 @@ use crate::recording::{Exit, Header, Recorder, Recording};
 use crate::report::Report;
 use crate::{live, metrics, secrets, store, symbols, terminal};
 use anyhow::Result;
+use millpond::__private::limit::LOST_DATA_STATUS;
 use std::collections::HashMap;
 use std::ffi::c_int;
 use std::net::TcpListener;
@@ -142,9 +143,10 @@ impl Followed {
         self.governor.link.status().killed_at.is_some()
     }
 
-    /// `high_water` is the kernel's peak of one process, in bytes. Returns the gate's exit status.
+    /// `high_water` is the kernel's peak of one process, in bytes. Returns the exit status for a job that has succeeded.
     pub fn finish(self, exit: Option<Exit>, high_water: u64, show: impl FnOnce(Vec<String>)) -> Result<c_int> {
-        let mut recorder = self.observer.finish(exit, high_water, self.governor.finish());
+        let governed = self.governor.finish();
+        let mut recorder = self.observer.finish(exit, high_water, governed);
         terminal::end_warnings();
         for find_names in [symbols::for_lines, symbols::for_report] {
             find_names(&recorder.recording).into_iter().for_each(|names| _ = recorder.push(names));
@@ -152,6 +154,6 @@ impl Followed {
         let status = self.outputs.deliver(&recorder.recording, show);
         drop(recorder);
         self.writers.into_iter().for_each(|writer| _ = writer.join());
-        status
+        if governed.has_lost_data { Ok(LOST_DATA_STATUS) } else { status }
     }
 }

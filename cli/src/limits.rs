@@ -1,24 +1,29 @@
 //! The options of `millpond run` that concern the job's memory limit.
 
-use crate::governor::Rules;
+use crate::governor::{Rules, Spill};
 use crate::sizes;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use millpond::__private::limit::check_spill_folder;
+use millpond::__private::settings::parse_size;
 use std::path::PathBuf;
 use std::process::Command;
 
 const LIMIT_VARIABLE: &str = "MILLPOND_MEMORY_LIMIT";
 const SPILL_VARIABLE: &str = "MILLPOND_SPILL";
+const SPILL_LIMIT_VARIABLE: &str = "MILLPOND_SPILL_LIMIT";
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Options {
-    /// A limit for the whole job, as in 8GiB. Without --spill, a job that passes it is killed
+    /// A limit for the whole job, as in 8GiB. A job that passes it with memory that does not spill is killed
     #[arg(long, value_name = "SIZE", value_parser = sizes::limit)]
     memory_limit: Option<u64>,
     /// Near the limit, put new memory on unnamed files in this folder, so that the job goes on
     #[arg(long, value_name = "DIR")]
     spill: Option<PathBuf>,
+    /// The most that the whole job spills. Without it, a fifth of the disk is left free
+    #[arg(long, value_name = "SIZE", value_parser = sizes::limit)]
+    spill_limit: Option<u64>,
 }
 
 impl Options {
@@ -34,6 +39,9 @@ impl Options {
         let spill = spill.map(std::path::absolute).transpose()?;
         command.envs(spill.as_ref().map(|path| (SPILL_VARIABLE, path)));
         command.envs(self.memory_limit.map(|bytes| (LIMIT_VARIABLE, bytes.to_string())));
-        Ok(Rules { stated: self.memory_limit, spill })
+        ensure!(self.spill_limit.is_none() || spill.is_some(), "--spill-limit needs --spill DIR");
+        command.envs(self.spill_limit.map(|bytes| (SPILL_LIMIT_VARIABLE, bytes.to_string())));
+        let limit = self.spill_limit.or_else(|| parse_size(std::env::var(SPILL_LIMIT_VARIABLE).ok()?.as_bytes()));
+        Ok(Rules { stated: self.memory_limit, spill: spill.map(|folder| Spill { folder, limit }) })
     }
 }

@@ -1,9 +1,11 @@
 //! Calls of the program's that the heap has to hear of. Each is passed on to the next definition, usually glibc's.
 
 use crate::errno::fail;
+use crate::sampling;
 use crate::symbol::{Home, Symbol, c_name};
+use core::arch::naked_asm;
 use core::ffi::{CStr, c_char, c_int, c_void};
-use heap::__private::heap::{follow_advice, report_advice, report_protection, stop_helper};
+use heap::__private::heap::{HOOKED, Next, hook, stop_helper};
 use libc::{gid_t, uid_t};
 
 /// Defines functions that end the helper thread first, and `for_each`.
@@ -30,7 +32,7 @@ macro_rules! without_helper {
         /// Calls `visit` with the name of each function in this file, and the address that it passes its calls to.
         pub(crate) fn for_each(mut visit: impl FnMut(&'static CStr, Option<usize>)) {
             $(visit($name::NEXT.name(), $name::NEXT.address());)*
-            [&MPROTECT, &MADVISE].into_iter().for_each(|next| visit(next.name(), next.address()));
+            NEXT_HOOKED.iter().for_each(|next| visit(next.name(), next.address()));
         }
     };
 }
@@ -56,27 +58,66 @@ fn missing() -> c_int {
     -1
 }
 
-type OnPages = unsafe extern "C" fn(*mut c_void, usize, c_int) -> c_int;
+/// Defines the functions of [`HOOKED`]. Other libraries, such as UCX, overwrite the first bytes of such functions, so each has
+/// some to spare.
+macro_rules! hooked {
+    ($($index:literal $name:ident $way:ident),*) => {
+        // SAFETY: they are only used as addresses.
+        static NEXT_HOOKED: [Symbol<usize>; HOOKED.len()] = [$(unsafe { Symbol::new(c_name!($name), &[Home::Next]) }),*];
 
-// SAFETY: the type is that of the C function.
-static MPROTECT: Symbol<OnPages> = unsafe { Symbol::new(c"mprotect", &[Home::Next]) };
-// SAFETY: the type is that of the C function.
-static MADVISE: Symbol<OnPages> = unsafe { Symbol::new(c"madvise", &[Home::Next]) };
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn mprotect(start: *mut c_void, len: usize, protection: c_int) -> c_int {
-    report_protection(start.addr(), len, protection);
-    // SAFETY: the arguments are our caller's.
-    MPROTECT.get().map_or_else(missing, |next| unsafe { next(start, len, protection) })
+        $(#[unsafe(naked)]
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name() {
+            hooked!($way $index);
+        })*
+    };
+    (plain $index:literal) => {
+        #[cfg(target_arch = "x86_64")]
+        naked_asm!("jmp {}", ".zero 32", sym hook::<Following, $index>);
+        #[cfg(target_arch = "aarch64")]
+        naked_asm!("b {}", ".zero 32", sym hook::<Following, $index>);
+    };
+    (with_caller $index:literal) => {
+        #[cfg(target_arch = "x86_64")]
+        naked_asm!(
+            ".cfi_startproc", "push qword ptr [rsp]", ".cfi_def_cfa_offset 16", "call {}", "pop rcx", ".cfi_def_cfa_offset 8", "ret",
+            ".cfi_endproc", ".zero 32", sym map::<$index>,
+        );
+        #[cfg(target_arch = "aarch64")]
+        naked_asm!("mov x6, x30", "b {}", ".zero 32", sym map::<$index>);
+    };
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn madvise(start: *mut c_void, len: usize, advice: c_int) -> c_int {
-    // SAFETY: the arguments are our caller's.
-    if unsafe { follow_advice(start.addr(), len, advice) } {
-        return 0;
+hooked! {
+    0 syscall plain, 1 mmap with_caller, 2 mmap64 with_caller, 3 mprotect plain, 4 pkey_mprotect plain, 5 madvise plain,
+    6 mlock plain, 7 mlock2 plain, 8 mlockall plain, 9 munlockall plain, 10 _exit plain, 11 _Exit plain
+}
+
+/// # Safety
+/// As for `mmap`.
+unsafe extern "C-unwind" fn map<const INDEX: usize>(
+    hint: usize,
+    len: usize,
+    protection: usize,
+    flags: usize,
+    file: usize,
+    offset: usize,
+    caller: usize,
+) -> isize {
+    // SAFETY: the caller's promise.
+    let start = unsafe { hook::<Following, INDEX>(hint, len, protection, flags, file, offset, 0) };
+    if start != -1 && flags as c_int & (libc::MAP_ANONYMOUS | libc::MAP_SHARED) == libc::MAP_ANONYMOUS {
+        sampling::note_mapping(start.cast_unsigned(), len, caller);
     }
-    report_advice(start.addr(), len, advice);
-    // SAFETY: the arguments are our caller's.
-    MADVISE.get().map_or_else(missing, |next| unsafe { next(start, len, advice) })
+    start
+}
+
+struct Following;
+
+// SAFETY: the list above is in the order of `HOOKED`.
+unsafe impl Next for Following {
+    #[inline]
+    fn address(index: usize) -> Option<usize> {
+        NEXT_HOOKED[index].address()
+    }
 }

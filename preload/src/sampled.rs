@@ -5,6 +5,7 @@ use crate::tls::{self, Tls};
 use heap::__private::heap::{self as raw, MIN_ALIGN, Slot};
 use heap::__private::sampling::{Pick, Resource, Sampler, Samples, alloc_picked, forget_sample, realloc_sampled};
 use millpond_probe::cpython::Python;
+use millpond_probe::mapped::{Log, Mapped};
 use millpond_probe::sampler::{self, Countdown, NativeFrames};
 
 /// Under Python code, the frames further out than these are mostly the interpreter's.
@@ -23,6 +24,16 @@ static SAMPLER: Sampler = {
     }
     Sampler { pick, record, forget }
 };
+
+#[unsafe(export_name = "millpond_mapped")]
+static MAPPED: Log = Log::EMPTY;
+
+/// For a private, anonymous mapping. Short ones would only push the others out of the log.
+pub(crate) fn note_mapping(start: usize, len: usize, caller: usize) {
+    if len >= 64 << 10 {
+        MAPPED.add(Mapped { start, len, caller });
+    }
+}
 
 /// This thread's. It lasts as long as the thread, and cannot leave it.
 #[inline(always)]

@@ -29,6 +29,8 @@ pub(crate) unsafe fn realloc(block: *mut u8, size: usize) -> *mut u8 {
     unsafe { raw::realloc::<Tls>(block, size, raw::MIN_ALIGN) }
 }
 
+pub(crate) fn note_mapping(_: usize, _: usize, _: usize) {}
+
 pub(crate) fn register_fork_handlers() {}
 
 /// # Safety

@@ -6,6 +6,7 @@
 mod memory;
 
 pub mod cpython;
+pub mod mapped;
 #[cfg(feature = "sampler")]
 mod unwind;
 

@@ -73,4 +73,4 @@ def spill_in_a_cluster():
 
 
 def test_workers_spill_near_their_limit():
-    apart(spill_in_a_cluster, under=["env", "-u", "LD_PRELOAD"], timeout=200)
+    apart(spill_in_a_cluster, under=["env", "-u", "LD_PRELOAD", "MILLPOND_SPILL_LIMIT=1TiB"], timeout=200)

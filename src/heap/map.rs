@@ -4,6 +4,7 @@
 //! thread that holds it for a block or a slab.
 
 use crate::os::backing::CHUNK;
+use crate::os::spill::Traits;
 use crate::os::{Mapping, Span, memory};
 use crate::space::{GRANULE, Id, Stamp, Tags};
 use crate::sync::Relaxed;
@@ -52,6 +53,11 @@ struct Leaf {
     edges: [Edge; LEVELS[0] + GRANULES],
     /// A bit for each granule whose protection or advice the program has changed.
     changed: [AtomicU64; GRANULES / 64],
+    /// For each sealed chunk, the fork that sealed it, and the last fork before a free in it.
+    forks: [[AtomicU32; 2]; LEAF_SPAN / CHUNK],
+    /// For each spilled chunk, whether any of its granules has had traits, and those for each granule.
+    has_traits: [AtomicBool; LEAF_SPAN / CHUNK],
+    traits: [AtomicU8; GRANULES],
 }
 
 pub(super) struct PageMap {
@@ -195,6 +201,28 @@ impl PageMap {
             let older = leaf.freed_at[range].iter().filter(|at| Stamp(at.load(Relaxed)).age(now) > age);
             older.for_each(|at| at.store(Stamp::of(now.wrapping_sub(age.into())).0, Relaxed));
         });
+    }
+
+    pub(super) fn forks(&self, address: usize) -> [u32; 2] {
+        self.leaf(address).map_or([0; 2], |leaf| leaf.forks[chunk(address)].each_ref().map(|fork| fork.load(Relaxed)))
+    }
+
+    /// Sets the first of those, or with `is_free` the second.
+    pub(super) fn note_fork(&self, span: Span, is_free: bool, fork: u32) {
+        let note = |forks: &[AtomicU32; 2]| forks[usize::from(is_free)].store(fork, Relaxed);
+        self.each_leaf(span, CHUNK, |leaf, range| leaf.forks[range].iter().for_each(note));
+    }
+
+    /// `None` if no granule of its chunk has any.
+    #[inline]
+    pub(super) fn traits(&self, address: usize) -> Option<Traits> {
+        let leaf = self.leaf(address).filter(|leaf| leaf.has_traits[chunk(address)].load(Relaxed))?;
+        Some(Traits(leaf.traits[granule(address)].load(Relaxed)))
+    }
+
+    pub(super) fn set_traits(&self, span: Span, Traits(bits): Traits) {
+        self.each_leaf(span, CHUNK, |leaf, range| leaf.has_traits[range].iter().for_each(|at| at.store(true, Relaxed)));
+        self.each_leaf(span, GRANULE, |leaf, range| leaf.traits[range].iter().for_each(|at| at.store(bits, Relaxed)));
     }
 
     fn each_changed_word(&self, span: Span, mut visit: impl FnMut(&AtomicU64, u64)) {

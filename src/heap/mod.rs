@@ -3,7 +3,8 @@
 //! Rule 1 (one owner): every byte of the heap belongs to one of a block that is out, a cache, a slab's free blocks, a free
 //! extent, or a span that a thread has taken out of the extents to work on. Only its owner reads, writes or releases it.
 //!
-//! Rule 2 (one lock): a thread holds one of the heap's locks at a time, so they have no order. Only `fork` takes them all.
+//! Rule 2 (one lock): a thread holds one of the heap's locks at a time, so they have no order. Only `fork` takes them all, and
+//! spilling has one that comes before the others.
 //!
 //! Rule 3 (no system call under a lock): what needs one is planned under the lock, done outside it, and entered afterwards.
 
@@ -257,6 +258,7 @@ impl Heap {
     /// Takes every lock that a forked child will use, so that it finds every table whole. It does not wait for system calls that
     /// other threads are making. The spans that those were working on stay out in the child, like the blocks that they held.
     fn freeze(&self, cache: Option<OwnCache>) {
+        self.store.files().spill.changes.freeze();
         cache.inspect(|cache| cache.shared().bins.lock.freeze());
         self.caches.spare.freeze();
         self.large.stacks.freeze();
@@ -278,6 +280,7 @@ impl Heap {
             self.large.stacks.thaw();
             self.caches.spare.thaw();
             cache.inspect(|cache| cache.shared().bins.lock.thaw());
+            self.store.files().spill.changes.thaw();
         }
     }
 

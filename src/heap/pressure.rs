@@ -163,9 +163,9 @@ impl<'a> Limit<'a> {
         pressure.not_max_idle.store(if level.limit == 0 { 0 } else { !max_idle }, Relaxed);
     }
 
-    /// For a request of `growth` bytes. Returns its promise, the limit, and what the job needs without the request and
+    /// For a request of `growth` bytes. Returns its promise, the level, and what the job needs without the request and
     /// without this heap's idle pages.
-    pub(super) fn promise(&self, growth: usize) -> (Option<Promise<'a>>, usize, usize) {
+    pub(super) fn promise(&self, growth: usize) -> (Option<Promise<'a>>, Level, usize) {
         let idle = self.pages.idle();
         // Short ones are left out, since every thread would write this word for each.
         let promise = Some(growth.saturating_sub(idle)).filter(|&bytes| bytes >= policy::PROMISED_FROM).map(|bytes| {
@@ -174,7 +174,7 @@ impl<'a> Limit<'a> {
         });
         self.measure_if_stale();
         let (level, own) = (self.level(), promise.as_ref().map_or(0, |promise| promise.1));
-        (promise, level.limit, level.promised.saturating_sub(idle + own))
+        (promise, level, level.promised.saturating_sub(idle + own))
     }
 
     /// # Safety

@@ -30,7 +30,7 @@ enum Stage {
     IdlePages { zone: u8, sweep: Sweep },
     HugePages { arena: u8 },
     Addresses { zone: u8, tour: Tour },
-    SpillFiles,
+    SpillFiles(Sweep),
     Done,
 }
 
@@ -193,10 +193,16 @@ impl<'a> Reclaim<'a> {
                     Stage::Addresses { zone, tour: current }
                 }
                 Some(_) => Stage::Addresses { zone: zone + 1, tour },
-                None => Stage::SpillFiles,
+                None => Stage::SpillFiles(sweep),
             },
-            Stage::SpillFiles if self.store.files().release_spilled(pass.age) => Stage::SpillFiles,
-            Stage::SpillFiles | Stage::Done => Stage::Done,
+            Stage::SpillFiles(mut sweep) => {
+                if self.store.files().release_spilled(&mut sweep) {
+                    Stage::SpillFiles(sweep)
+                } else {
+                    Stage::Done
+                }
+            }
+            Stage::Done => Stage::Done,
         };
         if pass.released > before {
             pages.admission().lower_ceiling(pass.released - before);

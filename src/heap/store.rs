@@ -47,9 +47,9 @@ impl Store {
         Spiller { spill: &self.spill, limit: self.limit() }
     }
 
-    /// Later files are made in that folder.
-    pub(super) fn spill_to(&self, folder: Folder) {
-        self.spill.set_folder(folder);
+    /// Later files are made in that folder. Unless it `is_tried`, it is judged before the first of them.
+    pub(super) fn spill_to(&self, folder: Folder, is_tried: bool) {
+        self.spill.set_folder(folder, is_tried);
         self.pressure.allow_spilling();
     }
 
@@ -89,7 +89,7 @@ impl Store {
         self.pages.freeze();
         self.spill.space.freeze();
         // SAFETY: this thread has just frozen it.
-        unsafe { self.files().seal_spill_files() };
+        unsafe { self.files().prepare_fork() };
     }
 
     /// # Safety

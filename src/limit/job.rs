@@ -54,6 +54,8 @@ pub struct JobSlot {
     pub first_anonymous: AtomicU64,
     /// The resident pages of its spill files.
     pub mapped: AtomicU64,
+    /// What its own spill files hold, and the part of that which has no disk space yet.
+    pub on_disk: [AtomicU64; 2],
 }
 
 impl JobBoard {
@@ -73,6 +75,20 @@ impl JobBoard {
     fn promised(&self) -> u64 {
         let growth = self.slots().iter().map(|slot| slot.growth.load(SeqCst));
         growth.fold(self.base.load(Relaxed), u64::wrapping_add).cast_signed().clamp(0, MAX_BYTES.cast_signed()) as u64
+    }
+
+    /// True the first time for the whole job.
+    pub(crate) fn is_first(&self, notice: Notice) -> bool {
+        self.notices.fetch_or(notice as u64, Relaxed) & notice as u64 == 0
+    }
+
+    /// Whether a process has found that its spill files lost data.
+    pub fn has_lost_data(&self) -> bool {
+        self.notices.load(Relaxed) & Notice::LostData as u64 != 0
+    }
+
+    fn sum(&self, word: impl Fn(&JobSlot) -> &AtomicU64) -> usize {
+        self.slots().iter().map(|slot| word(slot).load(SeqCst).min(MAX_BYTES / SLOTS as u64) as usize).sum()
     }
 
     /// Whether heaps that grow have to wait now.
@@ -103,6 +119,14 @@ pub enum Notice {
     Spilling = 1,
     /// That it no longer can.
     CannotSpill = 2,
+    /// That one very large block could not.
+    CannotSpillBlock = 4,
+    /// That a spill file has lost data.
+    LostData = 8,
+    /// That a device may miss writes after a `fork`.
+    Pinned = 16,
+    /// That threads which wait on spilled memory cannot be found.
+    HiddenWaiters = 32,
 }
 
 /// A heap's side of the board.
@@ -122,7 +146,7 @@ impl Member {
     }
 
     #[inline]
-    fn layout(&self) -> Option<&'static JobBoard> {
+    pub(crate) fn layout(&self) -> Option<&'static JobBoard> {
         // SAFETY: it is null, or a board that is never unmapped.
         unsafe { self.layout.get().as_ref() }
     }
@@ -159,7 +183,14 @@ impl Member {
     pub(crate) fn report_mapped(&self, bytes: usize) -> usize {
         let Some((layout, own)) = self.layout().zip(self.slot()) else { return bytes };
         own.mapped.store(bytes as u64, Relaxed);
-        layout.slots().iter().map(|slot| slot.mapped.load(Relaxed).min(MAX_BYTES / SLOTS as u64) as usize).sum()
+        layout.sum(|slot| &slot.mapped)
+    }
+
+    /// The same for what its own files hold, and the part of that which has no disk space yet.
+    pub(crate) fn report_on_disk(&self, bytes: [usize; 2]) -> [usize; 2] {
+        let Some((layout, own)) = self.layout().zip(self.slot()) else { return bytes };
+        own.on_disk.iter().zip(bytes).for_each(|(word, bytes)| word.store(bytes as u64, SeqCst));
+        [0, 1].map(|index| layout.sum(|slot| &slot.on_disk[index]))
     }
 
     /// The job's level, and the limit that the command was given.
@@ -186,7 +217,7 @@ impl Member {
     }
 
     pub(super) fn is_first(&self, notice: Notice) -> bool {
-        self.layout().is_none_or(|layout| layout.notices.fetch_or(notice as u64, Relaxed) & notice as u64 == 0)
+        self.layout().is_none_or(|layout| layout.is_first(notice))
     }
 
     pub(super) fn restart_in_child(&self, committed: usize) {

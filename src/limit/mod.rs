@@ -4,10 +4,12 @@
 //! measures its cgroup, and itself against a stated limit.
 
 mod cgroup;
+mod disk;
 mod job;
 mod level;
 
 pub use cgroup::{CgroupLimit, Cgroups};
+pub use disk::Disk;
 pub use job::{JobBoard, JobSlot, MAX_PAUSE, Notice};
 pub(crate) use level::Level;
 pub use level::Unwritten;

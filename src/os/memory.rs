@@ -85,7 +85,7 @@ pub(crate) unsafe fn free_lazily(span: Span) -> bool {
     IS_SAFE.load(Relaxed) == 2 && unsafe { advise(span, libc::MADV_FREE) }
 }
 
-fn kernel_version() -> Option<[u32; 2]> {
+pub(crate) fn kernel_version() -> Option<[u32; 2]> {
     // SAFETY: it is all bytes.
     let mut names: libc::utsname = unsafe { core::mem::zeroed() };
     // SAFETY: `names` is valid for writing.
@@ -96,8 +96,8 @@ fn kernel_version() -> Option<[u32; 2]> {
     Some([numbers.next()?, numbers.next()?])
 }
 
-/// Drops the pages that have not been written since [`free_lazily`]. Where there is swap, the others may go there.
-pub(crate) fn drop_unwritten(span: Span) {
+/// Drops the pages that have not been written since [`free_lazily`], and a file's. Where there is swap, the others may go there.
+pub(crate) fn page_out(span: Span) {
     // SAFETY: this advice loses nothing that was written.
     unsafe { advise(span, libc::MADV_PAGEOUT) };
 }

@@ -6,6 +6,7 @@ pub(crate) mod board;
 pub(crate) mod descriptor;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod faults;
+pub(crate) mod imports;
 pub(crate) mod memfd;
 pub(crate) mod memory;
 pub(crate) mod process;
@@ -61,6 +62,10 @@ fn read_start(path: &core::ffi::CStr, text: &mut [u8]) {
     let _ = checked(|| unsafe { libc::syscall(libc::SYS_read, file, text.as_mut_ptr(), text.len()) } as isize);
     // SAFETY: the descriptor is ours.
     keeping_errno(|| unsafe { libc::syscall(libc::SYS_close, file) });
+}
+
+pub(crate) fn exists(path: &core::ffi::CStr) -> bool {
+    raw::open_at(libc::AT_FDCWD, path, libc::O_PATH).is_ok()
 }
 
 fn clock_ns(clock: libc::clockid_t) -> u64 {

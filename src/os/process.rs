@@ -93,13 +93,22 @@ pub(crate) fn stay_loaded() {
     let Some(own) = object_at(stay_loaded as *const c_void) else { return };
     // SAFETY: the call has no preconditions.
     let program = unsafe { libc::getauxval(libc::AT_PHDR) } as *const c_void;
-    let is_own = |address| object_at(address).is_some_and(|other| other.dli_fbase == own.dli_fbase);
     // Neither the process's `malloc` nor the program is ever unloaded.
-    if !is_own(libc::malloc as *const c_void) && !is_own(program) {
+    if !is_the_malloc() && !is_own(program) {
         let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
         // SAFETY: the name is the loader's own C string, and `RTLD_NOLOAD` runs no new code.
         keeping_errno(|| unsafe { libc::dlopen(own.dli_fname, flags) });
     }
+}
+
+/// Whether this code is in the library that defines the process's `malloc`.
+pub(crate) fn is_the_malloc() -> bool {
+    is_own(libc::malloc as *const c_void)
+}
+
+fn is_own(address: *const c_void) -> bool {
+    let [own, other] = [is_own as *const c_void, address].map(|address| Some(object_at(address)?.dli_fbase));
+    own.is_some() && own == other
 }
 
 fn object_at(address: *const c_void) -> Option<libc::Dl_info> {
@@ -126,7 +135,6 @@ impl Library {
     }
 }
 
-#[cfg(feature = "cuda")]
 pub(crate) fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the handler is a safe function, and `stay_loaded` keeps it mapped.
     unsafe { libc::atexit(handler) };

@@ -1,7 +1,7 @@
 //! Bare system calls on files, for code inside `malloc`: libc's are cancellation points, and other preloaded libraries
 //! replace them.
 
-use super::{Errno, checked, descriptor};
+use super::{Errno, descriptor};
 use core::ffi::{CStr, c_int, c_long};
 
 const LINE_BYTES: usize = 512;
@@ -16,11 +16,28 @@ impl Drop for RawDescriptor {
     }
 }
 
+/// Not even through libc's `syscall`, where the heap listens to the program's calls.
+///
 /// # Safety
 /// The arguments suit the call.
 pub(super) unsafe fn call(number: c_long, [a, b, c, d, e]: [usize; 5]) -> Result<usize, Errno> {
-    // SAFETY: the caller's promise.
-    checked(|| unsafe { libc::syscall(number, a, b, c, d, e, 0usize) } as isize)
+    #[cfg(any(test, fuzzing))]
+    super::faults::next()?;
+    let result: isize;
+    // SAFETY: the caller's promise. These are the kernel's registers.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        core::arch::asm!(
+            "syscall", inlateout("rax") number => result, in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d, in("r8") e,
+            in("r9") 0usize, lateout("rcx") _, lateout("r11") _, options(nostack),
+        );
+        #[cfg(target_arch = "aarch64")]
+        core::arch::asm!(
+            "svc 0", in("x8") number, inlateout("x0") a => result, in("x1") b, in("x2") c, in("x3") d, in("x4") e,
+            in("x5") 0usize, options(nostack),
+        );
+    }
+    if (-4095..0).contains(&result) { Err(-result as Errno) } else { Ok(result.cast_unsigned()) }
 }
 
 pub(super) fn address_of<T>(value: *const T) -> usize {

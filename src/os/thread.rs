@@ -1,5 +1,6 @@
 //! Starting a thread, and learning that one has ended.
 
+use super::raw::{address_of, call};
 use super::stack::run_on_stack;
 use super::{Errno, Mapping, checked};
 use crate::sync::{Futex, keeping_errno};
@@ -154,4 +155,19 @@ impl ExitKey {
         // SAFETY: the key is never deleted.
         unsafe { libc::pthread_getspecific(self.0) }.addr()
     }
+}
+
+/// Runs `work` with every signal blocked, for a lock that a signal's handler may want too.
+pub(crate) fn without_signals<T>(work: impl FnOnce() -> T) -> T {
+    let set_mask = |mask: u64| {
+        let mut old = 0u64;
+        let arguments = [libc::SIG_SETMASK as _, address_of(&raw const mask), address_of(&raw mut old), 8, 0];
+        // SAFETY: both masks have the kernel's size.
+        unsafe { call(libc::SYS_rt_sigprocmask, arguments) }.map(|_| old)
+    };
+    let old = set_mask(u64::MAX);
+    let result = work();
+    // Only the faults that tests make up can refuse it.
+    while old.is_ok_and(|old| set_mask(old).is_err()) {}
+    result
 }

@@ -64,7 +64,7 @@ impl Board {
             let (process, committed) = (slot.process.load(Relaxed), slot.growth.load(SeqCst));
             let Some(bytes) = tree::anonymous_bytes(process as i32) else {
                 words.base.fetch_add(slot.growth.swap(0, SeqCst), Relaxed);
-                slot.mapped.store(0, Relaxed);
+                slot.on_disk.iter().chain([&slot.mapped]).for_each(|word| word.store(0, Relaxed));
                 slot.process.store(0, SeqCst);
                 continue;
             };
@@ -96,6 +96,10 @@ impl Board {
     /// Makes heaps wait before they grow past this many promised bytes.
     pub fn pause_from(&self, bytes: Option<u64>) {
         self.words().pause_from.store(bytes.unwrap_or(0), Relaxed);
+    }
+
+    pub fn has_lost_data(&self) -> bool {
+        self.words().has_lost_data()
     }
 
     pub fn is_paused(&self) -> bool {

@@ -10,7 +10,13 @@ use std::path::PathBuf;
 #[derive(Clone, Default)]
 pub struct Rules {
     pub stated: Option<u64>,
-    pub spill: Option<PathBuf>,
+    pub spill: Option<Spill>,
+}
+
+#[derive(Clone)]
+pub struct Spill {
+    pub folder: PathBuf,
+    pub limit: Option<u64>,
 }
 
 impl Rules {

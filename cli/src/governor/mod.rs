@@ -15,7 +15,7 @@ mod pause;
 
 mod steps;
 
-pub use limits::Rules;
+pub use limits::{Rules, Spill};
 pub use steps::{Link, Status};
 
 use crate::kernel::segments::Key;

@@ -23,7 +23,8 @@ const LEAST_PAUSE: Duration = Duration::from_millis(4);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// The pause is at least this many times what a look costs: while the job's size stays, and while it is rising fast.
 const PAUSE_IN_COSTS: [f64; 2] = [100.0, 5.0];
-/// How long heaps and pools have to give back the idle pages that alone put a job over its limit.
+/// How long heaps and pools have to give back the idle pages that alone put a job over its limit. A job that may spill always
+/// gets this time, since its heaps learn only then of memory that has grown outside them.
 const GRACE: Duration = Duration::from_secs(1);
 /// How long a job that has been stopped for its kill is left for the observer's last sample.
 const LAST_SAMPLE_TIME: Duration = Duration::from_millis(300);
@@ -38,6 +39,8 @@ pub struct Status {
     pub killed_at: Option<Limit>,
     /// The kernel's, since the job began. They are counted at the end.
     pub oom_kills: u64,
+    /// Whether a spill file has. It is known at the end.
+    pub has_lost_data: bool,
 }
 
 /// All that the governor shares with other threads.
@@ -145,8 +148,7 @@ impl Steps {
     fn walk_if_needed(&mut self, estimate: u64, wake: &impl Fn()) -> Option<u64> {
         let (charges, rules) = (self.charges.as_mut().filter(|_| self.status.killed_at.is_none())?, &self.limits.rules);
         let nearest = rules.stated.or(self.status.limit.map(|limit| estimate + limit.free_bytes))?;
-        let enforced = rules.stated.filter(|_| rules.spill.is_none());
-        let is_over = |bytes: u64| enforced.is_some_and(|limit| bytes > limit);
+        let is_over = |bytes: u64| rules.stated.is_some_and(|limit| bytes > limit);
         if !is_over(estimate) && !charges.wants_walk(nearest) {
             self.over_since = None;
             return None;
@@ -154,7 +156,8 @@ impl Steps {
         let known = Some(charges.walk(false)).filter(|&known| !is_over(known)).unwrap_or_else(|| charges.walk(true));
         self.over_since = is_over(known).then(|| self.over_since.unwrap_or_else(Instant::now));
         let in_use = known.saturating_sub(self.link.idle_bytes.load(Relaxed));
-        if self.over_since.is_some_and(|since| is_over(in_use) || since.elapsed() > GRACE) {
+        let is_hopeless = is_over(in_use) && rules.spill.is_none();
+        if self.over_since.is_some_and(|since| is_hopeless || since.elapsed() > GRACE) {
             let limit = Some(Limit { of: Limiter::Stated, bytes: nearest, free_bytes: 0 });
             self.status = Status { limit, killed_at: limit, ..self.status };
             *self.link.status.lock() = self.status;
@@ -170,6 +173,9 @@ impl Steps {
     }
 
     pub(super) fn finish(mut self) {
-        self.link.status.lock().oom_kills = self.limits.oom_kills();
+        let (oom_kills, has_lost_data) =
+            (self.limits.oom_kills(), self.board.as_ref().is_some_and(Board::has_lost_data));
+        let mut status = self.link.status.lock();
+        *status = Status { oom_kills, has_lost_data, ..*status };
     }
 }

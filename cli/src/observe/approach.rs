@@ -1,8 +1,9 @@
 //! Whether a job is about to reach the limit that the governor has found.
 
+use crate::governor::Spill;
 use crate::recording::{Limit, Limiter};
+use millpond::__private::limit::Disk;
 use std::collections::VecDeque;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 /// A job is near its limit with this share of it left, or with the second share if that lasts only `HURRY_SECONDS`.
@@ -24,7 +25,7 @@ struct Sizes {
 }
 
 pub struct Approach {
-    spill: Option<PathBuf>,
+    spill: Option<Spill>,
     /// With when it was read.
     disk: Option<(Limit, Instant)>,
     nearest: Option<Limit>,
@@ -32,7 +33,7 @@ pub struct Approach {
 }
 
 impl Approach {
-    pub fn new(spill: Option<PathBuf>) -> Self {
+    pub fn new(spill: Option<Spill>) -> Self {
         Self { spill, disk: None, nearest: None, recent: VecDeque::new() }
     }
 
@@ -40,18 +41,21 @@ impl Approach {
         self.nearest
     }
 
-    /// That of the spill folder's disk.
+    /// The room that the job has on the spill folder's disk.
     pub fn disk(&self) -> Option<Limit> {
         self.disk.map(|(limit, _)| limit)
     }
 
     /// Takes in a sample. `resident` leaves out mapped files, and `allocated` is what sampled blocks add up to.
-    pub fn update(&mut self, nearest: Option<Limit>, resident: u64, allocated: u64) {
+    pub fn update(&mut self, nearest: Option<Limit>, resident: u64, allocated: u64, spilled: u64) {
         self.nearest = nearest;
         if self.disk.is_none_or(|(_, time)| time.elapsed() > DISK_PERIOD) {
-            self.disk = self.spill.as_ref().and_then(|folder| rustix::fs::statvfs(folder).ok()).map(|disk| {
-                let [bytes, free_bytes] = [disk.f_blocks, disk.f_bavail].map(|blocks| blocks * disk.f_frsize);
-                (Limit { of: Limiter::Disk, bytes, free_bytes }, Instant::now())
+            self.disk = self.spill.as_ref().and_then(|spill| {
+                let disk = rustix::fs::statvfs(&spill.folder).ok()?;
+                let [bytes, free] = [disk.f_blocks, disk.f_bavail].map(|blocks| (blocks * disk.f_frsize) as usize);
+                let (limit, held) = (spill.limit.unwrap_or(0) as usize, spilled as usize);
+                let free_bytes = Disk { bytes, free, limit, held, unwritten: 0 }.room() as u64;
+                Some((Limit { of: Limiter::Disk, bytes: spilled + free_bytes, free_bytes }, Instant::now()))
             });
         }
         self.recent.retain(|sizes| sizes.time.elapsed() < RECENT);

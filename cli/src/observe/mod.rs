@@ -17,6 +17,7 @@ mod code;
 mod stacks;
 mod terms;
 
+mod mappers;
 mod outside;
 mod sites;
 

@@ -1,23 +1,22 @@
-//! Who is behind memory that grows outside the heap, judged from a process's libraries and from how it was mapped.
+//! Who is behind memory that grows outside the heap: the library that mapped it, or the mapped file.
 
+use super::mappers;
 use crate::kernel::budget::Budget;
 use crate::kernel::maps;
 use crate::recording::{Gauge, Gauges, Owner, Row};
-use procfs::process::{MMapPath, MemoryMap, VmFlags};
+use procfs::process::MMapPath;
 use std::collections::HashMap;
 use std::time::Instant;
 
 /// A process is looked at again when it has grown by an eighth, and by this much.
 const LEAST_GROWTH: u64 = 3 << 20;
-/// Parts of the names of libraries that take their memory from the kernel.
-const ALLOCATORS: [&str; 5] = ["jemalloc", "mimalloc", "tcmalloc", "libtbbmalloc", "libnode"];
 
 /// What a process had when it was last looked at.
 #[derive(Default)]
 struct Look {
     gauges: Gauges,
-    /// Anonymous bytes in mappings made with `MAP_NORESERVE`, as jemalloc's and mimalloc's are and CPython's are not.
-    unreserved: u64,
+    /// Resident bytes, by the library that mapped them and by the file that is mapped.
+    callers: HashMap<String, u64>,
     files: HashMap<String, u64>,
 }
 
@@ -51,17 +50,29 @@ impl Owners {
             if let MMapPath::Path(path) = &map.pathname {
                 *look.files.entry(path.display().to_string()).or_default() +=
                     bytes("Rss").saturating_sub(bytes("Anonymous"));
-            } else if map.extension.vm_flags.contains(VmFlags::NR) {
-                look.unreserved += bytes("Anonymous");
             }
         }
         let earlier = self.looks.remove(&id).unwrap_or_default();
         let file_growth =
             |(path, bytes): &(&String, &u64)| bytes.saturating_sub(*earlier.files.get(*path).unwrap_or(&0));
         let file = look.files.iter().max_by_key(file_growth).filter(|file| file_growth(file) > LEAST_GROWTH / 2);
-        let outside = outside_growth.and_then(|growth| {
-            outside_owner(&mappings, look.unreserved.saturating_sub(earlier.unreserved) > growth / 3)
-        });
+        let callers = outside_growth.and_then(|_| self.budget.spend(|| mappers::resident_by_caller(id, &mappings)).0);
+        look.callers = callers.unwrap_or_else(|| earlier.callers.clone());
+        let grown = |(name, bytes): (&'_ String, &u64)| {
+            (bytes.saturating_sub(*earlier.callers.get(name).unwrap_or(&0)), name.clone())
+        };
+        let caller = look
+            .callers
+            .iter()
+            .map(grown)
+            .max()
+            .filter(|(bytes, _)| outside_growth.is_some_and(|all| *bytes > all / 3));
+        let is_on_millpond = mappings.iter().filter_map(mappers::file_name).any(|name| name.contains("libmillpond"));
+        let outside = if is_on_millpond {
+            caller.map(|(_, name)| owner_of(name))
+        } else {
+            outside_growth.map(|_| Owner::OwnMalloc)
+        };
         let owners =
             [(Gauge::FileCache, file.map(|(path, _)| Owner::Named(path.clone()))), (Gauge::OutsideHeap, outside)];
         look.files.retain(|_, bytes| *bytes > LEAST_GROWTH / 4);
@@ -70,26 +81,12 @@ impl Owners {
     }
 }
 
-fn outside_owner(mappings: &[MemoryMap], is_unreserved: bool) -> Option<Owner> {
-    let files = mappings.iter().filter_map(|map| match &map.pathname {
-        MMapPath::Path(path) => path.file_name()?.to_str(),
-        _ => None,
-    });
-    let find = |part: &str| files.clone().find(|name| name.contains(part));
-    let has = |part| find(part).is_some();
-    let library = || match (has("libarrow"), has("polars")) {
-        (true, true) => Some(Owner::ArrowOrPolars),
-        (true, false) => Some(Owner::Arrow),
-        (false, true) => Some(Owner::Polars),
-        _ => has("libjvm")
-            .then_some(Owner::Jvm)
-            .or_else(|| Some(Owner::Named(ALLOCATORS.into_iter().find_map(find)?.into()))),
-    };
-    let is_python = files.clone().any(|name| name.starts_with("python3") || name.starts_with("libpython3"));
-    match (has("libmillpond"), is_python && !is_unreserved) {
-        (false, _) => Some(Owner::OwnMalloc),
-        (true, true) => Some(Owner::Python),
-        // A free-threaded interpreter keeps its objects in a mimalloc of its own.
-        (true, false) => library().or(is_python.then_some(Owner::Python)),
+fn owner_of(library: String) -> Owner {
+    match &library {
+        name if name.starts_with("python3") || name.starts_with("libpython3") => Owner::Python,
+        name if name.starts_with("libarrow") => Owner::Arrow,
+        name if name.contains("polars") => Owner::Polars,
+        name if name.starts_with("libjvm") => Owner::Jvm,
+        _ => Owner::Named(library),
     }
 }

@@ -13,7 +13,7 @@ use super::sharing::Sharing;
 use super::sites::Sites;
 use super::stacks::{Holdings, Reader};
 use super::terms::ProcessTerms;
-use crate::governor::{Link, Status};
+use crate::governor::{Link, Spill, Status};
 use crate::kernel::budget::{smoothed_cost, thread_seconds};
 use crate::kernel::segments::Key;
 use crate::kernel::tree::{self, Tree};
@@ -26,7 +26,6 @@ use millpond::__private::watch::{Counters, Origin};
 use parking_lot::Mutex;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -43,7 +42,7 @@ pub struct Job {
     pub started: Instant,
     pub boards: Option<Boards>,
     /// Its folder, if it may spill.
-    pub spill: Option<PathBuf>,
+    pub spill: Option<Spill>,
     /// The segments that were there before it, with their bytes.
     pub staged: HashMap<Key, u64>,
     /// Whether its command lines are recorded whole.
@@ -212,7 +211,12 @@ impl Sampler {
         let peak = resident + self.tree.members.values().map(|member| member.missed_peak).max().unwrap_or(0);
         self.peaks.offer_size(ms, peak, &now, &mut self.recorder);
         let allocated = self.readers.iter().fold(0, |sum, reader| reader.total.saturating_add(sum));
-        self.approach.update(self.status.limit, anonymous + now.get(Gauge::SharedMemory), allocated);
+        self.approach.update(
+            self.status.limit,
+            anonymous + now.get(Gauge::SharedMemory),
+            allocated,
+            now.get(Gauge::Spilled),
+        );
         self.governor.idle_bytes.store(now.get(Gauge::Idle), Relaxed);
 
         let began = thread_seconds();

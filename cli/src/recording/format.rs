@@ -222,6 +222,7 @@ pub enum Owner {
     Python,
     Arrow,
     Polars,
+    /// Only in older recordings.
     ArrowOrPolars,
     Jvm,
     /// The process is not on millpond.

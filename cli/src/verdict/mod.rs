@@ -84,6 +84,9 @@ fn circumstances(recording: &Recording, fate: Option<Fate>) -> impl Iterator<Ite
     let is_cut_off = recording.end.is_none() && !recording.is_running;
     let notes = [
         spilling::what_cannot_spill(recording),
+        matches!(fate, Some(Fate::OomKill | Fate::LikelyOomKill))
+            .then(|| spilling::what_could_spill(recording))
+            .flatten(),
         (kills > 0 && fate != Some(Fate::OomKill)).then_some(killed),
         is_cut_off.then(|| "The recording is cut off, so the run may have gone on.".into()),
         recording.is_running.then(|| "The job is still running.".into()),

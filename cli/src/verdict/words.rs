@@ -28,7 +28,7 @@ pub fn limit(limit: Limit) -> String {
         Limiter::Machine => "the machine's memory",
         Limiter::Device => "the GPU's memory",
         Limiter::Stated => "the stated limit",
-        Limiter::Disk => "the spill folder's disk",
+        Limiter::Disk => "the room on the spill folder's disk",
     };
     format!("{what} ({})", ByteSize(limit.bytes))
 }
@@ -76,8 +76,22 @@ pub fn owner(owner: &Owner) -> &str {
         Owner::ArrowOrPolars => "Arrow's or Polars' own allocator",
         Owner::Jvm => "the Java heap",
         Owner::OwnMalloc => "the program's own malloc, as it is not on millpond",
+        Owner::Named(name) if name.contains("duckdb") => "DuckDB",
+        Owner::Named(name) if name == "node" || name.starts_with("libnode") => "Node",
         Owner::Named(name) => name,
     }
+}
+
+/// How to bound the memory of an engine that maps its own.
+pub fn own_setting(owner: &Owner) -> Option<&'static str> {
+    Some(match (owner, self::owner(owner)) {
+        (Owner::Arrow, _) => "With ARROW_DEFAULT_MEMORY_POOL=system, Arrow's buffers are on the heap.",
+        (Owner::Polars, _) => "Polars works in pieces with collect(engine=\"streaming\") or sink_parquet.",
+        (Owner::Jvm, _) => "Bound the Java heap with -Xmx.",
+        (_, "DuckDB") => "DuckDB spills by itself below a limit of its own, as in SET memory_limit = '4GB'.",
+        (_, "Node") => "Bound Node's heap with --max-old-space-size, in MiB.",
+        _ => return None,
+    })
 }
 
 /// `place` reads " in process 12 (python train.py)", or is empty.
@@ -169,6 +183,7 @@ pub fn advice(term: Gauge, header: &Header, owner: Option<&Owner>, line: Option<
             "Look for tables that are kept, and for slices that pin a larger one."
         }
         (_, Some(Owner::Polars)) => "Look for frames that are kept, and for slices that pin a larger frame.",
+        (_, Some(owner)) if own_setting(owner).is_some() => own_setting(owner).unwrap_or_default(),
         (_, Some(Owner::OwnMalloc)) => {
             "Link the program dynamically, and keep LD_PRELOAD in its environment, so that millpond can see into \
              its heap."

@@ -123,9 +123,25 @@ pub fn far_from_the_limit_nothing_spills() {
     assert!(said.json["peak_spilled_bytes"] == 0 && !said.text.contains("spill"), "{}", said.text);
 }
 
-pub fn memory_that_cannot_spill_is_named() {
-    let said = spill(&Bench::new(), "--memory-limit 40MiB ./causes 5 map_anonymous");
-    said.is("outside_heap").has("never passed through malloc").has("which cannot spill");
+pub fn memory_that_cannot_spill_is_named_and_ends_the_job() {
+    let bench = Bench::new();
+    fs::copy(bench.path("causes"), bench.path("duckdb")).unwrap();
+    let said = bench.run("--spill . --memory-limit 40MiB ./duckdb 20 map_anonymous");
+    said.is("outside_heap").has("millpond killed the job").has("(DuckDB), which cannot spill").has("SET memory_limit");
+    assert!(!said.output.status.success() && !said.text.contains("With --spill"), "{}", said.text);
+}
+
+pub fn a_job_that_could_have_spilled_is_told() {
+    Bench::new().run("--memory-limit 60MiB ./causes 20 flood").has("millpond killed the job").has("With --spill DIR");
+}
+
+pub fn a_limit_on_spilling_is_the_whole_jobs() {
+    let bench = Bench::new();
+    fs::write(bench.path("ranks"), "./causes 20 flood & ./causes 20 flood & wait").unwrap();
+    let said = bench.run("--spill . --spill-limit 100MiB --memory-limit 100MiB sh ranks");
+    said.has("(--spill-limit) is reached").has("millpond killed the job");
+    assert!((60..=104).contains(&mib(&said, "peak_spilled_bytes")), "{}", said.text);
+    bench.say("run --spill-limit 1GiB true").fails("needs --spill");
 }
 
 pub fn a_wrong_folder_or_size_is_refused_before_the_job_starts() {
@@ -168,10 +184,20 @@ pub fn spill_from_code() {
     let (stats, anonymous) = (millpond::stats(), procfs::process::Process::myself().unwrap().status().unwrap().rssanon);
     assert!(stats.current.spilled >= 140 << 20 && anonymous.unwrap() < 64 << 10, "{stats}");
     assert!(millpond::Prometheus::new().heap(&stats).to_string().contains("spilled"));
+
+    let (last, page) = (blocks.into_iter().next_back().unwrap().leak(), 64 << 10);
+    let start = last.as_ptr().align_offset(page);
+    // SAFETY: the pages lie in the block, and nothing else uses them meanwhile.
+    assert_eq!(unsafe { libc::madvise(last[start..].as_mut_ptr().cast(), page, libc::MADV_DONTNEED) }, 0);
+    assert!(
+        std::hint::black_box(&last[start..][..page]).iter().all(|&byte| byte == 0),
+        "dropped pages kept their bytes"
+    );
 }
 
 pub fn a_rust_program_sets_both_from_code() {
     let bench = Bench::new();
-    let said = bench.finish(Command::new(std::env::current_exe().unwrap()).arg("--spill").current_dir(bench.path(".")));
+    let mut job = Command::new(std::env::current_exe().unwrap());
+    let said = bench.finish(job.arg("--spill").env("MILLPOND_SPILL_LIMIT", "1TiB").current_dir(bench.path(".")));
     assert!(said.has(SPILLING).output.status.success(), "{}", said.text);
 }

@@ -51,7 +51,8 @@ impl Bench {
     pub fn millpond(&self, words: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_millpond"));
         command.current_dir(&self.0).args(words.split(' ')).env("XDG_CACHE_HOME", SCRATCH).env_remove("LD_PRELOAD");
-        command.env_remove("PYTHONMALLOC");
+        // However full this machine's disk is.
+        command.env_remove("PYTHONMALLOC").env("MILLPOND_SPILL_LIMIT", "1TiB");
         command.stdin(Stdio::null());
         command
     }

@@ -12,6 +12,8 @@ mod programs;
 mod soak;
 mod sparse;
 mod spill;
+mod spill_calls;
+mod spill_disk;
 mod support;
 mod threads;
 
@@ -36,6 +38,8 @@ fn cases() -> impl Iterator<Item = &'static Case> {
         soak::CASES,
         sparse::CASES,
         spill::CASES,
+        spill_calls::CASES,
+        spill_disk::CASES,
         threads::CASES,
     ];
     topics.into_iter().flatten()
@@ -82,8 +86,8 @@ fn run_apart(case: &Case, mode: Mode) -> Result<Completion, Failed> {
         command = Command::new(env!("CARGO_BIN_EXE_millpond"));
         command.args(["run"]).arg(std::env::current_exe()?).env("XDG_CACHE_HOME", SCRATCH);
     }
-    if mode == Mode::Spilled || case.name.contains("::spill::") {
-        command.env("MILLPOND_MEMORY_LIMIT", "1").env("MILLPOND_SPILL", SCRATCH);
+    if mode == Mode::Spilled || case.name.contains("::spill") {
+        command.env("MILLPOND_MEMORY_LIMIT", "1").env("MILLPOND_SPILL", SCRATCH).env("MILLPOND_SPILL_LIMIT", "1TiB");
     }
     command.env(CASE_VARIABLE, case.name).env("LD_PRELOAD", LIBRARY).envs(case.settings.iter().copied());
     let output = command.stdin(Stdio::null()).output()?;

@@ -10,25 +10,25 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
 
-fn is_spilled(block: &Block) -> bool {
+pub fn is_spilled(block: &Block) -> bool {
     let (maps, address) = (Process::myself().unwrap().maps().unwrap(), block.start as u64);
     let holder = maps.into_iter().find(|map| (map.address.0..map.address.1).contains(&address));
     matches!(holder.unwrap().pathname, MMapPath::Path(_))
 }
 
-fn spilled(len: usize) -> Block {
+pub fn spilled(len: usize) -> Block {
     let block = Block::new(len);
     assert!(is_spilled(&block), "a block of {len} bytes is in RAM");
     block
 }
 
-fn spill_files() -> Vec<fs::Metadata> {
+pub fn spill_files() -> Vec<fs::Metadata> {
     let open = Process::myself().unwrap().fd().unwrap().flatten();
     let ours = open.filter(|file| matches!(&file.target, FDTarget::Path(path) if path.starts_with(SCRATCH)));
     ours.filter_map(|file| fs::metadata(format!("/proc/self/fd/{}", file.fd)).ok()).collect()
 }
 
-fn disk_mib() -> u64 {
+pub fn disk_mib() -> u64 {
     spill_files().iter().map(|file| file.blocks() * 512).sum::<u64>() >> 20
 }
 
@@ -37,7 +37,7 @@ fn mappings() -> usize {
 }
 
 /// What `body` prints on stderr.
-fn errors_of(body: impl FnOnce()) -> String {
+pub fn errors_of(body: impl FnOnce()) -> String {
     let ((mut reader, writer), usual) = (std::io::pipe().unwrap(), c!(dup(2)));
     c!(dup2(writer.as_raw_fd(), 2));
     drop(writer);
@@ -49,15 +49,8 @@ fn errors_of(body: impl FnOnce()) -> String {
     text
 }
 
-/// Fills the limit three times over, although the disk refuses.
-fn goes_on_in_ram(cause: &str) {
-    let errors = errors_of(|| drop(SIZES.map(|size| fill(64 * MIB, size))));
-    assert_eq!(errors.matches("cannot spill").count(), 1, "{errors}");
-    assert!(errors.contains(cause), "{errors}");
-}
-
 /// Adds 1 to each counter until it is told to stop, and returns how often it did.
-fn count_up(counters: &[AtomicU64], is_done: &AtomicBool) -> u64 {
+pub fn count_up(counters: &[AtomicU64], is_done: &AtomicBool) -> u64 {
     let pages = || counters.iter().step_by(512);
     (0..)
         .take_while(|_| !is_done.load(Relaxed))
@@ -214,25 +207,6 @@ cases! {
         assert!(disk_mib() < 400, "{} MiB on disk", disk_mib());
     }
 
-    #[set(MILLPOND_MEMORY_LIMIT = "64MiB")]
-    fn a_limit_on_file_sizes_raises_no_signal() {
-        limit(Resource::Fsize, Some(20 << 20));
-        goes_on_in_ram("ulimit -f");
-    }
-
-    #[set(MILLPOND_MEMORY_LIMIT = "64MiB")]
-    fn a_full_disk_raises_no_signal() {
-        refuse(libc::SYS_fallocate, libc::ENOSPC);
-        goes_on_in_ram("the disk is full");
-    }
-
-    #[set(MILLPOND_MEMORY_LIMIT = "64MiB")]
-    fn a_used_up_quota_raises_no_signal() {
-        let _first = fill(100 * MIB, MIB);
-        refuse(libc::SYS_fallocate, libc::EDQUOT);
-        goes_on_in_ram("quota");
-    }
-
     fn limits_on_addresses_hold_and_leave_most_of_their_room() {
         for resource in [Resource::As, Resource::Data] {
             // A child makes files of its own, and so makes them under the limit.
@@ -265,45 +239,5 @@ cases! {
         let _block = spilled(MIB);
         churn(500, 14);
         assert_eq!(status().threads, 1);
-    }
-
-    fn dropped_pages_read_as_zero_before_and_after_a_fork() {
-        for is_sealed in [false, true] {
-            let block = spilled(5 * MIB);
-            let (start, len) = block.pages();
-            if is_sealed {
-                in_child(|| ());
-            }
-            assert_eq!(c!(madvise(start, len, libc::MADV_DONTNEED)), 0);
-            // SAFETY: the pages are the block's.
-            assert!(unsafe { std::slice::from_raw_parts(start.cast::<u8>(), len) }.iter().all(|&byte| byte == 0));
-            c!(free(block.into_raw()));
-        }
-    }
-
-    #[set(MILLPOND_MEMORY_LIMIT = "32MiB")]
-    fn pages_that_the_program_maps_over_a_block_keep_their_bytes() {
-        let (len, flags) = (40 * MIB, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED);
-        let start = c!(memalign(64 * KIB, len));
-        assert_eq!(c!(mmap(start, MIB, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0)), start);
-        let block = Block::adopt(start, len);
-        let _others = fill(100 * MIB, MIB);
-        in_child(|| block.check());
-    }
-
-    fn a_protection_lasts_over_a_fork_and_ends_with_its_block() {
-        let (block, (reader, mut writer)) = (spilled(5 * MIB), std::io::pipe().unwrap());
-        let (start, len) = block.pages();
-        assert_eq!(c!(mprotect(start, len, libc::PROT_READ)), 0);
-        writer.write_all(&[0; 2]).unwrap();
-        let is_read_only = || assert_eq!((c!(read(reader.as_raw_fd(), start, 1)), errno()), (-1, libc::EFAULT));
-        in_child(is_read_only);
-        is_read_only();
-        drop(block);
-        let unsealed = spilled(5 * MIB);
-        assert_eq!(c!(mprotect(unsealed.pages().0, len, libc::PROT_READ)), 0);
-        drop(unsealed);
-        churn(100, 23);
-        Block::new(5 * MIB);
     }
 }

@@ -62,7 +62,7 @@ impl Large<'_> {
     pub(super) unsafe fn resize_spilled(&self, block: Span, shape: Shape, size: usize) -> Option<(usize, Growth)> {
         if shape.len <= block.len() {
             if shape.len < block.len() / 4 * 3 {
-                self.pages().make_ordinary(Span { start: block.start + shape.len, ..block });
+                self.reset(Span { start: block.start + shape.len, ..block }, usize::MAX);
                 // SAFETY: the caller's promise.
                 unsafe { self.cut_back_spilled(block, shape.len) };
             }

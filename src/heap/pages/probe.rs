@@ -134,7 +134,7 @@ impl Pages {
                 // SAFETY: nothing is claimed to be ours.
                 let mut found = unsafe { inspect(probe, false) };
                 if found.is_lazy && found.unwritten & found.lent & !found.vacant != 0 {
-                    memory::drop_unwritten(found.span.inner(CHUNK));
+                    memory::page_out(found.span.inner(CHUNK));
                     // SAFETY: as above.
                     found = unsafe { inspect(found, false) };
                     found.is_lazy = false;

@@ -12,7 +12,9 @@ mod spill;
 pub(super) use churn::{ChurnMeter, Contention};
 pub(super) use costs::FaultCosts;
 pub(super) use fill::{Call, FillMeter, Probe, SizeRange, Supply, longest_gap};
-pub(super) use spill::{HELPED_FROM_SPILLED, Stage, Trends, file_len, kept_in_files, resident_in_files};
+pub(super) use spill::{
+    HELPED_FROM_SPILLED, RESERVED_BELOW, Stage, Trends, file_len, kept_in_files, resident_in_files,
+};
 
 use crate::limit::Level;
 use crate::os::backing::CHUNK;

@@ -1,13 +1,17 @@
 //! Which new blocks go to a spill file, and how much of the files may be resident.
 //!
-//! A block can never be moved once it is handed out. So the last part of the limit is kept for blocks that come and go,
-//! for memory outside the heap, and for the files' own pages.
+//! A block can never be moved to a file once it is handed out. So the last part of the limit is kept for blocks that come and go,
+//! for memory outside the heap, and for the files' own pages. A job that never reaches that part pays nothing.
 
 use crate::limit::Level;
 use crate::os::backing::CHUNK;
 
 /// Four to each doubling, up to the longest block.
 const SIZES: usize = 4 * 44;
+/// With less of a limit left, the kernel cannot write pages out as fast as they are filled.
+const LEAST_KEPT: usize = 12 * CHUNK;
+/// A shorter block gets its disk space at once, unless it is zeroed. Its neighbours will write to the same chunks anyway.
+pub(in crate::heap) const RESERVED_BELOW: usize = CHUNK / 2;
 
 /// Where growth goes at a job's present size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
@@ -23,12 +27,20 @@ pub(in crate::heap) enum Stage {
 }
 
 impl Stage {
-    /// For a job that needs `used` bytes without its idle pages, and asks for `growth` more.
-    pub(in crate::heap) fn of(limit: usize, used: usize, growth: usize) -> Self {
+    /// For a job that needs `used` bytes without its idle pages, and asks for `growth` more. The kernel's limits also count
+    /// the pages of `other_files`, such as code. A job that `has_overflowed` keeps the room that its temporaries leave at times.
+    pub(in crate::heap) fn of(
+        level: &Level,
+        [used, growth]: [usize; 2],
+        other_files: usize,
+        has_overflowed: bool,
+    ) -> Self {
+        let (limit, most) = (level.limit, level.limit / 5 * 2);
+        let kept = ((limit / 10).max(LEAST_KEPT) + if level.is_stated { 0 } else { other_files }).min(most);
         match limit {
             0 => Self::Far,
-            _ if used.saturating_add(growth) > limit / 5 * 4 => Self::Full,
-            _ if used > limit / 5 * 3 => Self::Selective,
+            _ if used.saturating_add(growth) > limit - kept / 2 => Self::Full,
+            _ if used > limit - if has_overflowed { most } else { kept } => Self::Selective,
             _ if used > limit / 2 => Self::Learning,
             _ => Self::Far,
         }
@@ -93,7 +105,7 @@ pub(in crate::heap) fn kept_in_files(limit: usize) -> usize {
 /// memory still needs some to make progress.
 pub(in crate::heap) fn resident_in_files(level: &Level, other_files: usize) -> usize {
     let spare = level.spare(level.resident + other_files).max(0).cast_unsigned();
-    spare.max(level.limit / 10).max(8 * CHUNK)
+    spare.max(level.limit / 16).max(6 * CHUNK)
 }
 
 #[cfg(test)]
@@ -102,10 +114,14 @@ mod tests {
 
     #[test]
     fn the_stage_follows_the_size_and_a_block_that_cannot_fit_always_spills() {
-        let stages = [(100, 600), (550, 10), (650, 100), (790, 20), (100, 750)];
-        let stages = stages.map(|(used, growth)| Stage::of(1000, used, growth));
+        let level = Level { limit: 1000 << 20, ..Level::UNLIMITED };
+        let stage = |mib: [usize; 2], other_files: usize, has_overflowed| {
+            Stage::of(&level, mib.map(|mib| mib << 20), other_files << 20, has_overflowed)
+        };
+        let stages = [[100, 800], [890, 50], [910, 10], [940, 20], [100, 900]].map(|mib| stage(mib, 0, false));
         assert_eq!(stages, [Stage::Far, Stage::Learning, Stage::Selective, Stage::Full, Stage::Full]);
-        assert_eq!(Stage::of(0, 1 << 40, 1 << 40), Stage::Far);
+        assert_eq!([stage([650, 1], 0, true), stage([750, 1], 200, false)], [Stage::Selective; 2]);
+        assert_eq!(Stage::of(&Level::UNLIMITED, [1 << 40; 2], 0, true), Stage::Far);
     }
 
     #[test]

@@ -1,16 +1,167 @@
-//! What the preloaded library tells the heap about the program's own calls to `mprotect` and `madvise`.
+//! The program's own calls that change the pages of its blocks.
 //!
 //! glibc unmaps a large block when it is freed, so programs get away with not undoing those. We keep the pages, and reset
-//! the blocks that were changed.
+//! the blocks that were changed. On spilled pages, many such calls would mean something else.
 
 use super::HEAP;
 use crate::heap::map::{ADDRESS_LIMIT, MAP};
 use crate::heap::pages::ZoneId;
+use crate::heap::spill::Change;
 use crate::os::backing::{self, CHUNK};
-use crate::os::{Span, memory};
-use core::ffi::c_int;
+use crate::os::{Errno, Span, imports, memory, process};
+use crate::sync::plain::{AtomicUsize, Status};
+use crate::sync::{Relaxed, keeping_errno};
+use core::ffi::{CStr, c_int, c_long};
 
-/// Promises that the two functions below hear of every such call through libc.
+/// Stands for `syscall`, whose first argument is the number.
+const ANY: c_long = -1;
+
+/// The C functions that the heap has to hear of, with their system calls.
+pub const HOOKED: [(&CStr, c_long); 12] = [
+    (c"syscall", ANY),
+    (c"mmap", libc::SYS_mmap),
+    (c"mmap64", libc::SYS_mmap),
+    (c"mprotect", libc::SYS_mprotect),
+    (c"pkey_mprotect", libc::SYS_pkey_mprotect),
+    (c"madvise", libc::SYS_madvise),
+    (c"mlock", libc::SYS_mlock),
+    (c"mlock2", libc::SYS_mlock2),
+    (c"mlockall", libc::SYS_mlockall),
+    (c"munlockall", libc::SYS_munlockall),
+    (c"_exit", libc::SYS_exit_group),
+    (c"_Exit", libc::SYS_exit_group),
+];
+
+/// Each of those can be called as this, since they take and return only integers. A thread may be cancelled in one.
+type Function = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, usize) -> isize;
+
+/// Where the calls go on to.
+///
+/// # Safety
+/// An address is that of the function with this index in [`HOOKED`].
+pub unsafe trait Next {
+    /// `None` if there is no such function.
+    fn address(index: usize) -> Option<usize>;
+}
+
+/// Takes the place of the function with this index in [`HOOKED`].
+///
+/// # Safety
+/// As for that function.
+pub unsafe extern "C-unwind" fn hook<N: Next, const INDEX: usize>(
+    a: usize,
+    b: usize,
+    c: usize,
+    d: usize,
+    e: usize,
+    f: usize,
+    g: usize,
+) -> isize {
+    let Some(next) = N::address(INDEX) else { return to_c(Err(libc::ENOSYS)) };
+    // SAFETY: the promises of `N` and of our caller.
+    unsafe {
+        let next = core::mem::transmute::<usize, Function>(next);
+        match HOOKED[INDEX].1 {
+            ANY if HOOKED[1..].iter().all(|&(_, number)| number != a as c_long) => next(a, b, c, d, e, f, g),
+            ANY => follow(a as c_long, [b, c, d, e], &|start, len| next(a, start, len, d, e, f, g)),
+            number => follow(number, [a, b, c, d], &|start, len| next(start, len, c, d, e, f, g)),
+        }
+    }
+}
+
+fn to_c(result: Result<usize, Errno>) -> isize {
+    // SAFETY: `errno` is this thread's own.
+    result.inspect_err(|&error| unsafe { *libc::__errno_location() = error }).map_or(-1, usize::cast_signed)
+}
+
+/// `next` makes the call with other values for its first two arguments.
+///
+/// # Safety
+/// The program may make that call.
+#[inline(never)]
+unsafe fn follow(
+    number: c_long,
+    [start, len, third, fourth]: [usize; 4],
+    next: &dyn Fn(usize, usize) -> isize,
+) -> isize {
+    let (files, value) = (HEAP.store.files(), third as c_int);
+    let call = |start, len| match keeping_errno(|| next(start, len)) {
+        // No address ends in these bits, and most of the functions leave the upper ones undefined.
+        (result, error) if result as c_int == -1 => Err(error),
+        (result, _) => Ok(if number == libc::SYS_mmap { result.cast_unsigned() } else { 0 }),
+    };
+    let change = match number {
+        libc::SYS_mmap => (fourth as c_int & libc::MAP_FIXED != 0).then_some(Change::Replace),
+        libc::SYS_pkey_mprotect if fourth as c_int != -1 => Some(Change::Other("pkey_mprotect")),
+        libc::SYS_mprotect | libc::SYS_pkey_mprotect => Some(Change::Protect(value)),
+        libc::SYS_madvise => Some(Change::Advise(value)),
+        libc::SYS_mlock | libc::SYS_mlock2 => Some(Change::Lock(number == libc::SYS_mlock || value == 0)),
+        libc::SYS_mlockall => return to_c(files.lock_all(start as c_int, &|| call(start, len))),
+        libc::SYS_munlockall => return to_c(files.lock_all(0, &|| call(start, len))),
+        _ => {
+            check_at_exit();
+            None
+        }
+    };
+    let Some(change) = change else { return next(start, len) };
+    match change {
+        Change::Protect(protection) => report_protection(start, len, protection),
+        Change::Advise(advice) => report_advice(start, len, advice),
+        _ => {}
+    }
+    // Only `mlock` takes an address that is not a page's.
+    let is_valid = |&end: &usize| {
+        len > 0
+            && end <= ADDRESS_LIMIT
+            && (matches!(change, Change::Lock(_)) || start.is_multiple_of(memory::page_size()))
+    };
+    let span = start.checked_add(len).filter(is_valid).map(|end| Span { start, end }.outer(memory::page_size()));
+    match span.filter(|&span| files.has_any_of(span)) {
+        // SAFETY: the caller's promise.
+        Some(span) => to_c(unsafe { files.follow(span, change, &|part| call(part.start, part.len())) }),
+        None => next(start, len),
+    }
+}
+
+extern "C" fn check_at_exit() {
+    if HEAP.store.files().spill.has_files() {
+        HEAP.store.files().end_if_data_is_lost();
+    }
+}
+
+/// The definitions that the imports of a Rust program or library had.
+struct Imported;
+
+static IMPORTED: [AtomicUsize; HOOKED.len()] = [const { AtomicUsize::new(0) }; _];
+
+// SAFETY: each is found by its name.
+unsafe impl Next for Imported {
+    fn address(index: usize) -> Option<usize> {
+        Some(IMPORTED[index].load(Relaxed)).filter(|&address| address != 0)
+    }
+}
+
+/// For a heap that may spill from now on. The preloaded library defines the functions itself.
+pub(super) fn listen_for_spilling() {
+    macro_rules! hooks {
+        ($($index:literal)*) => { [$(hook::<Imported, $index> as Function),*] };
+    }
+    static IS_LISTENING: Status = Status::new();
+    if !IS_LISTENING.replace(0, 1) {
+        return;
+    }
+    process::at_exit(check_at_exit);
+    if !process::is_the_malloc() {
+        let hooks: [Function; HOOKED.len()] = hooks!(0 1 2 3 4 5 6 7 8 9 10 11);
+        IMPORTED.iter().zip(HOOKED).for_each(|(next, (name, _))| next.store(imports::next_definition(name), Relaxed));
+        let index_of = |name: &CStr| HOOKED.iter().position(|&(hooked, _)| hooked == name);
+        let replacement = |name: &CStr| index_of(name).filter(|&index| Imported::address(index).is_some());
+        // SAFETY: each hook is for the function of its name, and only this thread gets here.
+        unsafe { imports::redirect(|name| Some(hooks[replacement(name)?] as usize)) };
+    }
+}
+
+/// Promises that every call of those functions through libc goes through a [`hook`].
 pub fn promise_to_report_changes() {
     HEAP.large.note_that_changes_are_reported();
 }
@@ -23,13 +174,12 @@ fn in_heap(start: usize, len: usize) -> Option<Span> {
     start.checked_add(len).filter(|_| is_ours(start)).map(|end| Span { start, end: end.min(ADDRESS_LIMIT) })
 }
 
-/// For each `mprotect`.
-pub fn report_protection(start: usize, len: usize, protection: c_int) {
+fn report_protection(start: usize, len: usize, protection: c_int) {
     in_heap(start, len).filter(|_| protection != libc::PROT_READ | libc::PROT_WRITE).inspect(|&span| mark(span));
 }
 
-/// For each `madvise`. The heap's own calls come here too.
-pub fn report_advice(start: usize, len: usize, advice: c_int) {
+/// The heap's own calls come here too.
+fn report_advice(start: usize, len: usize, advice: c_int) {
     let is_lasting = |span: &Span| match advice {
         libc::MADV_DONTFORK | libc::MADV_WIPEONFORK | libc::MADV_DONTDUMP => true,
         libc::MADV_HUGEPAGE | libc::MADV_NOHUGEPAGE => {
@@ -38,25 +188,6 @@ pub fn report_advice(start: usize, len: usize, advice: c_int) {
         _ => false,
     };
     in_heap(start, len).filter(is_lasting).inspect(|&span| mark(span));
-}
-
-/// Carries out advice that means something else on a file's pages, if it is for spilled ones. Returns whether it did.
-///
-/// # Safety
-/// The caller may make that call to `madvise`.
-pub unsafe fn follow_advice(start: usize, len: usize, advice: c_int) -> bool {
-    let is_spilled = |span: &Span| span.pieces(CHUNK).all(|piece| MAP.is_spilled(piece.start));
-    let span = in_heap(start, len).filter(|_| MAP.is_spilled(start) && start.is_multiple_of(memory::page_size()));
-    let Some(span) = span.map(|span| span.outer(memory::page_size())).filter(is_spilled) else { return false };
-    // SAFETY: the caller gives up the contents, and the kernel has just shown the pages to be writable.
-    let clear =
-        |piece: Span| memory::populate(piece).then(|| unsafe { piece.as_ptr::<u8>().write_bytes(0, piece.len()) });
-    match advice {
-        libc::MADV_DONTNEED => span.pieces(CHUNK).try_for_each(clear).is_some(),
-        // The first would be refused, and the second would only add mappings.
-        libc::MADV_FREE | libc::MADV_HUGEPAGE => true,
-        _ => false,
-    }
 }
 
 fn ours(span: Span) -> impl Iterator<Item = Span> {

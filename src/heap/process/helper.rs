@@ -3,6 +3,7 @@
 use super::{HEAP, first_use, ticks};
 use crate::heap::activity::Activity;
 use crate::heap::policy::{self, AGE, UNMAP_FROM};
+use crate::heap::spill::CHECK_PERIOD_MS;
 use crate::heap::stats::Effort;
 use crate::heap::upkeep::Reclaimer;
 use crate::heap::watched;
@@ -137,12 +138,14 @@ impl Work {
     fn longest_sleep(&self, must_post: bool) -> Option<Duration> {
         let posting = (must_post || IS_ANCHORED.get() == 0).then_some(watched::PERIOD_MS);
         let following = self.follow_at_ms.map(|at| at.saturating_sub(os::now_ms()).max(1));
-        posting.into_iter().chain(following).min().map(Duration::from_millis)
+        let checking = HEAP.store.files().spill.has_files().then_some(CHECK_PERIOD_MS);
+        posting.into_iter().chain(following).chain(checking).min().map(Duration::from_millis)
     }
 
     /// Does what the limit asks for while the program makes no call: another process may be growing into the room that
     /// our idle pages take, and this one may be filling its spilled blocks.
     fn follow_limit(&mut self) {
+        HEAP.store.files().look_after_files();
         let (level, must_page) = (HEAP.store.limit().level(), HEAP.store.files().must_page());
         let must_shed =
             level.limit > 0 && HEAP.pages().idle() > level.limit / 64 && HEAP.store.limit().helper_may_measure();

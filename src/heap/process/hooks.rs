@@ -61,6 +61,7 @@ unsafe extern "C" fn in_parent() {
         helper::after_fork();
         // SAFETY: `fork` calls this on the thread that ran `before_fork`, and a first use since then has frozen the heap too.
         unsafe { HEAP.thaw(thread::own_cache()) };
+        HEAP.store.files().wake_waiters();
     }
     // SAFETY: as above.
     unsafe { first_use::thaw() };
@@ -72,7 +73,6 @@ unsafe extern "C" fn in_child() {
     if first_use::has_happened() {
         // SAFETY: as in the parent.
         unsafe { HEAP.thaw(thread::own_cache()) };
-        crate::os::spill::children::forget();
         // SAFETY: that is the child's only thread.
         unsafe {
             ticks::restart_in_child();

@@ -1,9 +1,8 @@
 //! Setting the heap's memory limit and its spill folder, from the environment or from Rust.
 
-use super::{HEAP, first_use};
-use crate::os::backing::CHUNK;
-use crate::os::spill::{Folder, Reason, SpillFile};
-use crate::os::{self, Errno};
+use super::{HEAP, changes, first_use};
+use crate::os;
+use crate::os::spill::{self, Folder, Reason};
 use crate::settings;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -21,7 +20,8 @@ pub fn set_memory_limit(bytes: usize) {
 /// Lets [`Millpond`](crate::Millpond) put new blocks on unnamed files in `folder` when the process nears its memory
 /// limit, as `MILLPOND_SPILL` does. That writes the program's data to a disk.
 ///
-/// It fails, with the cause, for a folder that is missing, unwritable or itself in memory.
+/// The files leave a fifth of the disk free, unless `MILLPOND_SPILL_LIMIT` bounds them. It fails, with the cause, for a folder
+/// that is missing, unwritable or itself in memory.
 ///
 /// ```no_run
 /// #[global_allocator]
@@ -32,9 +32,10 @@ pub fn set_memory_limit(bytes: usize) {
 /// # Ok::<(), std::io::Error>(())
 /// ```
 pub fn spill_to(folder: impl AsRef<Path>) -> io::Result<()> {
+    settings::load_settings();
     let folder = try_folder(folder.as_ref())?;
     warn_of(folder);
-    use_folder(folder);
+    use_folder(folder, true);
     Ok(())
 }
 
@@ -43,9 +44,8 @@ pub fn check_spill_folder(folder: &Path) -> io::Result<()> {
     try_folder(folder).map(warn_of)
 }
 
-/// Makes a file there, and reserves and frees a chunk of it.
 fn try_folder(path: &Path) -> io::Result<Folder> {
-    let tried = Folder::new(path.as_os_str().as_bytes()).and_then(|folder| match try_file(folder) {
+    let tried = Folder::new(path.as_os_str().as_bytes()).and_then(|folder| match spill::try_folder(folder) {
         // These may pass, and the heap says so when it meets them.
         Ok(()) | Err(libc::ENOSPC | libc::EDQUOT | libc::EFBIG) => Ok(folder),
         Err(why) => Err(why),
@@ -54,31 +54,25 @@ fn try_folder(path: &Path) -> io::Result<Folder> {
     tried.map_err(|why| io::Error::new(kind(why), format!("cannot spill to {path:?}: {}", Reason(why))))
 }
 
-fn try_file(folder: Folder) -> Result<(), Errno> {
-    (SpillFile::size_limit()? >= CHUNK).then_some(()).ok_or(libc::EFBIG)?;
-    let mut file = SpillFile::create(folder, CHUNK)?;
-    // SAFETY: nobody else has seen the file.
-    let result = file.reserve(file.span).and_then(|()| unsafe { file.punch(file.span) });
-    // SAFETY: as above.
-    unsafe { file.close(file.span.start) };
-    result
-}
-
 fn warn_of(folder: Folder) {
     folder.warning().inspect(|warning| os::report(format_args!("warning: {folder} {warning}")));
 }
 
-fn use_folder(folder: Folder) {
+fn use_folder(folder: Folder, is_tried: bool) {
     first_use::announce();
-    HEAP.store.spill_to(folder);
+    changes::listen_for_spilling();
+    HEAP.store.spill_to(folder, is_tried);
     HEAP.store.limit().pressure.expire();
 }
 
-/// For the constructor. `millpond run` has given any warning already.
+/// For the constructor. `millpond run` has tried the folder, and given any warning. A trial would slow every short program.
 pub(super) fn apply_settings() {
     settings::with_spill_folder(|path| match Folder::new(path) {
-        Ok(folder) if settings::job_board().is_some() => use_folder(folder),
-        Ok(folder) => [warn_of, use_folder].into_iter().for_each(|step| step(folder)),
+        Ok(folder) => {
+            let is_tried = settings::job_board().is_some();
+            (!is_tried).then(|| warn_of(folder));
+            use_folder(folder, is_tried);
+        }
         Err(why) => {
             let path = path[..path.len().min(200)].escape_ascii();
             os::report(format_args!("MILLPOND_SPILL=\"{path}\" is refused, and nothing will spill: {}", Reason(why)));

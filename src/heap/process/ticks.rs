@@ -59,6 +59,7 @@ fn stand_in() {
             // A helper that was ending may have been left some.
             HEAP.pages().work_ahead();
             HEAP.store.files().page_out();
+            HEAP.store.files().look_after_files();
             *pass = HEAP.reclaim().pass_time(ticks());
             STAND_IN.last_tick_ms.store(now, Relaxed);
             if STAND_IN.retries_helper.load(Relaxed) {

@@ -21,13 +21,19 @@ impl<'a> Spiller<'a> {
     #[inline(never)]
     fn weigh(&self, size: usize, bytes: usize, growth: usize) -> Home<'a> {
         // Inside `fork` the files are sealed already, and both sides would share a new block.
-        if self.limit.pages.is_frozen_here() {
+        if self.spill.space.is_frozen_here() || self.spill.locks_new_memory.load(Relaxed) {
             return Home::Ram(None);
         }
-        let (promise, limit, used) = self.limit.promise(growth);
-        let stage = Stage::of(limit, used, growth);
+        let (promise, level, used) = self.limit.promise(growth);
+        let (has_overflowed, other_files) = (self.spill.has_overflowed.load(Relaxed), self.spill.pager.other_files());
+        let stage = Stage::of(&level, [used, growth], other_files, has_overflowed);
         if self.spill.is_learning.load(Relaxed) != (stage > Stage::Far) {
             self.spill.is_learning.store(stage > Stage::Far, Relaxed);
+            self.spill.pager.note_other_files(!self.spill.has_files());
+        }
+        let is_overflowing = stage >= Stage::Selective || (has_overflowed && stage > Stage::Far);
+        if is_overflowing != has_overflowed {
+            self.spill.has_overflowed.store(is_overflowing, Relaxed);
         }
         let is_rising = stage > Stage::Far && self.spill.space.lock().trends.note_alloc(size, bytes);
         if stage == Stage::Full || (stage == Stage::Selective && is_rising) { Home::File } else { Home::Ram(promise) }

@@ -3,20 +3,18 @@
 //! A hand goes round the files and takes pages out of the process. What it has passed is written in the next period, and
 //! dropped in the one after that, so that a page which is soon used again is still in memory. None of this changes contents,
 //! so it does not matter whose a span is.
-//!
-//! Rule 1 (shared while unmapping): the fast way to take pages out would empty a private mapping. So `is_unmapping` is set
-//! under the lock under which its span is chosen, and whoever seals or closes a file afterwards waits for it.
 
 use super::Space;
 use super::Spiller;
 use super::files::File;
+use super::runs::{View, runs};
 use crate::heap::policy;
 use crate::os::backing::CHUNK;
 use crate::os::process::{self, Resident};
-use crate::os::{Span, now_ms, spill, thread};
+use crate::os::spill::pages;
+use crate::os::{Span, memory, now_ms};
 use crate::sync::Relaxed;
-use crate::sync::plain::{AtomicUsize, Status, TryLock};
-use core::time::Duration;
+use crate::sync::plain::{AtomicUsize, TryLock};
 
 const MIN_STEP: usize = CHUNK;
 /// The steps in a round of the hand, where those are longer than [`MIN_STEP`].
@@ -28,7 +26,6 @@ const MAPPED_BY_FAULT: usize = 128 << 10;
 pub(super) struct Pager {
     /// One thread pages at a time, and no other waits for it.
     turn: TryLock<()>,
-    is_unmapping: Status,
     /// The resident bytes of the program's other files.
     other_files: AtomicUsize,
 }
@@ -91,7 +88,7 @@ impl Space {
 
 impl Pager {
     pub(super) const fn new() -> Self {
-        Self { turn: TryLock::new(()), is_unmapping: Status::new(), other_files: AtomicUsize::new(0) }
+        Self { turn: TryLock::new(()), other_files: AtomicUsize::new(0) }
     }
 
     /// Takes all resident file pages for the program's own, if the spill files `have_none`.
@@ -99,11 +96,8 @@ impl Pager {
         have_none.then(Resident::read).flatten().inspect(|own| self.other_files.store(own.files, Relaxed));
     }
 
-    /// The thread that it waits for needs no lock.
-    pub(super) fn wait_for_unmapping(&self) {
-        while self.is_unmapping.get() != 0 {
-            thread::nap(Duration::from_micros(50));
-        }
+    pub(super) fn other_files(&self) -> usize {
+        self.other_files.load(Relaxed)
     }
 
     /// # Safety
@@ -143,23 +137,30 @@ impl Spiller<'_> {
         let pager = &self.spill.pager;
         let (mut left, faults) = (self.spill.with_space(|space| space.round()), process::page_faults());
         while let Some(own) = Resident::read().filter(|own| own.files > files) {
-            let next = |space: &mut Space| space.move_hand().inspect(|_| pager.is_unmapping.set(1));
-            let Some((file, span)) = (left > 0).then(|| self.spill.with_space(next)).flatten() else {
+            let Some(len) = (left > 0).then(|| self.page_out_next()).flatten() else {
                 // What a whole round has left is other files', unless the program has brought it back meanwhile.
                 let brought_back = process::page_faults().saturating_sub(faults).saturating_mul(MAPPED_BY_FAULT);
                 pager.other_files.fetch_max(own.files.saturating_sub(brought_back), Relaxed);
                 return;
             };
-            let open = Span::between(span.start.max(file.sealed_to), span.end);
-            let is_shared = !open.is_empty() && file.disk.is_intact_from(file.sealed_to);
-            if is_shared {
-                // SAFETY: rule 1 (shared while unmapping).
-                unsafe { spill::unmap_pages(open) };
-            }
-            pager.is_unmapping.set(0);
-            spill::page_out(if is_shared { Span { end: open.start, ..span } } else { span });
-            left = left.saturating_sub(span.len());
+            left = left.saturating_sub(len);
         }
+    }
+
+    /// Returns the bytes that the hand has passed.
+    fn page_out_next(&self) -> Option<usize> {
+        let (span, left) = self.spill.exclusively(|| {
+            let (file, span) = self.spill.with_space(Space::move_hand)?;
+            let open = Span::between(span.start.max(file.sealed_to), span.end);
+            if open.is_empty() || !pages::is_one_mapping(Span::between(file.sealed_to, file.top)) {
+                return Some((span, span));
+            }
+            // SAFETY: rule 1 (exclusive changes). The view is all alike there, and the program has put nothing in its place.
+            runs(open).filter(|run| run.view == View::Shared).for_each(|run| unsafe { pages::unmap(run.span) });
+            Some((span, Span { end: open.start, ..span }))
+        })?;
+        memory::page_out(left);
+        Some(span.len())
     }
 
     /// For the helper: makes one step of writing and dropping what was paged out. Returns whether there was one.
@@ -167,7 +168,9 @@ impl Spiller<'_> {
         let now = now_ms();
         let Some((file, span)) = self.spill.with_space(|space| space.next_to_write(now)) else { return false };
         // Writing a page that is mapped again would interrupt the program's threads, so it waits for the next round.
-        span.pieces(CHUNK).filter(|&chunk| !spill::is_in_use(chunk)).for_each(|chunk| file.disk.write_and_drop(chunk));
+        span.pieces(CHUNK)
+            .filter(|&chunk| !file.is_inherited && !pages::is_in_use(chunk))
+            .for_each(|chunk| file.disk.write_and_drop(chunk));
         true
     }
 }

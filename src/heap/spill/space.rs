@@ -1,6 +1,6 @@
 //! The free extents of the spill files. Everything here runs under one lock, and makes no system call.
 //!
-//! An idle extent has its disk space, and any contents. A released one is whole chunks that have none, and reads as zero.
+//! An idle extent counts against the disk, and has any contents. A released one is whole chunks that do not, and reads as zero.
 
 use super::files::{File, Files};
 use super::paging::Hand;
@@ -8,7 +8,7 @@ use crate::heap::map::{MAP, MapTags, SPILLED};
 use crate::heap::policy::Trends;
 use crate::os::Span;
 use crate::os::backing::CHUNK;
-use crate::space::{Extent, Extents, Pieces, Shape, State, donor, highest_run};
+use crate::space::{Extent, Extents, Pieces, Shape, State, Sweep, donor, highest_run};
 
 /// Extent records that are kept beyond one for each span that is out.
 const SPARE_RECORDS: usize = 48;
@@ -28,6 +28,8 @@ pub(in crate::heap) struct Space {
     /// The bytes of large blocks, and the least that they have been since [`Self::take_dip`].
     large: usize,
     least_large: usize,
+    /// How many forks have sealed the files.
+    forks: u32,
     pub(super) trends: Trends,
     pub(super) hand: Hand,
     /// Set for a child whose parent could not seal a file.
@@ -66,6 +68,7 @@ impl Space {
             spans_out: 0,
             large: 0,
             least_large: 0,
+            forks: 0,
             trends: Trends::new(),
             hand: Hand::new(),
             is_unsealed: false,
@@ -74,6 +77,11 @@ impl Space {
 
     pub(in crate::heap) fn held(&self) -> usize {
         self.files.all().iter().map(|file| file.held).sum()
+    }
+
+    pub(super) fn count_fork(&mut self) -> u32 {
+        self.forks += 1;
+        self.forks
     }
 
     pub(in crate::heap) fn large(&self) -> usize {
@@ -160,6 +168,7 @@ impl Space {
             file.held -= span.len();
         } else {
             MAP.note_freed(span, now, 0);
+            MAP.note_fork(span, true, self.forks);
             if span.start < file.sealed_to { &mut self.waiting } else { &mut self.open }.put(span, State::Idle);
         }
     }
@@ -184,11 +193,15 @@ impl Space {
         Some((*self.files.at(span.start), span))
     }
 
-    /// Takes out some of what was freed below a seal.
-    pub(super) fn detach_waiting(&mut self) -> Option<(File, Span)> {
-        let extent = self.waiting.longest(State::Idle).next()?;
+    /// Takes out some of what was freed below a seal, and that no child of the `living` ranges of forks has.
+    pub(super) fn detach_waiting(&mut self, sweep: &mut Sweep, living: &[Option<[u32; 2]>]) -> Option<(File, Span)> {
+        let is_unneeded = |piece: Span| {
+            let [sealed_in, freed_after] = MAP.forks(piece.start);
+            living.iter().flatten().all(|&[first, last]| last < sealed_in || first > freed_after)
+        };
         self.short_of_records().is_none().then_some(())?;
-        let span = extent.span.pieces(MAX_PUNCHED).next()?;
+        let (extent, span) =
+            sweep.step(&mut self.waiting, |idle| highest_run(idle, CHUNK, MAX_PUNCHED, is_unneeded))?;
         self.waiting.take(extent, span);
         self.spans_out += 1;
         Some((*self.files.at(span.start), span))

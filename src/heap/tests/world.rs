@@ -6,7 +6,7 @@ use crate::heap::policy::UNMAP_FROM;
 use crate::heap::{Block, Heap, OwnCache, Reclaimer};
 use crate::limit::{Level, Notice};
 use crate::os::backing::CHUNK;
-use crate::os::spill::{Folder, children};
+use crate::os::spill::Folder;
 use crate::os::{faults, memory, schedule};
 use crate::space::classes;
 use crate::sync::Relaxed;
@@ -14,10 +14,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::LazyLock;
 
 /// The folder of the test's program, since the temporary one may be in memory.
-static FOLDER: LazyLock<Folder> = LazyLock::new(|| {
-    children::start_counting();
-    Folder::new(std::env::current_exe().unwrap().parent().unwrap().as_os_str().as_bytes()).unwrap()
-});
+static FOLDER: LazyLock<Folder> =
+    LazyLock::new(|| Folder::new(std::env::current_exe().unwrap().parent().unwrap().as_os_str().as_bytes()).unwrap());
 
 #[derive(Clone, Debug)]
 pub(super) enum Call {
@@ -159,9 +157,9 @@ impl World {
                 self.heap.upkeep().set_reclaimer(reclaimer);
             }
             Call::Limit(limit) => {
-                self.heap.store.spill_to(*FOLDER);
+                self.heap.store.spill_to(*FOLDER, true);
                 // Keeps the lines off the tests' output.
-                _ = [Notice::Spilling, Notice::CannotSpill]
+                _ = [Notice::Spilling, Notice::CannotSpill, Notice::CannotSpillBlock]
                     .map(|notice| self.heap.store.limit().gauge().is_first(notice));
                 let size = self.heap.pages().admission().committed();
                 self.heap

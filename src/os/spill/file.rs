@@ -5,80 +5,45 @@
 //! - The *private* view is never touched where it is. *Sealing* moves a part of it over the main view in one call, so no
 //!   write of another thread's is lost. Later writes there go to anonymous copies, as `fork` needs.
 //!
-//! Rule 1 (own pages): a span given to a method is page-aligned, lies in the main view, and is the caller's.
+//! The views are inaccessible, and left out of core dumps, until chunks are *opened*.
 //!
-//! Space is reserved in whole chunks, because one write may make the kernel allocate disk blocks for up to 2 MiB around it.
+//! Rule 1 (own pages): a span given to a method is page-aligned, lies in the main view, and is the caller's.
 
 use super::folder::{Folder, file_system};
+use super::pages::{self, READ_WRITE, Traits, on_pages, protect, put_over};
 use crate::os::backing::CHUNK;
-use crate::os::raw::{RawDescriptor, address_of, call, for_each_line, open_at, resource_limit};
+use crate::os::raw::{RawDescriptor, address_of, call, resource_limit};
 use crate::os::{Errno, Span, checked, descriptor, memory};
-use core::ffi::c_int;
 use core::mem::MaybeUninit;
-use std::io::Write;
 
-const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 /// Descriptors are kept from this number up, away from those that programs pick for themselves.
 const LOWEST_DESCRIPTOR: u64 = 700;
-/// A fiftieth of the disk, but no more than this, is left for the job's own files.
-const MOST_LEFT_FREE: usize = 256 << 20;
+const OVERLAY: u32 = 0x794c_7630;
 
 #[derive(Clone, Copy)]
 pub(crate) struct SpillFile {
     /// The main view.
     pub(crate) span: Span,
-    descriptor: usize,
+    /// One more shared page of it, through which failed writes are reported. A child keeps it.
+    witness: usize,
+    descriptor: u32,
+    /// There a descriptor is not that of the file which is written.
+    is_on_overlay: bool,
     /// The device and the inode.
     identity: [u64; 2],
 }
 
-fn identity(descriptor: usize) -> Result<[u64; 2], Errno> {
-    let mut found = MaybeUninit::<libc::stat>::uninit();
+fn status(descriptor: usize) -> Result<libc::stat, Errno> {
+    let mut found = MaybeUninit::uninit();
     // SAFETY: `found` is valid for writing.
     checked(|| unsafe { libc::fstat(descriptor as _, found.as_mut_ptr()) } as isize)?;
     // SAFETY: the call has filled it.
-    let found = unsafe { found.assume_init() };
-    Ok([found.st_dev, found.st_ino])
-}
-
-/// # Safety
-/// If the call drops or replaces contents, the pages are the caller's.
-unsafe fn on_pages(number: libc::c_long, span: Span, value: c_int) -> Result<(), Errno> {
-    // SAFETY: the caller's promise.
-    unsafe { call(number, [span.start, span.len(), value as usize, 0, 0]) }.map(drop)
-}
-
-/// Takes the pages of files out of this process, and out of memory if they are written already. Needs Linux 5.4.
-pub(crate) fn page_out(span: Span) {
-    // SAFETY: this advice leaves contents alone, whatever is mapped there.
-    let _ = unsafe { on_pages(libc::SYS_madvise, span, libc::MADV_PAGEOUT) };
-}
-
-/// Takes pages out of this process, many times faster than [`page_out`]. A shared view's stay in the file. The anonymous
-/// copies that writes have made in a sealed one are lost.
-///
-/// # Safety
-/// The span lies in a shared view throughout the call, or is the caller's and holds nothing.
-pub(crate) unsafe fn unmap_pages(span: Span) {
-    // SAFETY: the caller's promise.
-    let _ = unsafe { on_pages(libc::SYS_madvise, span.inner(memory::page_size()), libc::MADV_DONTNEED) };
-}
-
-/// Whether this process has more than a sixteenth of a chunk's pages in its page tables. False if that cannot be told.
-pub(crate) fn is_in_use(chunk: Span) -> bool {
-    const IS_PRESENT: u64 = 1 << 63;
-    let (mut entries, page) = ([0u64; CHUNK >> 12], memory::page_size());
-    let count = (chunk.len() / page).min(entries.len());
-    let _ = open_at(libc::AT_FDCWD, c"/proc/self/pagemap", libc::O_RDONLY).and_then(|table| {
-        let arguments = [table.0, address_of(entries.as_mut_ptr()), 8 * count, 8 * (chunk.start / page), 0];
-        // SAFETY: `entries` is valid for writing that much.
-        unsafe { call(libc::SYS_pread64, arguments) }
-    });
-    entries.iter().filter(|&entry| entry & IS_PRESENT != 0).count() > count / 16
+    Ok(unsafe { found.assume_init() })
 }
 
 impl SpillFile {
-    pub(crate) const NONE: Self = Self { span: Span::EMPTY, descriptor: 0, identity: [0; 2] };
+    pub(crate) const NONE: Self =
+        Self { span: Span::EMPTY, witness: 0, descriptor: 0, is_on_overlay: false, identity: [0; 2] };
 
     /// How many bytes a file may have before the kernel raises `SIGXFSZ`.
     pub(crate) fn size_limit() -> Result<usize, Errno> {
@@ -100,15 +65,19 @@ impl SpillFile {
         let file = high.map_or(low, RawDescriptor);
         // SAFETY: as above.
         unsafe { call(libc::SYS_ftruncate, [file.0, len, 0, 0, 0]) }?;
-        let identity = identity(file.0)?;
+        let identity = status(file.0).map(|found| [found.st_dev, found.st_ino])?;
+        let is_on_overlay = file_system(file.0)?.f_type as u32 == OVERLAY;
+        super::failure::share_with_children()?;
 
-        let (flags, padded) = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, 3 * len + CHUNK);
+        let all = 3 * len + memory::page_size();
+        let (flags, padded) = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, all + CHUNK);
         // SAFETY: without `MAP_FIXED` nothing is replaced.
         let room = Span::at(unsafe { call(libc::SYS_mmap, [0, padded, 0, flags as _, usize::MAX]) }?, padded);
-        let made = Self { span: Span::at(room.start.next_multiple_of(CHUNK), len), descriptor: file.0, identity };
+        let span = Span::at(room.start.next_multiple_of(CHUNK), len);
+        let made = Self { span, witness: span.start + 3 * len, descriptor: file.0 as u32, is_on_overlay, identity };
         // SAFETY: nobody has seen these addresses.
         let mapped = unsafe { made.map_views() };
-        let unused = if mapped.is_ok() { room.around(Span::at(made.span.start, 3 * len)) } else { [room, Span::EMPTY] };
+        let unused = if mapped.is_ok() { room.around(Span::at(span.start, all)) } else { [room, Span::EMPTY] };
         // SAFETY: as above.
         unused.into_iter().for_each(|span| _ = unsafe { memory::unmap(span) });
         mapped?;
@@ -117,23 +86,31 @@ impl SpillFile {
     }
 
     /// # Safety
-    /// The addresses of all three views are the caller's.
+    /// The addresses of all views are the caller's.
     unsafe fn map_views(&self) -> Result<(), Errno> {
-        let (main, second, private) = (self.span, self.second(self.span), self.private(self.span));
-        for (view, kind) in [(main, libc::MAP_SHARED), (second, libc::MAP_SHARED), (private, libc::MAP_PRIVATE)] {
+        let views = [self.span, self.second(self.span), self.private(self.span), self.witness()];
+        for (view, kind) in
+            views.into_iter().zip([libc::MAP_SHARED, libc::MAP_SHARED, libc::MAP_PRIVATE, libc::MAP_SHARED])
+        {
             let flags = kind | libc::MAP_FIXED | libc::MAP_NORESERVE;
             // SAFETY: the caller's promise.
-            unsafe { call(libc::SYS_mmap, [view.start, view.len(), 0, flags as _, self.descriptor]) }?;
+            unsafe { call(libc::SYS_mmap, [view.start, view.len(), 0, flags as _, self.descriptor as _]) }?;
         }
-        // `ulimit -d` counts only private pages that may be written. So it holds for the file too, and cannot refuse a seal.
-        let writable = if resource_limit(libc::RLIMIT_DATA as _)? == libc::RLIM64_INFINITY { second } else { private };
-        // SAFETY: none of these changes contents. Unlocked first, or `mlockall` would read the whole file in.
+        let all = Span { end: self.witness().end, ..self.span };
+        // Or `mlockall` would read in each chunk that is opened.
+        pages::unlock(all);
+        // SAFETY: neither advice changes contents.
         unsafe {
-            let _ = on_pages(libc::SYS_munlock, Span { end: private.end, ..main }, 0);
-            let _ = on_pages(libc::SYS_madvise, Span { end: private.end, ..main }, libc::MADV_NOHUGEPAGE);
-            let _ = on_pages(libc::SYS_madvise, second, libc::MADV_DONTDUMP);
-            on_pages(libc::SYS_mprotect, Span { end: writable.end, ..main }, READ_WRITE)
+            let _ = on_pages(libc::SYS_madvise, all, libc::MADV_NOHUGEPAGE);
+            let _ = on_pages(libc::SYS_madvise, all, libc::MADV_DONTDUMP);
         }
+        self.count_as_data(self.span.start)
+    }
+
+    /// `ulimit -d` counts only private pages that may be written. So it holds for the file too, and cannot refuse a seal.
+    fn count_as_data(&self, sealed_to: usize) -> Result<(), Errno> {
+        let is_limited = resource_limit(libc::RLIMIT_DATA as _)? != libc::RLIM64_INFINITY;
+        if is_limited { protect(self.private(Span { start: sealed_to, ..self.span }), READ_WRITE) } else { Ok(()) }
     }
 
     fn second(&self, span: Span) -> Span {
@@ -144,38 +121,42 @@ impl SpillFile {
         Span::at(span.start + 2 * self.span.len(), span.len())
     }
 
-    /// `None` once the program has closed it. Its number may be reused even after this check, so it serves only calls that
-    /// change no file's contents.
-    fn descriptor(&self) -> Option<usize> {
-        (identity(self.descriptor) == Ok(self.identity)).then_some(self.descriptor)
+    fn witness(&self) -> Span {
+        Span::at(self.witness, memory::page_size())
     }
 
-    /// Gives whole chunks their disk space, so that a full disk is an error here and never a `SIGBUS` later.
+    /// `None` once the program has closed its descriptor.
+    fn status(&self) -> Option<libc::stat> {
+        status(self.descriptor as _).ok().filter(|found| [found.st_dev, found.st_ino] == self.identity)
+    }
+
+    /// Its number may be reused even after this check, so it serves only calls that change no file's contents.
+    fn descriptor(&self) -> Option<usize> {
+        self.status().map(|_| self.descriptor as _)
+    }
+
+    /// The bytes that it takes on the disk, or will once its changed pages are written. 0 if that cannot be told.
+    pub(crate) fn disk_bytes(&self) -> usize {
+        self.status().map_or(0, |found| found.st_blocks as usize * 512)
+    }
+
+    /// Lets blocks lie in these chunks.
+    pub(crate) fn open(&self, chunks: Span) -> Result<(), Errno> {
+        Traits::default().apply(chunks).and_then(|()| protect(self.second(chunks), READ_WRITE))
+    }
+
+    /// Gives whole chunks their disk space, where the file system can. One write may need that for up to 2 MiB around it.
     pub(crate) fn reserve(&self, chunks: Span) -> Result<(), Errno> {
-        let Some(descriptor) = self.descriptor() else { return self.reserve_by_writing(chunks) };
-        let disk = file_system(descriptor)?;
-        let [total, free] = [disk.f_blocks, disk.f_bavail].map(|blocks| blocks as usize * disk.f_bsize as usize);
-        (free >= chunks.len() + (total / 50).min(MOST_LEFT_FREE)).then_some(()).ok_or(libc::ENOSPC)?;
+        let Some(descriptor) = self.descriptor() else { return Ok(()) };
         let arguments = [descriptor, libc::FALLOC_FL_KEEP_SIZE as _, chunks.start - self.span.start, chunks.len(), 0];
         loop {
             // SAFETY: the call takes no pointers.
             match unsafe { call(libc::SYS_fallocate, arguments) } {
                 Err(libc::EINTR) => {}
-                done => return done.map(drop),
+                Ok(_) | Err(libc::EOPNOTSUPP) => return Ok(()),
+                Err(why) => return Err(why),
             }
         }
-    }
-
-    /// Slower, since the pages may be written to disk twice. Needs Linux 5.14.
-    fn reserve_by_writing(&self, chunks: Span) -> Result<(), Errno> {
-        // SAFETY: on a shared view, neither advice changes contents.
-        self.second(chunks).pieces(CHUNK).try_for_each(|chunk| unsafe {
-            on_pages(libc::SYS_madvise, chunk, libc::MADV_POPULATE_WRITE).and(on_pages(
-                libc::SYS_madvise,
-                chunk,
-                libc::MADV_DONTNEED,
-            ))
-        })
     }
 
     /// Gives disk space back. After success the file reads as zero there.
@@ -196,89 +177,164 @@ impl SpillFile {
         }
     }
 
-    /// Whether the main view is one mapping from `start` on: the program has protected none of it, and mapped nothing over it.
-    pub(crate) fn is_intact_from(&self, start: usize) -> bool {
-        let (mut path, mut target) = ([0; 64], [0u8]);
-        let _ = write!(&mut path[..63], "/proc/self/map_files/{start:x}-{:x}", self.span.end);
-        let arguments = [libc::AT_FDCWD as usize, address_of(path.as_ptr()), address_of(target.as_mut_ptr()), 1, 0];
-        // SAFETY: `path` is a C string, and `target` is valid for writing.
-        unsafe { call(libc::SYS_readlinkat, arguments) }.is_ok()
+    /// For a file that has just been made. It returns once the byte is on the disk.
+    pub(super) fn write_first_byte(&self, byte: u8) -> Result<(), Errno> {
+        // SAFETY: `byte` is valid for reading, and syncing changes no contents.
+        unsafe {
+            call(libc::SYS_pwrite64, [self.descriptor as _, address_of(&byte), 1, 0, 0])?;
+            on_pages(libc::SYS_msync, self.witness(), libc::MS_SYNC)
+        }
     }
 
-    /// Makes the main view of `span` private. The program's protections stay, and so does what it has mapped there.
+    pub(super) fn read_first_byte(&self) -> Result<u8, Errno> {
+        let mut byte = 0;
+        // SAFETY: `byte` is valid for writing.
+        unsafe { call(libc::SYS_pread64, [self.descriptor as _, address_of(&raw mut byte), 1, 0, 0]) }.map(|_| byte)
+    }
+
+    /// Why the kernel could not write some page since the last call, if so. That page may read as anything by now.
+    pub(crate) fn take_write_error(&self) -> Option<Errno> {
+        // This one waits for nothing, while the other also commits the journal.
+        let wait = |descriptor| [descriptor, isize::MAX as usize / 2, 1, libc::SYNC_FILE_RANGE_WAIT_BEFORE as _, 0];
+        let is_no_answer = |why| {
+            [libc::EPERM, libc::ENOSYS, libc::EINVAL, libc::ENOMEM, libc::EAGAIN, libc::EBADF, libc::EINTR]
+                .contains(&why)
+        };
+        let descriptor = self.descriptor().filter(|_| !self.is_on_overlay);
+        // SAFETY: neither call takes a pointer to data, or changes contents.
+        let answer = unsafe {
+            let quick = descriptor.map(|descriptor| call(libc::SYS_sync_file_range, wait(descriptor)).map(drop));
+            quick
+                .filter(|answer| !answer.is_err_and(is_no_answer))
+                .unwrap_or_else(|| on_pages(libc::SYS_msync, self.witness(), libc::MS_SYNC))
+        };
+        answer.err().filter(|&why| !is_no_answer(why))
+    }
+
+    /// Wakes the threads that began to wait at `address` while it was shared. `EINVAL` is for those that inherit priority.
+    pub(crate) fn wake_shared_waiters(&self, address: usize) -> Result<usize, Errno> {
+        let word = self.second(Span::at(address, 0)).start;
+        // SAFETY: the call writes nothing, and waiters expect to be woken for no reason.
+        unsafe { call(libc::SYS_futex, [word, libc::FUTEX_WAKE as _, i32::MAX as _, 0, 0]) }
+    }
+
+    /// Makes the main view private where it is still shared in `span`, which was last known to have these traits.
     ///
     /// # Safety
     /// The span starts where the last seal ended.
-    pub(crate) unsafe fn seal(&self, mut span: Span) -> Result<(), Errno> {
-        let mut result = Ok(());
-        let is_intact = self.is_intact_from(span.start);
-        let mut seal_changed = |line: &[u8]| {
-            let Some(listed) = Listed::parse(line) else { return };
-            let part = listed.span.overlap(span);
-            let is_ours = listed.is_shared && listed.span.start.wrapping_sub(listed.offset) == self.span.start;
-            if !part.is_empty() && (!is_ours || listed.protection != READ_WRITE) {
-                let (below, own) = (Span { end: part.start, ..span }, if is_ours { part } else { Span::EMPTY });
-                // SAFETY: the caller's promise, and `span` moves past both.
-                result =
-                    result.and(unsafe { self.seal_as(below, READ_WRITE).and(self.seal_as(own, listed.protection)) });
-                span.start = part.end;
+    pub(crate) unsafe fn seal(&self, span: Span, traits: Traits) -> Result<(), Errno> {
+        let (mut result, mut rest) = (Ok(()), span);
+        let mut seal_listed = |listed: Span, protection| {
+            let part = listed.overlap(rest);
+            if !part.is_empty() {
+                // SAFETY: the caller's promise, and `rest` moves past both.
+                result = result.and(unsafe {
+                    self.skip_seal(Span { end: part.start, ..rest });
+                    self.seal_as(part, traits.with_protection(protection))
+                });
+                rest.start = part.end;
             }
         };
-        if !is_intact {
-            for_each_line(c"/proc/self/maps", &mut seal_changed);
+        // SAFETY: the caller's promise, in each case.
+        unsafe {
+            if pages::is_one_mapping(span) {
+                return self.seal_as(span, traits);
+            } else if !pages::for_each_shared(self.span.start, &mut seal_listed) {
+                return result.and(self.seal_as(rest, traits));
+            }
+            self.skip_seal(rest);
         }
-        // SAFETY: the caller's promise.
-        result.and(unsafe { self.seal_as(span, READ_WRITE) })
+        result
+    }
+
+    /// # Safety
+    /// As for [`Self::seal`], and the main view is not shared there.
+    pub(crate) unsafe fn skip_seal(&self, span: Span) {
+        // SAFETY: the caller's promise. Nothing else would use that part of the private view.
+        unsafe { memory::unmap(self.private(span)) };
     }
 
     /// # Safety
     /// As for [`Self::seal`].
-    unsafe fn seal_as(&self, span: Span, protection: c_int) -> Result<(), Errno> {
-        if span.is_empty() {
-            return Ok(());
-        }
-        let (from, flags) = (self.private(span), libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED);
+    unsafe fn seal_as(&self, span: Span, traits: Traits) -> Result<(), Errno> {
+        let from = self.private(span);
         // SAFETY: without the pages that `mlockall` may have given it, the private view shows what the main one does.
         unsafe {
-            let _ = on_pages(libc::SYS_munlock, from, 0);
-            let _ = on_pages(libc::SYS_madvise, from, libc::MADV_DONTNEED);
-            on_pages(libc::SYS_mprotect, from, protection)?;
-            call(libc::SYS_mremap, [from.start, from.len(), from.len(), flags as _, span.start]).map(drop)
+            pages::unlock(from);
+            pages::unmap(from);
+            if span.is_empty() { Ok(()) } else { traits.apply(from).and_then(|()| put_over(from, span)) }
         }
     }
 
-    /// Closes the file, and unmaps all but the main view below `sealed_to`.
+    /// Makes a shared part of the main view private ahead of any seal, with no write lost. It needs the descriptor.
     ///
     /// # Safety
-    /// The main view is sealed up to there, and holds nothing above. Only `span` is used afterwards.
-    pub(crate) unsafe fn close(&mut self, sealed_to: usize) {
+    /// Rule 1 (own pages).
+    pub(crate) unsafe fn make_private(&self, span: Span, traits: Traits) -> Result<(), Errno> {
+        let (flags, descriptor) = (libc::MAP_PRIVATE | libc::MAP_NORESERVE, self.descriptor().ok_or(libc::EBADF)?);
+        let offset = span.start - self.span.start;
+        // SAFETY: without `MAP_FIXED` nothing is replaced.
+        let start =
+            checked(
+                || unsafe { libc::mmap(core::ptr::null_mut(), span.len(), 0, flags, descriptor as _, offset as _) }
+                    as isize,
+            )?;
+        let new = Span::at(start, span.len());
+        // SAFETY: the descriptor was ours before and after the call, so the new mapping shows what the span does.
+        unsafe {
+            pages::unlock(new);
+            let moved =
+                self.descriptor().ok_or(libc::EBADF).and_then(|_| traits.apply(new)).and_then(|()| put_over(new, span));
+            moved.inspect_err(|_| _ = memory::unmap(new))
+        }
+    }
+
+    /// Makes a part of the main view that is not sealed an ordinary one again, whatever was mapped there.
+    ///
+    /// # Safety
+    /// Rule 1 (own pages), and the span holds nothing.
+    pub(crate) unsafe fn make_shared(&self, span: Span) -> Result<(), Errno> {
+        // SAFETY: the caller's promise.
+        unsafe { put_over(Span::at(self.second(span).start, 0), span) }?;
+        let _ = Traits::default().apply(span);
+        Ok(())
+    }
+
+    /// Keeps `mlockall` from reading in any but the main view, until [`Self::reveal`].
+    pub(crate) fn hide(&self, sealed_to: usize) {
+        let _ = protect(self.second(self.span), libc::PROT_NONE);
+        let _ = protect(self.private(Span { start: sealed_to, ..self.span }), libc::PROT_NONE);
+    }
+
+    /// Also unlocks all that is not sealed.
+    pub(crate) fn reveal(&self, sealed_to: usize) {
+        let open = Span { start: sealed_to, ..self.span };
+        [open, self.second(self.span), self.private(open)].into_iter().for_each(pages::unlock);
+        let _ = protect(self.second(self.span), READ_WRITE).and(self.count_as_data(sealed_to));
+    }
+
+    /// Unmaps all views but the main one below `sealed_to`, which is its span from now on.
+    ///
+    /// # Safety
+    /// The main view is sealed up to there, and holds nothing above. Afterwards it is only asked for errors, and closed.
+    pub(crate) unsafe fn close_unsealed(&mut self, sealed_to: usize) {
         let open = Span { start: sealed_to, ..self.span };
         // SAFETY: the caller's promise. Where the private view was moved from, there may be others' mappings by now.
         unsafe {
             memory::unmap(Span { end: self.second(self.span).end, ..open });
             memory::unmap(self.private(open));
         }
-        // SAFETY: the descriptor was just found to be ours.
-        self.descriptor().inspect(|&number| unsafe { descriptor::close(number as _) });
-        *self = Self { span: Span { end: sealed_to, ..self.span }, ..Self::NONE };
+        self.span.end = sealed_to;
     }
-}
 
-/// A line of `/proc/self/maps`.
-struct Listed {
-    span: Span,
-    protection: c_int,
-    is_shared: bool,
-    offset: usize,
-}
-
-impl Listed {
-    fn parse(line: &[u8]) -> Option<Self> {
-        let mut fields = line.splitn(4, |&byte| byte == b' ').map_while(|field| str::from_utf8(field).ok());
-        let ((start, end), letters) = (fields.next()?.split_once('-')?, fields.next()?);
-        let [start, end, offset] = [start, end, fields.next()?].map(|number| usize::from_str_radix(number, 16).ok());
-        let bits = letters.chars().zip([libc::PROT_READ, libc::PROT_WRITE, libc::PROT_EXEC]);
-        let protection = bits.filter(|&(letter, _)| letter != '-').map(|(_, bit)| bit).sum();
-        Some(Self { span: Span::between(start?, end?), protection, is_shared: letters.ends_with('s'), offset: offset? })
+    /// # Safety
+    /// It holds nothing, and has been through [`Self::close_unsealed`].
+    pub(crate) unsafe fn close(self) {
+        // SAFETY: the caller's promise, and the descriptor was just found to be ours.
+        unsafe {
+            memory::unmap(self.span);
+            memory::unmap(self.witness());
+            self.descriptor().inspect(|&number| descriptor::close(number as _));
+        }
     }
 }

@@ -9,9 +9,12 @@ use std::io::Write;
 
 const PATH_BYTES: usize = 4096;
 /// Stands for a file system in memory. No call that we make fails with it.
-const IN_MEMORY: Errno = libc::EMEDIUMTYPE;
+pub(super) const IN_MEMORY: Errno = libc::EMEDIUMTYPE;
 /// Stands likewise for a system that only pretends to punch holes.
-const PRETENDS: Errno = libc::EPROTO;
+pub(super) const PRETENDS: Errno = libc::EPROTO;
+/// And these for files that would pass the limit that was set for them, or else their share of the disk.
+pub(crate) const OVER_ITS_LIMIT: Errno = libc::ENOSR;
+pub(crate) const OVER_ITS_SHARE: Errno = libc::ENOANO;
 
 /// The magic numbers of tmpfs, ramfs and hugetlbfs.
 const MEMORY_SYSTEMS: [u32; 3] = [0x0102_1994, 0x8584_58f6, 0x9584_58f6];
@@ -30,7 +33,6 @@ const REMOTE_SYSTEMS: [u32; 11] = [
     0x6573_5546,
 ];
 const BTRFS: u32 = 0x9123_683e;
-const ZFS: u32 = 0x2fc1_2fc1;
 
 /// An error number, in words that need no allocation.
 pub(crate) struct Reason(pub(crate) Errno);
@@ -43,14 +45,19 @@ impl Display for Reason {
             libc::ENAMETOOLONG => "its path is too long",
             libc::EACCES | libc::EPERM => "this user may not write there",
             libc::EROFS => "its file system is read-only",
-            IN_MEMORY => "it is in memory itself (tmpfs), so its files would count against the limit",
+            IN_MEMORY => {
+                "it is in memory itself (tmpfs, or an overlay on one), so its files would count against the limit"
+            }
             PRETENDS => "this system ignores MADV_REMOVE, as emulators do, so freed blocks could not be cleared",
+            OVER_ITS_LIMIT => "the limit on spill files (--spill-limit) is reached",
+            OVER_ITS_SHARE => "less than a fifth of the disk would stay free (--spill-limit sets another bound)",
+            libc::EIO => "the disk has an I/O error",
             libc::ENOSPC => "the disk is full",
             libc::EDQUOT => "the disk quota is used up",
             libc::EFBIG => "the limit on file sizes (ulimit -f) is reached",
             libc::EMFILE | libc::ENFILE => "too many files are open",
             libc::ENOMEM => "no more memory can be mapped",
-            libc::EOPNOTSUPP | libc::ENOSYS | libc::ENODEV => "its file system cannot map files or reserve their space",
+            libc::EOPNOTSUPP | libc::ENOSYS | libc::ENODEV => "its file system cannot map files or punch holes in them",
             libc::EFAULT => "the disk is full or failing",
             other => return write!(f, "system error {other}"),
         })
@@ -104,12 +111,20 @@ impl Folder {
 
     /// What its user should know about its file system.
     pub(crate) fn warning(self) -> Option<&'static str> {
-        match file_system(self.open().ok()?.0).ok()?.f_type as u32 {
-            ZFS => Some("is on ZFS, which cannot reserve space, so a full disk would end the job with SIGBUS"),
-            kind => REMOTE_SYSTEMS.contains(&kind).then_some(
-                "is on a network or FUSE file system, where spilling is slow and an outage ends the job with SIGBUS",
-            ),
-        }
+        let is_remote = REMOTE_SYSTEMS.contains(&(file_system(self.open().ok()?.0).ok()?.f_type as u32));
+        is_remote.then_some("is on a network or FUSE file system, where spilling is slow and an outage ends the job")
+    }
+
+    /// The size of its disk, and the bytes that are free there.
+    #[inline(never)]
+    pub(crate) fn disk(self) -> Result<[usize; 2], Errno> {
+        let mut found = MaybeUninit::<libc::statfs>::uninit();
+        // SAFETY: the path is a C string, and `found` is valid for writing, which the call does if it succeeds.
+        let disk = unsafe {
+            call(libc::SYS_statfs, [address_of(self.0.as_ptr()), address_of(found.as_mut_ptr()), 0, 0, 0])?;
+            found.assume_init()
+        };
+        Ok([disk.f_blocks, disk.f_bavail].map(|blocks| blocks as usize * disk.f_bsize as usize))
     }
 
     /// Makes an empty file that has no name, and that cannot be given one.
