@@ -179,7 +179,7 @@ pub fn spill_from_code() {
     assert_eq!(millpond::spill_to("/no/such/folder").unwrap_err().kind(), std::io::ErrorKind::NotFound);
     millpond::spill_to(".").unwrap();
     millpond::set_memory_limit(64 << 20);
-    let blocks: Vec<_> = (0..200).map(|number| vec![number; MIB as usize]).collect();
+    let blocks: Vec<_> = (0..200u8).map(|number| vec![number; MIB as usize]).collect();
     assert!((0..200).zip(&blocks).all(|(number, block)| block.iter().all(|&byte| byte == number)));
     let (stats, anonymous) = (millpond::stats(), procfs::process::Process::myself().unwrap().status().unwrap().rssanon);
     assert!(stats.current.spilled >= 140 << 20 && anonymous.unwrap() < 64 << 10, "{stats}");

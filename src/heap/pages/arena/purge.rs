@@ -49,7 +49,8 @@ impl Arena {
 
     fn detach(&mut self, kind: ZoneKind, (extent, span): (Extent, Span)) -> Option<Lease> {
         let zone = &mut self.zones[kind as usize];
-        let may_go = !span.is_empty() && span.overlap(self.ahead).is_empty() && zone.has_records();
+        let may_go =
+            !span.is_empty() && span.overlap(self.ahead).is_empty() && zone.has_records_to_give_back(extent.state);
         may_go.then(|| zone.take(kind, extent, span, Role::Leaving).0)
     }
 

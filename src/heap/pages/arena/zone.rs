@@ -8,9 +8,12 @@ use crate::os::{Mapping, Span};
 use crate::space::{Extent, Extents, Pieces, State};
 
 /// Extent records that are kept beyond one for each span that is out. The first number is asked for, and below the
-/// second nothing more is taken.
+/// second nothing more is handed out. Releasing and then unmapping go on further, or a zone that has used up the process's
+/// addresses could never get more records.
 const WANTED_RECORDS: usize = 96;
 const NEEDED_RECORDS: usize = 48;
+const NEEDED_TO_RELEASE: usize = 16;
+const NEEDED_TO_UNMAP: usize = 4;
 
 /// Blocks that may stay unwritten are kept apart, so that they never occupy pages that others made resident.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -200,6 +203,11 @@ impl Zone {
     #[inline]
     pub(in crate::heap::pages) fn has_records(&self) -> bool {
         self.extents.room() >= self.spans_out() + NEEDED_RECORDS
+    }
+
+    /// The same for giving back a part of an extent in this state.
+    pub(super) fn has_records_to_give_back(&self, state: State) -> bool {
+        self.extents.room() >= self.spans_out() + if state == State::Idle { NEEDED_TO_RELEASE } else { NEEDED_TO_UNMAP }
     }
 
     /// The length of the mapping that it wants for more records, if any.
