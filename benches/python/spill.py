@@ -137,6 +137,8 @@ def measure(command):
 
 def compare(name, arguments):
     program, limit = [sys.executable, *(TORCHRUN if name == "ranks" else []), __file__, "--be", name], JOBS[name][1]
+    if arguments.fits:
+        limit = round(measure([arguments.command, "run", "--", *program])[2] / arguments.fits)
     flags = {"free": [], "limited": [f"--memory-limit={limit}MiB", f"--spill={arguments.folder}"]}
     expected, runs = measure(program)[0], {side: [] for side in flags}
     for number in range(arguments.rounds):
@@ -163,6 +165,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--command", default="millpond", help="the millpond command")
+    parser.add_argument("--fits", type=float, metavar="SHARE", help="give each job a limit that it fills this far")
     parser.add_argument("folder", help="where to spill")
     parser.add_argument("jobs", nargs="*", metavar="job", help=f"any of {', '.join(JOBS)}")
     arguments = parser.parse_args()
