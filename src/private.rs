@@ -8,7 +8,8 @@ pub mod heap {
         Slot, alloc_cached, alloc_slow, cleared, free_cached, free_cached_sized, free_slow, realloc,
     };
     pub use crate::heap::process::{owns, register_fork_handlers, trim_if_worth_it, trim_with, usable_size};
-    pub use crate::space::classes::{MAX_SMALL, MIN_ALIGN, index_for};
+    pub use crate::heap::{map::MAP_LAYOUT, process::live_bytes};
+    pub use crate::space::classes::{MAX_SMALL, MIN_ALIGN, index_for, slab_geometry};
 }
 
 /// Where the heap and the pools meet the sampler.
@@ -25,7 +26,9 @@ pub mod layout {
 /// The writing side of the boards, and the layout of counters and marks.
 pub mod watch {
     pub use crate::os::board::{BOARD_NAME, Board, create_board_file};
-    pub use crate::watch::{COUNTER_WORDS, COUNTERS, Counters, MARK, MAX_LABEL, Origin, address, checksum, open};
+    pub use crate::watch::{
+        COUNTER_WORDS, COUNTERS, Counters, HeapPlaces, MARK, MAX_LABEL, Origin, address, checksum, open,
+    };
 }
 
 /// What the command's governor shares with the heaps that it steers.

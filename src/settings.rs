@@ -232,6 +232,7 @@ fn apply(entry: &[u8]) {
     let (name, value) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
     if name == WATCHER.as_bytes() {
         WATCHER_KEY.store(str::from_utf8(value).ok().and_then(|key| key.parse().ok()).unwrap_or(0), Relaxed);
+        os::memory::label_tables();
     }
     if name == JOB_BOARD.as_bytes() {
         let numbers = str::from_utf8(value).ok().and_then(|value| value.split_once(','));

@@ -11,9 +11,9 @@ use crate::settings;
 use crate::sync::Relaxed;
 
 /// The first message of a board of counters. Its number changes with the layout.
-pub const COUNTERS: &[u8] = b"counters 3";
+pub const COUNTERS: &[u8] = b"counters 4";
 /// The length of a board of counters: the [`checksum`] of the rest, then the fields of [`Counters`] in their order.
-pub const COUNTER_WORDS: usize = 12 + STATS_WORDS;
+pub const COUNTER_WORDS: usize = 16 + STATS_WORDS;
 /// How a mark's message begins. The time by `now_ms` and the label follow.
 pub const MARK: &[u8] = b"mark 1";
 /// In bytes.
@@ -63,6 +63,26 @@ pub enum Origin {
     DevicePool,
 }
 
+/// Where a heap keeps its records, for the command to find what holds a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HeapPlaces {
+    /// The address of its page map, or 0 for a pool.
+    pub map: usize,
+    /// In bytes.
+    pub map_len: usize,
+    /// The address of the heap's own static.
+    pub state: usize,
+    /// In bytes.
+    pub state_len: usize,
+}
+
+impl HeapPlaces {
+    /// The addresses that point at blocks without holding them.
+    pub fn records(&self) -> [core::ops::Range<usize>; 2] {
+        [self.map..self.map + self.map_len, self.state..self.state + self.state_len]
+    }
+}
+
 /// What one board shows.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Counters {
@@ -74,6 +94,8 @@ pub struct Counters {
     pub unwritten: usize,
     /// How many times those have been counted.
     pub unwritten_counts: usize,
+    /// Zeros for a pool.
+    pub places: HeapPlaces,
     /// What a forked child started with.
     pub inherited: Usage,
     /// A heap fills only `memory`.
@@ -91,12 +113,15 @@ fn mix(sum: u64, word: u64) -> u64 {
 
 impl Counters {
     pub(crate) const fn new(origin: Origin, stats: PoolStats) -> Self {
-        Self { origin, dip: 0, unwritten: 0, unwritten_counts: 0, inherited: Usage::ZERO, stats }
+        let places = HeapPlaces { map: 0, map_len: 0, state: 0, state_len: 0 };
+        Self { origin, dip: 0, unwritten: 0, unwritten_counts: 0, places, inherited: Usage::ZERO, stats }
     }
 
     /// Gives each word of a board to `store` with its index, and the checksum last.
     pub fn write(&self, mut store: impl FnMut(usize, u64)) {
+        let HeapPlaces { map, map_len, state, state_len } = self.places;
         let sizes = [self.origin as usize, self.dip, self.unwritten, self.unwritten_counts].into_iter();
+        let sizes = sizes.chain([map, map_len, state, state_len]);
         let mut values = sizes.chain(self.inherited.terms()).map(|size| size as u64).chain(stats_to_words(&self.stats));
         let mut sum = checksum(&[]);
         for index in 1..COUNTER_WORDS {

@@ -2,10 +2,12 @@
 
 use crate::governor::{Governor, Link, Plan};
 use crate::kernel::segments::{self, Key};
-use crate::observe::{Boards, Call, Job, Observer, OnNearLimit};
+use crate::observe::{Boards, Call, Job, Observer, Progress};
 use crate::outputs::{self, Format, Output, Outputs};
+use crate::projects::Projects;
 use crate::recording::{Exit, Header, Recorder, Recording};
 use crate::report::Report;
+use crate::searches::{self, Searches};
 use crate::{live, metrics, secrets, store, symbols, terminal};
 use anyhow::Result;
 use millpond::__private::limit::LOST_DATA_STATUS;
@@ -20,6 +22,8 @@ use std::time::Instant;
 
 /// A job that stays near its limit is warned again only if the cause has changed, and no more often than this.
 const MAX_WARNINGS: usize = 3;
+/// A holder that is found within this time of a warning is worth another.
+const FOLLOW_UP_MS: u64 = 60_000;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -47,6 +51,7 @@ pub struct Prepared {
     outputs: Outputs,
     listener: Option<TcpListener>,
     keeps_arguments: bool,
+    projects: Projects,
     staged: HashMap<Key, u64>,
 }
 
@@ -78,6 +83,7 @@ impl Options {
             outputs: self.outputs.open(self.record.as_deref())?,
             listener: self.metrics.as_deref().map(metrics::listen).transpose()?,
             keeps_arguments: self.keep_arguments,
+            projects: Projects::new(&self.outputs.projects),
             staged: if is_new { segments::existing() } else { HashMap::new() },
         })
     }
@@ -85,14 +91,16 @@ impl Options {
 
 /// Warns from a thread of its own, since names take long to look up. The job may be killed, and this command with it, at any
 /// moment, so only those that lines need are.
-fn warner(governor: Arc<Link>) -> OnNearLimit {
+fn warner(governor: Arc<Link>) -> mpsc::SyncSender<Recording> {
     let (sender, recordings) = mpsc::sync_channel::<Recording>(1);
     let work = move || {
         let mut told = Vec::new();
         for mut recording in recordings {
             symbols::for_lines(&recording).into_iter().for_each(|names| recording.apply(names));
             let report = Report::new(&recording);
-            let cause = (report.verdict.first.kind, report.verdict.first.line.clone());
+            let first = &report.verdict.first;
+            let cause =
+                (first.kind, first.line.clone(), first.held_by.is_empty() && report.verdict.largest_held_by.is_empty());
             if told.len() < MAX_WARNINGS && !told.contains(&cause) {
                 told.push(cause);
                 terminal::warn(report.warning());
@@ -101,7 +109,7 @@ fn warner(governor: Arc<Link>) -> OnNearLimit {
         }
     };
     let _ = thread::Builder::new().name("warner".into()).spawn(work);
-    Box::new(move |recording| _ = sender.try_send(recording))
+    sender
 }
 
 impl Prepared {
@@ -128,16 +136,34 @@ impl Prepared {
         let owner = if boards.is_some() { std::process::id() as i32 } else { root };
         let command = if self.keeps_arguments { command } else { secrets::without_arguments(&command, owner) };
         let recorder = Recorder::new(Header::new(command, boards.is_none(), has_stacks), senders);
-        let job = Job { root, started, boards, spill, staged: self.staged, keeps_arguments: self.keeps_arguments };
-        let on_near_limit = if warns { warner(governor.link.clone()) } else { Box::new(drop) };
-        let latest = self.listener.map(metrics::serve);
-        let observer = Observer::start(job, recorder, governor.link.clone(), calls, latest, on_near_limit);
-        let _ = live::serve(observer.progress());
+        let Self { staged, keeps_arguments, projects, .. } = self;
+        let job = Job { root, started, boards, spill, staged, keeps_arguments, projects };
+        let warnings = warns.then(|| warner(governor.link.clone()));
+        let warn = move |recording| _ = warnings.as_ref().map(|warnings| warnings.try_send(recording));
+        let latest = self.listener.is_some().then(Default::default);
+        let observer =
+            Observer::start(job, recorder, governor.link.clone(), calls, latest.clone(), Box::new(warn.clone()));
+        self.listener
+            .zip(latest)
+            .into_iter()
+            .for_each(|(listener, latest)| metrics::serve(listener, latest, observer.progress()));
+        let (searches, progress) = (Searches::new(observer.progress()), observer.progress());
+        let _ = live::serve(observer.progress(), searches.clone());
+        let is_near_limit = |recording: &Recording| {
+            recording.near_limit.zip(recording.frames.last()).is_some_and(|((ms, _), last)| last.ms < ms + FOLLOW_UP_MS)
+        };
+        if has_stacks {
+            searches::start(searches, move || progress.recording().filter(is_near_limit).into_iter().for_each(&warn));
+        }
         Followed { governor, observer, writers, outputs: self.outputs }
     }
 }
 
 impl Followed {
+    pub fn progress(&self) -> Progress {
+        self.observer.progress()
+    }
+
     /// Whether the governor has stopped the job, in order to kill it.
     pub fn is_being_killed(&self) -> bool {
         self.governor.link.status().killed_at.is_some()

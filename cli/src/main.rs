@@ -18,16 +18,22 @@ mod sources;
 mod store;
 
 mod governor;
+mod holders;
+mod projects;
 
 mod observe;
 mod verdict;
 
-mod live;
 mod report;
+mod searches;
 
-mod gate;
+mod live;
 mod pprof;
 mod symbols;
+
+mod stored;
+
+mod gate;
 
 mod library;
 mod limits;
@@ -40,6 +46,7 @@ mod job;
 mod supervise;
 
 mod compare;
+mod diff;
 mod replay;
 mod run;
 mod watch;
@@ -60,6 +67,7 @@ const EXAMPLES: &str = "Examples:
   millpond report --pid 4242
   millpond run --fail-on leak,spike --max-peak 2GiB -- pytest
   millpond run --memory-limit 8GiB --spill /scratch -- python predict.py
+  millpond diff before.rec after.rec
   millpond watch 4242
   millpond compare -- python train.py
   millpond lib --install /opt/millpond
@@ -80,6 +88,8 @@ enum Action {
     Run(run::Options),
     /// Print the verdict of the latest run, of a recording or of a job that is running
     Report(replay::Options),
+    /// Say what has changed between two runs: in the peak, the growth, the lines and the holders
+    Diff(diff::Options),
     /// Say why the memory of a running job grows, on any allocator
     Watch(watch::Options),
     /// Run a program on the system allocator and on millpond, and compare time and memory
@@ -113,6 +123,7 @@ extern "C" fn main() -> c_int {
     let result = match Cli::parse().action {
         Action::Run(options) => run::run(&options),
         Action::Report(options) => replay::report(&options),
+        Action::Diff(options) => diff::diff(&options),
         Action::Watch(options) => watch::watch(&options),
         Action::Compare(options) => compare::compare(&options),
         Action::Lib { install } => print_library(install),

@@ -3,7 +3,7 @@
 use crate::recording::{FORMAT, Recording};
 use crate::report::Report;
 use crate::terminal::{self, say};
-use crate::{gate, pprof};
+use crate::{gate, pprof, projects};
 use anyhow::{Context, Result, ensure};
 use std::ffi::c_int;
 use std::fs::{self, File};
@@ -28,6 +28,8 @@ pub struct Options {
     /// Write the stacks of the peak and of the growth for pprof
     #[arg(long, value_name = "FILE")]
     pprof: Option<PathBuf>,
+    #[command(flatten)]
+    pub projects: projects::Options,
     #[command(flatten)]
     gate: gate::Options,
 }
@@ -143,7 +145,7 @@ pub struct Outputs {
     json: Option<Output>,
     html: Option<Output>,
     pprof: Option<Output>,
-    gate: gate::Options,
+    gate: gate::Gate,
 }
 
 impl Options {
@@ -156,10 +158,10 @@ impl Options {
         let open =
             |index: usize, format| paths[index].map(|path| Output::open(path, format, &paths[..index])).transpose();
         Ok(Outputs {
+            gate: self.gate.open()?,
             json: open(1, Format::Json)?,
             html: open(2, Format::Html)?,
             pprof: open(3, Format::Pprof)?,
-            gate: self.gate.clone(),
         })
     }
 }

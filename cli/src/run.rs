@@ -26,6 +26,9 @@ pub struct Options {
     /// Do not sample allocations, so that no line is named
     #[arg(long)]
     no_stacks: bool,
+    /// For the pytest plugin: sample the job even with --quiet, so that `millpond.track()` works
+    #[arg(long, hide = true, conflicts_with = "no_stacks")]
+    track: bool,
     #[command(flatten)]
     limits: limits::Options,
     #[command(flatten)]
@@ -48,13 +51,14 @@ pub fn run(options: &Options) -> Result<c_int> {
         say(format_args!("warning: {path:?} {obstacle}, so it cannot be preloaded and runs on its own allocator"));
     }
 
-    let is_watched = !options.quiet || options.job.is_any() || options.limits.is_any();
+    let is_reported = !options.quiet || options.track || options.job.is_any();
+    let is_watched = is_reported || options.limits.is_any();
     let mut command = Command::new(program);
     command.args(&options.command[1..]);
     let rules = options.limits.apply(&mut command)?;
     let mut has_stacks = false;
     if !obstacle.is_some_and(|(_, obstacle)| obstacle.trips_loader()) {
-        let sampling = ((!options.quiet || options.job.is_any()) && !options.no_stacks)
+        let sampling = (is_reported && !options.no_stacks)
             .then(library::locate_with_stacks)
             .transpose();
         let library = match sampling {

@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 /// What is kept of the runs that have ended, besides the one that starts.
 const MAX_RUNS: usize = 20;
@@ -57,7 +57,16 @@ pub fn create() -> Option<File> {
     folders::caches().find_map(|cache| create_in(&cache).ok())
 }
 
-pub fn latest() -> Option<PathBuf> {
-    let firsts = folders::caches().filter_map(|cache| runs(&cache).into_iter().next());
-    firsts.max_by_key(|path| path.file_name().map(ToOwned::to_owned))
+/// The latest comes first.
+pub fn recent() -> Vec<PathBuf> {
+    let mut all: Vec<_> = folders::caches().flat_map(|cache| runs(&cache)).collect();
+    all.sort_by_key(|path| Reverse(path.file_name().map(ToOwned::to_owned)));
+    all.dedup();
+    all
+}
+
+/// How long ago one of those began.
+pub fn age(path: &Path) -> Option<Duration> {
+    let began = Duration::from_micros(path.file_name()?.to_str()?.split('-').next()?.parse().ok()?);
+    Some(SystemTime::UNIX_EPOCH.elapsed().ok()?.saturating_sub(began))
 }

@@ -34,6 +34,11 @@ pub fn say_all(lines: Vec<String>) {
     );
 }
 
+/// Replaces the terminal's last line, cut at its width. The cursor goes back, so that other output takes its place.
+pub fn show_in_place(line: &str) {
+    let _ = write(io::stderr(), format!("\r\x1b[K\x1b[?7l{}\x1b[?7h\r", plain(line)).as_bytes());
+}
+
 /// [`say_all`], unless the job has ended meanwhile and its report has taken the warning's place.
 pub fn warn(lines: Vec<String>) {
     if !IS_JOB_OVER.load(Relaxed) {

@@ -3,15 +3,19 @@
 use crate::governor::Plan;
 use crate::job::{self, Start};
 use crate::kernel::tree;
+use crate::report::Report;
 use crate::signals::Set;
 use crate::supervise;
 use crate::terminal::{self, say};
 use anyhow::{Context, Result, ensure};
 use procfs::process::Process;
 use std::ffi::c_int;
+use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 const POLL_TIME: Duration = Duration::from_millis(100);
+/// How often the status is shown: in place on a terminal, and elsewhere as a line of its own.
+const STATUS_PERIODS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(10)];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -49,9 +53,24 @@ pub fn watch(&Options { pid, duration, ref job }: &Options) -> Result<c_int> {
     let started = Instant::now();
     let start = Start { root: pid, started, boards: None, has_stacks: false };
     let followed = prepared.follow(start, tree::arguments(pid), Plan::default(), true);
-    let mut ending = None;
+    let (mut ending, mut shown) = (None, started);
+    let is_terminal = std::io::stderr().is_terminal();
     while ending.is_none() && is_running(&process) && duration.is_none_or(|end| started.elapsed() < end) {
         ending = endings.take(POLL_TIME);
+        if shown.elapsed() >= STATUS_PERIODS[usize::from(!is_terminal)]
+            && let Some(recording) = followed.progress().recording()
+        {
+            let status = Report::new(&recording).status();
+            if is_terminal {
+                terminal::show_in_place(&status)
+            } else {
+                say(format_args!("{status}"))
+            }
+            shown = Instant::now();
+        }
+    }
+    if is_terminal {
+        terminal::show_in_place("");
     }
     supervise::end_if_blocked(ending);
     followed.finish(None, 0, terminal::print)

@@ -34,6 +34,7 @@ struct Area(UnsafeCell<[u8; AREA_BYTES]>);
 unsafe impl Sync for Area {}
 
 /// A bit for each unit of [`MIN_ALIGN`] bytes.
+#[repr(C)]
 struct Bits {
     used: AtomicU64,
     /// Of each live block.
@@ -61,6 +62,15 @@ static STATE: State = State {
     live_units: AtomicUsize::new(0),
     bits: [const { Bits { used: AtomicU64::new(0), first: AtomicU64::new(0), last: AtomicU64::new(0) } }; _],
 };
+
+/// For the command, which follows pointers through these blocks too: the area, its units and their bits.
+#[cfg(feature = "stacks")]
+#[repr(C)]
+struct Description(&'static Area, usize, &'static [Bits; UNITS / WORD]);
+
+#[cfg(feature = "stacks")]
+#[unsafe(export_name = "millpond_first_blocks")]
+static DESCRIPTION: Description = Description(&AREA, UNITS, &STATE.bits);
 
 /// The words that have `units`, each with the bits of those.
 fn masks(units: Range<usize>) -> impl Iterator<Item = (&'static Bits, u64)> {

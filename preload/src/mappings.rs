@@ -14,7 +14,13 @@ unsafe impl GlobalAlloc for Mappings {
         let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: without `MAP_FIXED` nothing is replaced.
         let start = unsafe { libc::syscall(libc::SYS_mmap, 0usize, layout.size(), access, flags, -1, 0usize) };
-        if start == -1 { core::ptr::null_mut() } else { start as *mut u8 }
+        if start == -1 {
+            return core::ptr::null_mut();
+        }
+        // The command knows millpond's own tables by this advice, and takes no pointer in them for a block's holder.
+        // SAFETY: it changes no contents.
+        unsafe { libc::syscall(libc::SYS_madvise, start, layout.size(), libc::MADV_RANDOM) };
+        start as *mut u8
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {

@@ -6,7 +6,7 @@ use heap::__private::heap::{self as raw, MIN_ALIGN, Slot};
 use heap::__private::sampling::{Pick, Resource, Sampler, Samples, alloc_picked, forget_sample, realloc_sampled};
 use millpond_probe::cpython::Python;
 use millpond_probe::mapped::{Log, Mapped};
-use millpond_probe::sampler::{self, Countdown, NativeFrames};
+use millpond_probe::sampler::{self, Countdown, NativeFrames, tracking};
 
 /// Under Python code, the frames further out than these are mostly the interpreter's.
 const FRAMES: NativeFrames = NativeFrames { under_python: 20, is_ours };
@@ -73,8 +73,28 @@ pub(crate) fn alloc_cached(size: usize, align: usize) -> Option<*mut u8> {
 /// For a request that [`alloc_cached`] has turned down.
 #[inline(always)]
 pub(crate) fn alloc_slow(size: usize, align: usize, zeroed: bool, is_python_object: bool) -> *mut u8 {
-    let Some(pick) = countdown().pick(size, align) else { return raw::alloc_slow::<Tls>(size, align, zeroed) };
-    alloc_picked::<Tls>(&Own(if is_python_object { FRAMES_OF_OBJECT } else { FRAMES }), pick, size, align, zeroed)
+    let pick = countdown().pick(size, align);
+    let own = Own(if is_python_object { FRAMES_OF_OBJECT } else { FRAMES });
+    let block = match pick {
+        Some(pick) => alloc_picked::<Tls>(&own, pick, size, align, zeroed),
+        None => raw::alloc_slow::<Tls>(size, align, zeroed),
+    };
+    track_peak(size, pick);
+    block
+}
+
+/// Small blocks reach this with their samples, so a tracked peak can be short by what lies between two of those.
+#[inline(always)]
+fn track_peak(size: usize, pick: Option<Pick>) {
+    if tracking::is_on() && (size > raw::MAX_SMALL || pick.is_some()) {
+        tracking::note(raw::live_bytes());
+    }
+}
+
+/// Private to the Python package's `track`. Gives the highest live bytes since the last call, and their time.
+#[unsafe(no_mangle)]
+extern "C" fn millpond_take_peak_1(goes_on: bool, peak: &mut [u64; 2]) {
+    *peak = tracking::take(raw::live_bytes(), goes_on);
 }
 
 /// # Safety
@@ -91,7 +111,9 @@ pub(crate) unsafe fn free_slow(block: *mut u8) {
 pub(crate) unsafe fn realloc(block: *mut u8, size: usize) -> *mut u8 {
     let pick = countdown().count_and_pick(size, MIN_ALIGN);
     // SAFETY: the caller's promise.
-    unsafe { realloc_sampled::<Tls>(&Own(FRAMES), pick, block, size, MIN_ALIGN) }
+    let new = unsafe { realloc_sampled::<Tls>(&Own(FRAMES), pick, block, size, MIN_ALIGN) };
+    track_peak(size, pick);
+    new
 }
 
 /// Called once, after the heap's and the streams' and ahead of any other library's.

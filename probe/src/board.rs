@@ -1,6 +1,6 @@
 //! The layout of the shared words in which a process publishes its sampled stacks. It is private to one release.
 //!
-//! A header is followed by a row for each site, a slot with the stack of each site, and the text of Python frames.
+//! A header is followed by a row for each site, a slot with the stack of each site, the sampled blocks, and the text of Python frames.
 //! Rows and slots are reused once a site has no live bytes, so a row holds the [`checksum`] of its slot. Text is only
 //! appended: a frame's number is the index of its first word, which holds its line and its length in bytes. The
 //! function's name, a zero byte and the file's name follow.
@@ -9,7 +9,9 @@ use millpond::__private::sampling::Resource;
 use millpond::__private::watch::checksum;
 
 /// The first message of such a board. Its number changes with the layout.
-pub const GREETING: &[u8] = b"stacks 2";
+pub const GREETING: &[u8] = b"stacks 3";
+/// The name under which the preloaded library describes its first blocks.
+pub const FIRST_BLOCKS: &str = "millpond_first_blocks";
 
 /// In the header: how many rows are in use.
 pub const SITE_COUNT: usize = 0;
@@ -21,8 +23,12 @@ pub const PEAK: usize = 2;
 pub const PYTHON: usize = 3;
 /// In the header: how many samples found no room.
 pub const LOST: usize = 6;
+/// In the header: how many places for live blocks have been used.
+pub const LIVE_COUNT: usize = 7;
+/// In the header: how many freed blocks have been written.
+pub const FREED_COUNT: usize = 8;
 /// The length of the header.
-pub const HEADER_WORDS: usize = 8;
+pub const HEADER_WORDS: usize = 12;
 
 /// How many sites can have live bytes at a time.
 pub const MAX_SITES: usize = 1 << 14;
@@ -32,8 +38,18 @@ pub const ROW_WORDS: usize = 4;
 pub const SLOTS: usize = HEADER_WORDS + ROW_WORDS * MAX_SITES;
 /// The length of a [`Slot`].
 pub const SLOT_WORDS: usize = 128;
+/// The length of a [`Sampled`].
+pub const SAMPLED_WORDS: usize = 5;
+/// Where the live blocks are. A place that is not in use has the address 0.
+pub const LIVE: usize = SLOTS + SLOT_WORDS * MAX_SITES;
+/// How many of those are shown. A process with more samples counts the others all the same.
+pub const MAX_LIVE: usize = 1 << 16;
+/// Where the latest blocks are that were freed after a tracked peak.
+pub const FREED: usize = LIVE + SAMPLED_WORDS * MAX_LIVE;
+/// The length of that ring.
+pub const MAX_FREED: usize = 1 << 14;
 /// Where the text is.
-pub const TEXT: usize = SLOTS + SLOT_WORDS * MAX_SITES;
+pub const TEXT: usize = FREED + SAMPLED_WORDS * MAX_FREED;
 /// The length of the board.
 pub const WORDS: usize = TEXT + (1 << 20);
 
@@ -75,6 +91,35 @@ impl Row {
     /// The reverse.
     pub fn from_words([stack, live, saved @ ..]: [u64; ROW_WORDS]) -> Self {
         Self { stack, live, saved }
+    }
+}
+
+/// One sampled block. Times are by `CLOCK_MONOTONIC`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sampled {
+    /// Its first byte.
+    pub address: u64,
+    /// As it was asked for.
+    pub size: u64,
+    /// The row of its stack.
+    pub site: u32,
+    /// The bytes that it stands for.
+    pub weight: u64,
+    /// When it was allocated.
+    pub born_ns: u64,
+    /// 0 while it is live.
+    pub freed_ns: u64,
+}
+
+impl Sampled {
+    /// As on the board. The address is written last.
+    pub fn to_words(self) -> [u64; SAMPLED_WORDS] {
+        [self.size << 16 | u64::from(self.site), self.weight, self.born_ns, self.freed_ns, self.address]
+    }
+
+    /// The reverse.
+    pub fn from_words([sized, weight, born_ns, freed_ns, address]: [u64; SAMPLED_WORDS]) -> Self {
+        Self { address, size: sized >> 16, site: (sized as u16).into(), weight, born_ns, freed_ns }
     }
 }
 

@@ -9,25 +9,31 @@ from types import ModuleType
 from . import _native
 from ._heap import NotLoadedError, is_loaded, mark, stats, trim
 from ._library import library_path
+from ._magic import load_ipython_extension
 from ._pool import DeviceArray, Pool, device_stats
 from ._report import Report, report
 from ._stats import ClassStats, PoolStats, Stats, Usage
+from ._track import Line, Tracked, track
 
 __all__ = [
     "ClassStats",
     "DeviceArray",
+    "Line",
     "NotLoadedError",
     "Pool",
     "PoolStats",
     "Report",
     "Stats",
+    "Tracked",
     "Usage",
     "device_stats",
     "is_loaded",
     "library_path",
+    "load_ipython_extension",
     "mark",
     "report",
     "stats",
+    "track",
     "trim",
 ]
 __version__: str = _native.VERSION

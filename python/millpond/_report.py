@@ -49,20 +49,32 @@ def _cells() -> dict[str, tuple[str, str]]:
     return cells
 
 
-def report() -> Report:
-    """The verdict so far on this process's job. Raises `NotLoadedError` unless `millpond run` is watching it."""
-    import subprocess
-    import tempfile
-
+def require_watcher() -> None:
     if "MILLPOND_WATCHER" not in os.environ:
         raise NotLoadedError("nothing is watching this process. Start Python with `millpond run -- python ...`.")
+
+
+def ask(folder: str, options: list[str]) -> bytes:
+    """What `millpond report` prints for this process. `folder` takes a file of ours."""
+    import subprocess
+
     # The command is a child of the job, and should not show in its own report.
     variables = {name: value for name, value in os.environ.items() if name not in ("LD_PRELOAD", "MILLPOND_WATCHER")}
+    cells = Path(folder, "cells")
+    cells.write_text(json.dumps(_cells()))
+    command = [command_path(), "report", f"--pid={os.getpid()}", f"--cells={cells}", *options]
+    done = subprocess.run(command, check=False, env=variables, capture_output=True)
+    if done.returncode != 0:
+        raise NotLoadedError(done.stderr.decode(errors="replace").strip().removeprefix("millpond: "))
+    return done.stdout
+
+
+def report() -> Report:
+    """The verdict so far on this process's job. Raises `NotLoadedError` unless `millpond run` is watching it."""
+    import tempfile
+
+    require_watcher()
     with tempfile.TemporaryDirectory() as folder:
-        cells, data, page = (Path(folder, name) for name in ("cells", "json", "html"))
-        cells.write_text(json.dumps(_cells()))
-        options = [f"--pid={os.getpid()}", f"--cells={cells}", f"--json={data}", f"--html={page}"]
-        done = subprocess.run([command_path(), "report", *options], check=False, env=variables, capture_output=True)
-        if done.returncode != 0:
-            raise NotLoadedError(done.stderr.decode(errors="replace").strip().removeprefix("millpond: "))
-        return Report(done.stdout.decode().rstrip(), page.read_bytes().decode(), json.loads(data.read_bytes()))
+        data, page = Path(folder, "json"), Path(folder, "html")
+        text = ask(folder, [f"--json={data}", f"--html={page}"])
+        return Report(text.decode().rstrip(), page.read_bytes().decode(), json.loads(data.read_bytes()))

@@ -1,4 +1,4 @@
-"""Budgets as users write them."""
+"""Sizes as users write and read them."""
 
 import operator
 
@@ -14,3 +14,7 @@ def parse_budget(name: str, budget: int | str | None) -> int | None:
     if size is None or not 0 < size < 2**63:
         raise ValueError(f"{name} is a size above 0, such as 2**31 or '2GiB', not {budget!r}")
     return size
+
+
+def size_text(size: int) -> str:
+    return f"{size / 2**20:.1f} MiB"

@@ -60,6 +60,7 @@ struct Leaf {
     traits: [AtomicU8; GRANULES],
 }
 
+#[repr(C)]
 pub(super) struct PageMap {
     has_changes: AtomicBool,
     leaves: [Published<Leaf>; ADDRESS_LIMIT / LEAF_SPAN],
@@ -67,6 +68,47 @@ pub(super) struct PageMap {
 
 pub(super) static MAP: PageMap =
     PageMap { has_changes: AtomicBool::new(false), leaves: [const { Published::new() }; _] };
+
+/// Where the map keeps what tells blocks apart, for the command to read it from outside. Offsets are in bytes.
+pub struct MapLayout {
+    pub address_limit: usize,
+    pub granule: usize,
+    pub chunk: usize,
+    pub leaf_span: usize,
+    /// In the map.
+    pub leaves: usize,
+    /// In a leaf.
+    pub classes: usize,
+    pub owners: usize,
+    pub former_owner: u8,
+    pub is_large: u32,
+}
+
+/// A change to it changes [`COUNTERS`](crate::watch::COUNTERS).
+pub const MAP_LAYOUT: MapLayout = MapLayout {
+    address_limit: ADDRESS_LIMIT,
+    granule: GRANULE,
+    chunk: CHUNK,
+    leaf_span: LEAF_SPAN,
+    leaves: core::mem::offset_of!(PageMap, leaves),
+    classes: core::mem::offset_of!(Leaf, classes),
+    owners: core::mem::offset_of!(Leaf, owners),
+    former_owner: FORMER,
+    is_large: IS_LARGE,
+};
+
+impl MapLayout {
+    /// Where a leaf has the word for the start of one of its granules.
+    pub fn edge_offset(&self, granule: usize) -> usize {
+        core::mem::offset_of!(Leaf, edges) + size_of::<Edge>() * edge_index(granule)
+    }
+}
+
+#[inline(always)]
+fn edge_index(granule: usize) -> usize {
+    let level = (granule | 1 << 12).trailing_zeros() as usize / 4;
+    LEVELS[level] + (granule >> (4 * level))
+}
 
 fn granule(address: usize) -> usize {
     address % LEAF_SPAN / GRANULE
@@ -85,8 +127,7 @@ impl PageMap {
 
     #[inline(always)]
     fn edge(&self, address: usize) -> Option<&'static Edge> {
-        let level = (granule(address) | 1 << 12).trailing_zeros() as usize / 4;
-        self.leaf(address)?.edges.get(LEVELS[level] + (granule(address) >> (4 * level)))
+        self.leaf(address)?.edges.get(edge_index(granule(address)))
     }
 
     /// Makes the leaves for `span` and its end. Entries of other addresses read as 0 and ignore writes.

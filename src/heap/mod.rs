@@ -13,7 +13,7 @@ mod policy;
 
 mod activity;
 mod clock;
-mod map;
+pub(crate) mod map;
 mod misuse;
 mod registry;
 mod upkeep;

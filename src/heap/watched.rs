@@ -8,7 +8,7 @@ use crate::os::board::Board;
 use crate::settings;
 use crate::sync::Relaxed;
 use crate::sync::plain::{AtomicU64, TryLock};
-use crate::watch::{self, Counters, Origin};
+use crate::watch::{self, Counters, HeapPlaces, Origin};
 
 /// A smaller heap opens no board, so a tree of short commands pays nothing for being watched.
 const POST_FROM: usize = 1 << 20;
@@ -66,6 +66,11 @@ impl State {
 impl Watched {
     fn if_watched<T>(&self, work: impl FnOnce(&mut State) -> T) -> Option<T> {
         settings::watcher().and_then(|_| self.state.try_with(work))
+    }
+
+    /// Tells where the heap that this is a part of lies.
+    pub(super) fn set_places(&self, places: HeapPlaces) {
+        self.state.try_with(|state| state.counters.places = places);
     }
 
     /// Samples the peaks of a heap that has grown.

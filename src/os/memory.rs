@@ -38,11 +38,23 @@ pub(crate) fn map(hint: usize, len: usize) -> Option<Span> {
     unsafe { mmap(Span::at(hint, len.next_multiple_of(page_size())), 0) }.ok()
 }
 
+static LABELS_TABLES: plain::AtomicBool = plain::AtomicBool::new(false);
+
+/// From now on, tables are advised `MADV_RANDOM`, which `/proc` shows. The command can then leave them out when it looks for
+/// what holds a block: they point at blocks that they do not hold.
+pub(crate) fn label_tables() {
+    LABELS_TABLES.store(true, Relaxed);
+}
+
 /// Maps zeroed pages for a table that may be used sparsely.
 pub(crate) fn map_small_pages(len: usize) -> Option<Span> {
     let span = map(0, len)?;
     if len >= HUGE_PAGE / 2 {
         advise_huge(span, false);
+    }
+    if LABELS_TABLES.load(Relaxed) {
+        // SAFETY: this advice changes no contents.
+        let _ = checked(|| unsafe { libc::madvise(span.as_ptr(), span.len(), libc::MADV_RANDOM) } as isize);
     }
     Some(span)
 }

@@ -79,6 +79,11 @@ static BY_SIZE: [u8; MAX_SMALL / MIN_ALIGN + 1] = {
     table
 };
 
+/// The size of a class's blocks, and of its slabs.
+pub fn slab_geometry(index: u8) -> Option<(usize, usize)> {
+    all().get(usize::from(index).checked_sub(1)?).map(|class| (class.size, class.slab_bytes))
+}
+
 /// The classes in use.
 pub(crate) fn all() -> &'static [Class] {
     &CLASSES[1..]

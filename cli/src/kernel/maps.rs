@@ -4,7 +4,7 @@ use procfs::FromBufRead;
 use procfs::process::{MemoryMap, MemoryMaps};
 
 /// The fields that are read from `smaps` and `smaps_rollup`.
-const FIELDS: [&str; 5] = ["Rss:", "Pss", "Anonymous:", "Private_Dirty:", "SwapPss:"];
+const FIELDS: [&str; 6] = ["VmFlags:", "Rss:", "Pss", "Anonymous:", "Private_Dirty:", "SwapPss:"];
 
 /// A path that is not UTF-8 spoils only its own name.
 fn read(id: i32, file: &str, is_wanted: impl Fn(&&str) -> bool) -> Option<Vec<MemoryMap>> {

@@ -2,6 +2,7 @@
 
 // The layers, bottom up. Each imports only from those before it.
 pub mod budget;
+pub mod images;
 pub mod listing;
 pub mod maps;
 

@@ -1,13 +1,13 @@
 //! Reading what heaps, pools and programs send: boards of counters, and marks. Nothing in them is trusted.
 
 use millpond::__private::layout::{sizes_from_words, stats_from_words, usage_from_words};
-use millpond::__private::watch::{Counters, MARK, Origin, checksum};
+use millpond::__private::watch::{Counters, HeapPlaces, MARK, Origin, checksum};
 
 /// `None` unless the words are one whole snapshot.
 pub fn decode(words: &[u64]) -> Option<Counters> {
     let (_, words) = words.split_first().filter(|&(&sum, words)| sum == checksum(words))?;
     let (sizes, words) = words.split_first_chunk()?;
-    let [origin, dip, unwritten, unwritten_counts] = sizes_from_words(sizes)?;
+    let [origin, dip, unwritten, unwritten_counts, map, map_len, state, state_len] = sizes_from_words(sizes)?;
     let (inherited, words) = words.split_first_chunk()?;
     let origin = *[Origin::Heap, Origin::HostPool, Origin::SharedPool, Origin::DevicePool].get(origin)?;
     Some(Counters {
@@ -15,6 +15,7 @@ pub fn decode(words: &[u64]) -> Option<Counters> {
         dip,
         unwritten,
         unwritten_counts,
+        places: HeapPlaces { map, map_len, state, state_len },
         inherited: usage_from_words(inherited)?,
         stats: stats_from_words(words)?,
     })
@@ -40,6 +41,7 @@ mod tests {
             dip: 6,
             unwritten: 7,
             unwritten_counts: 8,
+            places: HeapPlaces { map: 9, map_len: 10, state: 11, state_len: 12 },
             inherited,
             stats: pool.stats(),
         };

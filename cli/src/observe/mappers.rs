@@ -1,11 +1,10 @@
 //! Which libraries have mapped a process's anonymous memory, from the preloaded library's log of calls to `mmap`.
 
+use crate::kernel::images::Image;
 use crate::kernel::maps;
 use millpond_probe::mapped::{self, Log};
-use object::{Object, ObjectSymbol, ReadCache};
 use procfs::process::{MMapPath, MemoryMap};
 use std::collections::HashMap;
-use std::fs::File;
 
 const OURS: &str = "libmillpond.so";
 /// The kernel joins neighbouring mappings, so each is looked up at this many places.
@@ -18,12 +17,7 @@ pub fn file_name(map: &MemoryMap) -> Option<&str> {
 }
 
 fn log_address(mappings: &[MemoryMap]) -> Option<u64> {
-    let first = mappings.iter().find(|map| file_name(map) == Some(OURS))?;
-    let MMapPath::Path(path) = &first.pathname else { return None };
-    let cache =
-        ReadCache::new(File::open(path).ok().filter(|file| file.metadata().is_ok_and(|found| found.is_file()))?);
-    let file = object::File::parse(&cache).ok()?;
-    first.address.0.checked_add(file.dynamic_symbols().find(|symbol| symbol.name() == Ok(mapped::SYMBOL))?.address())
+    Image::read(mappings.iter().find(|map| file_name(map) == Some(OURS))?)?.export(mapped::SYMBOL)
 }
 
 /// The resident bytes that each file's code has mapped, but for the heap's. `None` for a process that keeps no log.

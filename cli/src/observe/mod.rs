@@ -5,6 +5,7 @@
 mod approach;
 mod counters;
 mod device;
+mod interpreters;
 mod owners;
 mod peak;
 mod programs;
@@ -16,6 +17,7 @@ mod code;
 
 mod stacks;
 mod terms;
+mod waits;
 
 mod mappers;
 mod outside;
@@ -23,11 +25,14 @@ mod sites;
 
 mod sampler;
 
+mod sampled;
+
 pub use boards::Boards;
+pub use sampled::{SampledProcess, Stretch};
 pub use sampler::{Job, Latest, Snapshot};
 
 use crate::governor::{Link, Status};
-use crate::recording::{Exit, Recorder, Recording};
+use crate::recording::{Exit, Recorder, Recording, Search};
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sampler::Sampler;
@@ -60,6 +65,7 @@ pub struct Observer {
 }
 
 /// Another thread's access to a run that is going on.
+#[derive(Clone)]
 pub struct Progress(Weak<Mutex<Option<Sampler>>>);
 
 fn so_far(sampler: &mut Sampler) -> Recording {
@@ -68,8 +74,43 @@ fn so_far(sampler: &mut Sampler) -> Recording {
 }
 
 impl Progress {
+    /// `None` once the run has ended, here and below.
+    fn with<T>(&self, work: impl FnOnce(&mut Sampler) -> T) -> Option<T> {
+        self.0.upgrade()?.lock().as_mut().map(work)
+    }
+
     pub fn recording(&self) -> Option<Recording> {
-        self.0.upgrade()?.lock().as_mut().map(so_far)
+        self.with(so_far)
+    }
+
+    /// Looks at the recording as it is, without the last few samples. Sampling waits meanwhile.
+    pub fn glance<T>(&self, look: impl FnOnce(&Recording) -> T) -> Option<T> {
+        self.with(|sampler| look(&sampler.recorder.recording))
+    }
+
+    /// When the run began, on the clock of samples.
+    pub fn started_ns(&self) -> Option<u64> {
+        self.with(|sampler| sampler.started_ms * 1_000_000)
+    }
+
+    pub fn sampled_ids(&self) -> Vec<i32> {
+        self.with(|sampler| sampler.sampled_ids()).unwrap_or_default()
+    }
+
+    pub fn sampled(&self, id: i32) -> Option<SampledProcess> {
+        self.with(|sampler| sampler.sampled(id))?
+    }
+
+    /// See [`Sampler::lines_of`]. A process that has only just begun to sample is met first.
+    pub fn lines_of(&self, stretch: Stretch) -> Option<[Vec<(u32, u32)>; 2]> {
+        self.with(|sampler| {
+            sampler.step(true);
+            sampler.lines_of(stretch)
+        })
+    }
+
+    pub fn record(&self, search: Search) {
+        self.with(|sampler| sampler.recorder.search(search));
     }
 }
 

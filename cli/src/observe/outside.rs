@@ -7,6 +7,7 @@
 use super::stacks::{Holdings, Stack, python_place};
 use crate::kernel::budget::Budget;
 use crate::kernel::tree::{self, Tree};
+use crate::projects::Projects;
 use crate::recording::{Memory, Place};
 use millpond_probe::cpython::{Author, Frame, Python};
 use std::collections::HashMap;
@@ -74,13 +75,13 @@ impl Process {
         }
     }
 
-    fn read_stack(&mut self) -> Option<Arc<Stack>> {
+    fn read_stack(&mut self, projects: &mut Projects) -> Option<Arc<Stack>> {
         if self.frames.len() > MAX_FRAMES {
             (self.frames, self.places) = Default::default();
         }
         let mut name = |frame| {
             let description = self.python.describe(frame)?;
-            self.places.push(python_place(description.line, description.text())?);
+            self.places.push(python_place(description.line, description.text(), projects)?);
             Some((self.places.len() as u32 - 1, description.author()))
         };
         let stack = self.python.capture(0, |frame| *self.frames.entry(frame).or_insert_with(|| name(frame)));
@@ -89,11 +90,12 @@ impl Process {
     }
 
     /// Returns whether it has grown.
-    fn poll(&mut self) -> Option<bool> {
+    fn poll(&mut self, projects: &mut Projects) -> Option<bool> {
         let bytes = tree::anonymous_bytes(self.python.process)?;
         let (time, before, earlier) = self.last_poll.take().unwrap_or((Instant::now(), bytes, None));
         let (is_prompt, has_grown) = (time.elapsed() < SURE_WITHIN, bytes > before);
-        let stack = has_grown.then(|| self.read_stack()).flatten().filter(|_| tree::is_running(self.python.process));
+        let stack =
+            has_grown.then(|| self.read_stack(projects)).flatten().filter(|_| tree::is_running(self.python.process));
         // A process that has gone to sleep since finished what it was doing first.
         let earlier = earlier.map(|earlier| {
             (
@@ -144,16 +146,21 @@ impl Outside {
         self.processes.entry(python.process).or_insert_with(|| Process::new(python, bytes)).update(bytes);
     }
 
+    /// What a Python process is running now, or else waiting in.
+    pub fn stack(&mut self, process: i32, projects: &mut Projects) -> Option<Arc<Stack>> {
+        self.processes.get_mut(&process)?.read_stack(projects)
+    }
+
     pub fn forget_ended(&mut self, tree: &Tree) {
         self.processes.retain(|id, _| tree.members.get(id).is_some_and(|member| !member.is_new));
     }
 
     /// Returns how soon it should be called again, if any process is growing.
-    pub fn poll(&mut self) -> Option<Duration> {
+    pub fn poll(&mut self, projects: &mut Projects) -> Option<Duration> {
         let now = Instant::now();
         let mut watched = self.processes.values_mut().filter(|process| process.watched_until > now).peekable();
         (watched.peek().is_some() && self.budget.credit() > 0.0).then_some(())?;
-        let (has_grown, _) = self.budget.spend(|| watched.filter_map(Process::poll).max());
+        let (has_grown, _) = self.budget.spend(|| watched.filter_map(|process| process.poll(projects)).max());
         Some(PAUSES[usize::from(has_grown?)])
     }
 

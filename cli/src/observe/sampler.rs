@@ -4,6 +4,7 @@ use super::approach::Approach;
 use super::boards::Boards;
 use super::code::Code;
 use super::device::Devices;
+use super::interpreters::Interpreters;
 use super::outside::Outside;
 use super::owners::Owners;
 use super::peak::Peaks;
@@ -13,10 +14,12 @@ use super::sharing::Sharing;
 use super::sites::Sites;
 use super::stacks::{Holdings, Reader};
 use super::terms::ProcessTerms;
+use super::waits::Waits;
 use crate::governor::{Link, Spill, Status};
 use crate::kernel::budget::{smoothed_cost, thread_seconds};
 use crate::kernel::segments::Key;
 use crate::kernel::tree::{self, Tree};
+use crate::projects::Projects;
 use crate::recording::{
     Class, End, Exit, Frame, Gauge, Gauges, Limit, MAX_PROCESSES, Mark, Owner, Peak, Program, Record, Recorder, Row,
     kib,
@@ -47,6 +50,7 @@ pub struct Job {
     pub staged: HashMap<Key, u64>,
     /// Whether its command lines are recorded whole.
     pub keeps_arguments: bool,
+    pub projects: Projects,
 }
 
 /// The last sample.
@@ -64,27 +68,30 @@ pub struct Sampler {
     pub recorder: Recorder,
     started: Instant,
     /// The same, on the clock of the marks.
-    started_ms: u64,
+    pub(super) started_ms: u64,
     next_sample: Instant,
     /// In seconds of processor time, smoothed.
     cost: f64,
-    tree: Tree,
+    pub(super) tree: Tree,
     governor: Arc<Link>,
     /// As it was before the last sample.
     pub status: Status,
     approach: Approach,
     keeps_arguments: bool,
-    boards: Option<Boards>,
+    pub(super) boards: Option<Boards>,
     sharing: Sharing,
     terms: HashMap<i32, ProcessTerms>,
     segments: Segments,
     segments_named_at: HashMap<u32, u64>,
     devices: Devices,
     owners: Owners,
-    code: Code,
-    readers: Vec<Reader>,
+    pub(super) code: Code,
+    pub(super) readers: Vec<Reader>,
+    pub(super) projects: Projects,
+    interpreters: Interpreters,
     outside: Outside,
-    sites: Sites,
+    waits: Waits,
+    pub(super) sites: Sites,
     peaks: Peaks,
     most_stranded: u64,
     latest: Option<Latest>,
@@ -100,7 +107,7 @@ fn add(accounts: &mut Accounts, process: i32, gauge: Gauge, value: u64) {
 
 impl Sampler {
     pub fn new(job: Job, recorder: Recorder, governor: Arc<Link>, latest: Option<Latest>) -> Self {
-        let Job { root, started, boards, spill, staged, keeps_arguments } = job;
+        let Job { root, started, boards, spill, staged, keeps_arguments, projects } = job;
         Self {
             recorder,
             started,
@@ -121,7 +128,10 @@ impl Sampler {
             owners: Owners::new(),
             code: Code::new(),
             readers: Vec::new(),
+            projects,
+            interpreters: Interpreters::default(),
             outside: Outside::new(),
+            waits: Waits::default(),
             sites: Sites::default(),
             peaks: Peaks::default(),
             most_stranded: 0,
@@ -144,7 +154,7 @@ impl Sampler {
             self.next_sample = Instant::now() + pause.min(most);
         }
         let pause = self.next_sample.saturating_duration_since(Instant::now());
-        self.outside.poll().map_or(pause, |sooner| pause.min(sooner))
+        self.outside.poll(&mut self.projects).map_or(pause, |sooner| pause.min(sooner))
     }
 
     /// The limit that the job is about to reach, if any.
@@ -224,6 +234,7 @@ impl Sampler {
             self.name_owners(&processes);
         }
         dear += thread_seconds() - began;
+        self.keep_waits(ms);
         self.keep_classes(now.get(Gauge::Stranded));
         self.publish(now, || rows(0));
         self.recorder.sample(Frame {
@@ -257,7 +268,7 @@ impl Sampler {
         self.readers.retain_mut(|reader| {
             let (is_in_use, mut of_ended) = (reader.board.is_in_use(&self.tree), Vec::new());
             let live = if is_in_use { &mut now } else { &mut of_ended };
-            reader.read(self.code.of(reader.board.process), live, &mut fullest);
+            reader.read(self.code.of(reader.board.process), &mut self.projects, live, &mut fullest);
             is_in_use
         });
         self.code.forget_ended(&self.tree);
@@ -280,7 +291,27 @@ impl Sampler {
                 terms.last_outside().min(member.anonymous.saturating_sub(reader.total.saturating_sub(terms.spilled))),
             );
         }
+        if self.boards.is_none() {
+            let is_ready = |id| self.terms.get(&id).is_some_and(ProcessTerms::is_settled);
+            for python in self.interpreters.of(&self.tree, is_ready) {
+                self.outside.update(python, self.terms[&python.process].last_outside());
+            }
+        }
         self.outside.holdings()
+    }
+
+    fn keep_waits(&mut self, ms: u64) {
+        let Some(mut wait) = self.boards.as_ref().and_then(|boards| self.waits.update(ms, boards)) else { return };
+        let program = self.terms.get(&wait.pid).and_then(|terms| terms.program);
+        wait.program = program.unwrap_or_else(|| self.recorder.program(Program::default(), 0));
+        let stack = self.outside.stack(wait.pid, &mut self.projects);
+        wait.site = stack.map(|stack| self.sites.record(&stack, &mut self.recorder));
+        // The end of a wait is written even when remarks no longer are, or the last one would seem to go on.
+        if wait.requests > 0 {
+            self.recorder.remark(Record::Wait(wait));
+        } else if self.recorder.recording.wait.is_some() {
+            self.recorder.push(Record::Wait(wait));
+        }
     }
 
     fn offer_to_peak(&mut self, ms: u64, holdings: &Holdings) {

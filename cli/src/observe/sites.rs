@@ -1,8 +1,8 @@
 //! Adding up the stacks of all processes by the user's line, and recording the largest.
 
 use super::stacks::{Holdings, Stack};
-use crate::recording::{MAX_SITES, Memory, Place, Recorder, Site, authors, kib};
-use crate::sources;
+use crate::recording::{MAX_SITES, Memory, Recorder, Site, kib};
+use crate::sources::add_source;
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
@@ -18,12 +18,6 @@ pub struct Sites {
     stacks: HashMap<u64, u32>,
     /// By [`Stack::line`]: the site that stands for it, and its bytes when its parts were last recorded.
     lines: HashMap<u64, (u32, u64)>,
-}
-
-fn add_source(place: &mut Place) {
-    if let Some(text) = place.file.as_deref().filter(|_| authors::is_users(place)).and_then(sources::read) {
-        sources::annotate(place, &text);
-    }
 }
 
 impl Sites {
@@ -57,6 +51,11 @@ impl Sites {
         rows
     }
 
+    /// The site that stands for a stack's line, if that has been recorded.
+    pub fn of(&self, stack: &Stack) -> Option<u32> {
+        self.lines.get(&stack.line).map(|line| line.0)
+    }
+
     fn parts(&mut self, line: u64, holdings: &Holdings, most: usize, recorder: &mut Recorder) -> Vec<(u32, u32)> {
         let mut stacks = HashMap::<u64, (u64, &Stack)>::new();
         for (stack, bytes) in holdings.iter().filter(|(stack, _)| stack.line == line) {
@@ -68,7 +67,7 @@ impl Sites {
         largest.into_iter().take(most).map(|(bytes, stack)| (self.record(stack, recorder), kib(bytes))).collect()
     }
 
-    fn record(&mut self, stack: &Stack, recorder: &mut Recorder) -> u32 {
+    pub fn record(&mut self, stack: &Stack, recorder: &mut Recorder) -> u32 {
         *self.stacks.entry(stack.id).or_insert_with(|| {
             let calls =
                 stack.calls.iter().map(|(module, offset)| (recorder.module((**module).clone()), *offset)).collect();

@@ -2,9 +2,10 @@
 
 use super::boards::Board;
 use super::code::CodeMap;
+use crate::projects::Projects;
 use crate::recording::{Memory, Module, Place, authors};
 use millpond::__private::sampling::Resource;
-use millpond_probe::board::{self, Row, Slot};
+use millpond_probe::board::{self, Row, Sampled, Slot};
 use millpond_probe::cpython::{MAX_TEXT, Python};
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
@@ -48,10 +49,11 @@ fn hash(value: impl Hash) -> u64 {
 }
 
 /// `text` is a function's name, a zero byte and a file's name.
-pub fn python_place(line: u32, text: &str) -> Option<Arc<Place>> {
+pub fn python_place(line: u32, text: &str, projects: &mut Projects) -> Option<Arc<Place>> {
     let (function, file) = text.split_once('\0')?;
+    let is_own = projects.has(file);
     let (function, file, line) = (Some(function.into()), Some(file.into()), Some(line).filter(|&line| line > 0));
-    Some(Arc::new(Place { function, file, line, ..Place::default() }))
+    Some(Arc::new(Place { function, file, line, is_own, ..Place::default() }))
 }
 
 impl Stack {
@@ -83,7 +85,13 @@ impl Reader {
     }
 
     /// Adds what is live to `now`. To `fullest` it adds the same, or what was live at a peak since the last call.
-    pub fn read(&mut self, code: Option<&CodeMap>, now: &mut Holdings, fullest: &mut Holdings) -> Option<()> {
+    pub fn read(
+        &mut self,
+        code: Option<&CodeMap>,
+        projects: &mut Projects,
+        now: &mut Holdings,
+        fullest: &mut Holdings,
+    ) -> Option<()> {
         let header = self.board.words(0, board::HEADER_WORDS)?;
         let count = (header[board::SITE_COUNT] as usize).min(board::MAX_SITES);
         let rows = self.board.words(board::HEADER_WORDS, board::ROW_WORDS * count)?;
@@ -95,14 +103,52 @@ impl Reader {
         for (index, row) in rows.as_chunks().0.iter().copied().map(Row::from_words).enumerate() {
             let highest = if has_new_peak { row.at_peak(self.peak) } else { row.live };
             let is_wanted = (1..MOST_BYTES).contains(&row.live.max(highest));
-            let Some(stack) = is_wanted.then(|| self.stack(index, row.stack, code)).flatten() else { continue };
+            let Some(stack) = is_wanted.then(|| self.stack(index, row.stack, code, projects)).flatten() else {
+                continue;
+            };
             now.extend((row.live > 0).then(|| (stack.clone(), row.live)));
             fullest.extend((highest > 0).then_some((stack, highest)));
         }
         Some(())
     }
 
-    fn stack(&mut self, index: usize, checksum: u64, code: Option<&CodeMap>) -> Option<Arc<Stack>> {
+    /// The sampled blocks that are live, and with `wants_freed` also those that a tracked peak had. Each has its stack.
+    pub fn blocks(
+        &mut self,
+        wants_freed: bool,
+        code: Option<&CodeMap>,
+        projects: &mut Projects,
+    ) -> Option<Vec<(Sampled, Arc<Stack>)>> {
+        let header = self.board.words(0, board::HEADER_WORDS)?;
+        let count = |word: usize, most: usize| (header[word] as usize).min(most);
+        let mut words =
+            self.board.words(board::LIVE, board::SAMPLED_WORDS * count(board::LIVE_COUNT, board::MAX_LIVE))?;
+        let freed = if wants_freed { count(board::FREED_COUNT, board::MAX_FREED) } else { 0 };
+        words.extend(self.board.words(board::FREED, board::SAMPLED_WORDS * freed)?);
+        let rows =
+            self.board.words(board::HEADER_WORDS, board::ROW_WORDS * count(board::SITE_COUNT, board::MAX_SITES))?;
+        let rows = rows.as_chunks().0;
+        self.stacks.resize(rows.len(), None);
+        let blocks = words.as_chunks().0.iter().copied().map(Sampled::from_words);
+        let with_stack = |block: Sampled| {
+            let row = Row::from_words(*rows.get(block.site as usize)?);
+            Some((block, self.stack(block.site as usize, row.stack, code, projects)?))
+        };
+        Some(
+            blocks
+                .filter(|block| (1..MOST_BYTES).contains(&block.address) && block.weight < MOST_BYTES >> 4)
+                .filter_map(with_stack)
+                .collect(),
+        )
+    }
+
+    fn stack(
+        &mut self,
+        index: usize,
+        checksum: u64,
+        code: Option<&CodeMap>,
+        projects: &mut Projects,
+    ) -> Option<Arc<Stack>> {
         if let Some((_, stack)) = self.stacks[index].as_ref().filter(|known| known.0 == checksum) {
             return Some(stack.clone());
         }
@@ -112,7 +158,7 @@ impl Reader {
         let calls: Vec<_> =
             slot.addresses().iter().filter_map(|address| code?.locate(address.wrapping_sub(1))).collect();
         let is_final = calls.len() == slot.addresses().len() || code.is_some_and(|code| !code.is_stale);
-        let python = slot.python().map(|number| self.place(number)).collect::<Option<Vec<_>>>()?;
+        let python = slot.python().map(|number| self.place(number, projects)).collect::<Option<Vec<_>>>()?;
         let memory = match slot.resource() {
             Resource::Private => Memory::Heap,
             Resource::Shared => Memory::Shared,
@@ -125,7 +171,7 @@ impl Reader {
         Some(stack)
     }
 
-    fn place(&mut self, number: u32) -> Option<Arc<Place>> {
+    fn place(&mut self, number: u32, projects: &mut Projects) -> Option<Arc<Place>> {
         if let Some(place) = self.places.get(&number) {
             return Some(place.clone());
         }
@@ -133,7 +179,7 @@ impl Reader {
         let len = (first as u32 as usize).min(MAX_TEXT);
         let words = self.board.words(number as usize + 1, len.div_ceil(8))?;
         let text: Vec<_> = words.into_iter().flat_map(u64::to_le_bytes).take(len).collect();
-        let place = python_place((first >> 32) as u32, &String::from_utf8_lossy(&text))?;
+        let place = python_place((first >> 32) as u32, &String::from_utf8_lossy(&text), projects)?;
         Some(self.places.entry(number).or_insert(place).clone())
     }
 }

@@ -36,6 +36,11 @@ impl ProcessTerms {
         self.outside.len()
     }
 
+    /// Whether it has had as many samples as are smoothed.
+    pub fn is_settled(&self) -> bool {
+        self.age() == SMOOTHING
+    }
+
     /// The anonymous bytes outside the heap at the last sample, with no smoothing.
     pub fn last_outside(&self) -> u64 {
         self.outside.back().copied().unwrap_or(0)

@@ -59,12 +59,12 @@ fn has_users_source(place: &Place) -> bool {
 pub fn is_users(place: &Place) -> bool {
     match place.address {
         Some(_) => has_users_source(place) && !is_plumbing(place),
-        None => place.line.is_some() && place.file.as_deref().map(Author::of) == Some(Author::User),
+        None => place.line.is_some() && (place.is_own || place.file.as_deref().map(Author::of) == Some(Author::User)),
     }
 }
 
-/// The path of an installed package's folder.
-fn package(file: &str) -> Option<&str> {
+/// The path of an installed package's folder, with its last slash, or of a module that stands alone.
+pub fn package(file: &str) -> Option<&str> {
     let start = file.rfind("-packages/")? + "-packages/".len();
     Some(file[start..].find('/').map_or(file, |len| &file[..=start + len]))
 }

@@ -27,6 +27,7 @@ const MAX_PLACE: usize = 16 << 10;
 const MAX_SITE: usize = 64 << 10;
 /// Of the line of a program, an owner, a note or a mark.
 const MAX_REMARK: usize = 32 << 10;
+const MAX_SEARCHES: usize = 1 << 14;
 const MAX_NOTES: usize = 64;
 const MAX_MARKS: usize = 1 << 16;
 const MAX_CLASSES: usize = 1024;
@@ -90,6 +91,20 @@ impl Checks {
             }
             Record::Peak(Peak { sites, .. }) => return check_sites(sites),
             Record::Parts { parts, .. } => check_sites(parts)?,
+            Record::Search(search) => {
+                at_most("its length", len, MAX_SITE)?;
+                at_most("the number of searches", recording.searches.len(), MAX_SEARCHES)?;
+                search
+                    .holders
+                    .iter()
+                    .map(|holder| &holder.sites)
+                    .chain([&search.sites])
+                    .try_for_each(|rows| check_sites(rows))?;
+            }
+            Record::Wait(wait) => {
+                ensure!(is_known(wait.program, recording.programs.len()), "it names no program");
+                ensure!(wait.site.is_none_or(|site| is_known(site, recording.sites.len())), "it names no site");
+            }
             Record::Site(site) => {
                 at_most("its number of calls", site.calls.len(), MAX_CALLS)?;
                 at_most("its number of Python frames", site.python.len() + site.places.len(), MAX_CALLS)?;

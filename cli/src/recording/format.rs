@@ -1,10 +1,11 @@
 //! The lines of a recording. `docs/recording.md` describes them, and every later release has to read them.
 
 use super::gauges::{Gauge, Gauges};
+use super::holders::Search;
 use serde::{Deserialize, Serialize};
 
 pub const FORMAT: &str = "millpond-recording";
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// The first line.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -63,7 +64,25 @@ pub enum Record {
         ms: u64,
         limit: Limit,
     },
+    /// This and the next are from version 5.
+    Search(Search),
+    /// The last counts.
+    Wait(Wait),
     End(End),
+}
+
+/// Requests that a pool's budget has kept waiting, while the pool served none.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Wait {
+    pub since_ms: u64,
+    pub pid: i32,
+    pub program: u32,
+    /// 0 once the wait is over.
+    pub requests: u64,
+    pub wanted_bytes: u64,
+    pub budget_bytes: u64,
+    /// The Python stack that most likely waits.
+    pub site: Option<u32>,
 }
 
 /// The tree's highest resident size so far.
@@ -140,6 +159,11 @@ pub enum Limiter {
 }
 
 impl Limiter {
+    /// Whether the kernel kills at it, and counts this command's memory too.
+    pub fn is_kernels(self) -> bool {
+        matches!(self, Self::Cgroup | Self::Machine)
+    }
+
     pub fn is_host_memory(self) -> bool {
         !matches!(self, Self::Device | Self::Disk)
     }
@@ -211,9 +235,9 @@ pub struct Place {
     /// For the user's code: the text of the line.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
-    /// For the user's Python code: the lines around it that bear on what keeps its objects, such as decorators.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub context: Option<String>,
+    /// For Python code in an installed package that is the user's own.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_own: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

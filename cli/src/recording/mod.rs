@@ -5,6 +5,7 @@ mod checks;
 mod file;
 mod format;
 mod gauges;
+mod holders;
 mod recorder;
 #[cfg(test)]
 mod tests;
@@ -13,10 +14,14 @@ mod timeline;
 pub use file::{read, write};
 pub use format::*;
 pub use gauges::{Gauge, Gauges, kib};
+pub use holders::*;
 pub use recorder::Recorder;
 pub use timeline::{MAX_PROCESSES, MAX_SITES};
 
 use std::collections::HashMap;
+
+/// The KiB of all the stacks that a site stands for, and the largest of them.
+pub type Parts = (u32, Vec<(u32, u32)>);
 
 #[derive(Clone)]
 pub struct Recording {
@@ -26,8 +31,11 @@ pub struct Recording {
     pub modules: Vec<Module>,
     pub places: Vec<Place>,
     pub sites: Vec<Site>,
-    /// By site: the KiB of all its stacks, and the largest of them.
-    pub parts: HashMap<u32, (u32, Vec<(u32, u32)>)>,
+    /// By site: the latest, and those before them.
+    pub parts: HashMap<u32, Parts>,
+    pub earlier_parts: HashMap<u32, Parts>,
+    pub searches: Vec<Search>,
+    pub wait: Option<Wait>,
     pub names: HashMap<u32, Vec<Place>>,
     pub owners: HashMap<(u32, Gauge), Owner>,
     pub classes: Vec<Class>,
@@ -52,6 +60,9 @@ impl Recording {
             places: Vec::new(),
             sites: Vec::new(),
             parts: HashMap::new(),
+            earlier_parts: HashMap::new(),
+            searches: Vec::new(),
+            wait: None,
             names: HashMap::new(),
             owners: HashMap::new(),
             classes: Vec::new(),
@@ -76,7 +87,11 @@ impl Recording {
             Record::Note(note) => self.notes.push(note),
             Record::Mark(mark) => self.marks.push(mark),
             Record::Place(place) => self.places.push(place),
-            Record::Parts { site, kib, parts } => _ = self.parts.insert(site, (kib, parts)),
+            Record::Parts { site, kib, parts } => {
+                self.earlier_parts.extend(self.parts.insert(site, (kib, parts)).map(|earlier| (site, earlier)));
+            }
+            Record::Search(search) => self.searches.push(search),
+            Record::Wait(wait) => self.wait = Some(wait).filter(|wait| wait.requests > 0),
             Record::Peak(peak) => self.peak = Some(peak),
             Record::NearLimit { ms, limit } => self.near_limit = Some((ms, limit)),
             Record::End(end) => self.end = Some(end),
@@ -89,7 +104,13 @@ impl Recording {
         records.extend(self.modules.into_iter().map(Record::Module));
         records.extend(self.places.into_iter().map(Record::Place));
         records.extend(self.sites.into_iter().map(Record::Site));
-        records.extend(self.parts.into_iter().map(|(site, (kib, parts))| Record::Parts { site, kib, parts }));
+        records.extend(self.searches.into_iter().map(Record::Search));
+        records.extend(self.wait.map(Record::Wait));
+        records.extend(self.earlier_parts.into_iter().chain(self.parts).map(|(site, (kib, parts))| Record::Parts {
+            site,
+            kib,
+            parts,
+        }));
         records.extend(self.names.into_iter().map(|(site, frames)| Record::Names { site, frames }));
         records.extend(self.frames.into_iter().map(Record::Frame));
         records.extend(self.owners.into_iter().map(|((program, term), owner)| Record::Owner { program, term, owner }));

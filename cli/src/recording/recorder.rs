@@ -1,6 +1,6 @@
 //! Building a recording as the run goes, and sending it out a whole line at a time.
 
-use super::{Frame, Header, Mark, Module, Place, Program, Record, Recording, Site, timeline};
+use super::{Frame, Header, Mark, Module, Place, Program, Record, Recording, Search, Site, timeline};
 use serde::Serialize;
 use std::collections::HashMap;
 use std::sync::mpsc::Sender;
@@ -9,6 +9,7 @@ use std::sync::mpsc::Sender;
 const PROGRAM_BYTES: usize = 1 << 20;
 const SITE_BYTES: usize = 4 << 20;
 const REMARK_BYTES: usize = 1 << 20;
+const SEARCH_BYTES: usize = 1 << 20;
 const MARK_BYTES: usize = 1 << 20;
 /// After this many marks, those of one kind and process are kept only several frames apart.
 const DENSE_MARKS: usize = 1000;
@@ -26,6 +27,7 @@ pub struct Recorder {
     program_bytes: usize,
     site_bytes: usize,
     remark_bytes: usize,
+    search_bytes: usize,
     mark_bytes: usize,
     /// By kind and process: the time of the last that was kept.
     last_marks: HashMap<(String, i32), u64>,
@@ -43,6 +45,7 @@ impl Recorder {
             program_bytes: 0,
             site_bytes: 0,
             remark_bytes: 0,
+            search_bytes: 0,
             mark_bytes: 0,
             last_marks: HashMap::new(),
         };
@@ -84,6 +87,15 @@ impl Recorder {
     pub fn remark(&mut self, record: Record) {
         if self.remark_bytes < REMARK_BYTES {
             self.remark_bytes += self.push(record);
+        }
+    }
+
+    /// One that no longer fits takes the place of the latest here, and is not written.
+    pub fn search(&mut self, search: Search) {
+        if self.search_bytes < SEARCH_BYTES {
+            self.search_bytes += self.push(Record::Search(search));
+        } else if let Some(latest) = self.recording.searches.last_mut() {
+            *latest = search;
         }
     }
 

@@ -1,14 +1,17 @@
 //! One result, as text, as JSON and as a page.
 
+pub mod changes;
 mod chart;
 mod flame;
 mod page;
 pub mod profile;
+pub mod stretch;
 mod text;
 
 use crate::recording::{Class, End, Gauge, Mark, Recording};
 use crate::terminal;
-use crate::verdict::lines::Holder;
+use crate::verdict::holders::Held;
+use crate::verdict::lines::Line;
 use crate::verdict::{self, Kind, Verdict};
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -26,7 +29,7 @@ pub struct Report<'a> {
     /// False if the recording was cut off.
     complete: bool,
     pub verdict: Verdict,
-    sites: Vec<Holder>,
+    sites: Vec<Line>,
     peak: Option<Peak>,
     classes: &'a [Class],
     timeline: Vec<Map<String, Value>>,
@@ -39,7 +42,8 @@ pub struct Report<'a> {
 struct Peak {
     seconds: f64,
     bytes: u64,
-    sites: Vec<Holder>,
+    sites: Vec<Line>,
+    held_by: Vec<Held>,
 }
 
 #[derive(Serialize)]
@@ -60,16 +64,17 @@ impl<'a> Report<'a> {
             values.chain([("seconds".to_owned(), frame.seconds().into())]).collect()
         });
         let (mut verdict, end) = (verdict::judge(recording), recording.ending());
-        if recording.header.stacks && verdict.first.kind == Kind::Leak && verdict.first.holders.is_empty() {
+        if recording.header.stacks && verdict.first.kind == Kind::Leak && verdict.first.lines.is_empty() {
             verdict.notes.push("No call site grew by enough to be told from the others.".to_owned());
         }
         // The sites of the first cause lead.
         let mut sites = std::mem::take(&mut verdict.growing);
-        sites.sort_by_key(|site| verdict.first.holders.first().is_some_and(|first| first.memory != site.memory));
+        sites.sort_by_key(|site| verdict.first.lines.first().is_some_and(|first| first.memory != site.memory));
         let peak = recording.peak.as_ref().map(|peak| Peak {
             seconds: peak.ms as f64 / 1000.0,
             bytes: end.peak_bytes,
             sites: std::mem::take(&mut verdict.at_peak),
+            held_by: verdict.largest_held_by.clone(),
         });
         let label = |mark: &'a Mark| Label { seconds: mark.seconds(), pid: mark.pid, label: &mark.label };
         let mut marks: Vec<_> = recording.marks.iter().map(label).collect();
@@ -91,14 +96,14 @@ impl<'a> Report<'a> {
     }
 
     /// The lines that held the peak.
-    fn at_peak(&self) -> &[Holder] {
+    fn at_peak(&self) -> &[Line] {
         self.peak.as_ref().map_or(&[], |peak| &peak.sites)
     }
 
     /// The stacks that it shows.
     pub fn stacks(&self) -> impl Iterator<Item = u32> {
         let findings = [&self.verdict.first].into_iter().chain(&self.verdict.second);
-        let holders = findings.flat_map(|finding| &finding.holders).chain(&self.sites).chain(self.at_peak());
+        let holders = findings.flat_map(|finding| &finding.lines).chain(&self.sites).chain(self.at_peak());
         holders.flat_map(|holder| &holder.stacks).map(|stack| stack.0)
     }
 

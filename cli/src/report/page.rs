@@ -5,7 +5,8 @@ use super::chart::{self, Event, Series};
 use super::{flame, text};
 use crate::recording::{Class, Frame, Gauge, Place};
 use crate::terminal;
-use crate::verdict::lines::Holder;
+use crate::verdict::holders::Held;
+use crate::verdict::lines::Line;
 use crate::verdict::{Fate, Finding, Process, words};
 use bytesize::ByteSize;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
@@ -40,6 +41,7 @@ impl Report<'_> {
                             h2 { "Second cause: " (heading(second)) }
                             (finding(second))
                         }
+                        (held_by(&verdict.largest_held_by))
                         @for note in &verdict.notes { p .aside { (note) } }
                     }
                     header {
@@ -152,9 +154,9 @@ impl Report<'_> {
         named.chain(has_more.then(|| self.series("all others", "", REST, rest))).collect()
     }
 
-    fn holders(&self, holders: &[Holder], whole: &str, if_none: &str) -> Markup {
+    fn holders(&self, holders: &[Line], whole: &str, if_none: &str) -> Markup {
         html! {
-            @if !self.recording.header.stacks {
+            @if !self.recording.header.stacks && holders.is_empty() {
                 p .aside { "Call sites were not sampled in this run. A plain " code { "millpond run" } " does that." }
             } @else if holders.is_empty() {
                 p .aside { (if_none) }
@@ -168,20 +170,29 @@ fn heading(finding: &Finding) -> String {
     finding.kind.to_string().replace('_', " ")
 }
 
-fn source(holder: &Holder) -> Markup {
+fn source(holder: &Line) -> Markup {
     html! { @if let Some(source) = holder.line.as_ref().and_then(|line| line.source.as_ref()) { code .source { (source) } } }
 }
 
 fn finding(finding: &Finding) -> Markup {
     html! {
-        @if let Some(holder) = finding.holders.first() {
+        @if let Some(holder) = finding.lines.first() {
             .line {
                 p { code { (text::title(holder)) } " " span .aside { (text::amount(holder, text::whole(finding))) } }
                 (source(holder))
             }
         }
         p .summary { (finding.summary) }
-        @if let Some(advice) = finding.advice { p { (advice) } }
+        (held_by(&finding.held_by))
+        @if let Some(advice) = &finding.advice { p { (advice) } }
+    }
+}
+
+fn held_by(all: &[Held]) -> Markup {
+    html! {
+        @for (summary, detail) in all.iter().map(text::held_text) {
+            p .held { "Held by " code { (summary) } @if let Some(detail) = detail { br; span .aside { (detail) } } }
+        }
     }
 }
 
@@ -189,7 +200,7 @@ fn place(place: &Place) -> Markup {
     html! { code { (place.function.as_deref().unwrap_or("?")) } " " span .aside { (words::location(place)) } }
 }
 
-fn call_site(holder: &Holder, whole: &str) -> Markup {
+fn call_site(holder: &Line, whole: &str) -> Markup {
     html! {
         details {
             summary { code { (text::title(holder)) } " " span .aside { (text::amount(holder, whole)) } (source(holder)) }

@@ -2,7 +2,7 @@
 
 use super::Report;
 use crate::recording::{Place, Recording, authors};
-use crate::verdict::lines::{self, Holder};
+use crate::verdict::lines::{self, Line};
 
 /// Frames, innermost first, and their bytes.
 pub type Sample = (Vec<Place>, u64);
@@ -20,7 +20,7 @@ fn whole_stack(recording: &Recording, site: u32) -> Vec<Place> {
     native.into_iter().chain(python.into_iter().cloned()).collect()
 }
 
-fn samples(recording: &Recording, holders: &[Holder]) -> Vec<Sample> {
+fn samples(recording: &Recording, holders: &[Line]) -> Vec<Sample> {
     let mut samples = Vec::new();
     for holder in holders {
         let bytes = |share: f64| (share * holder.bytes as f64) as u64;

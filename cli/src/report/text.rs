@@ -2,7 +2,8 @@
 
 use super::Report;
 use crate::recording::{Exit, Memory, Place, authors};
-use crate::verdict::lines::{self, Holder};
+use crate::verdict::holders::Held;
+use crate::verdict::lines::{self, Line};
 use crate::verdict::{Fate, Finding, Kind, words};
 use bytesize::ByteSize;
 use std::os::unix::process::ExitStatusExt;
@@ -11,6 +12,8 @@ use std::process::ExitStatus;
 const LINES: usize = 3;
 /// A line after the first is shown from this share.
 const LEAST_SHARE: f64 = 0.05;
+/// From this share, a line is divided by its inner frames.
+const SPLIT_SHARE: f64 = 0.8;
 const CALLERS: usize = 2;
 const MAX_NAME_CHARS: usize = 110;
 /// A smaller job's peak is not worth explaining.
@@ -44,17 +47,17 @@ pub(super) fn frame_line(place: &Place) -> String {
 }
 
 /// As in "+1.1 GiB (100 MiB/s), 97% of the growth".
-pub(super) fn amount(holder: &Holder, whole: &str) -> String {
+pub(super) fn amount(line: &Line, whole: &str) -> String {
     let bytes = format!(
         "{}{}",
-        ByteSize(holder.bytes),
-        if holder.memory == Memory::OutsideHeap { " outside the heap" } else { "" }
+        ByteSize(line.bytes),
+        if line.memory == Memory::OutsideHeap { " outside the heap" } else { "" }
     );
-    let share = format!("{:.0}% of {whole}", 100.0 * holder.share);
-    match holder.threads {
-        Some(count) => format!("+{count} threads, {share}"),
-        None if holder.bytes_per_second > 0.0 => {
-            format!("+{bytes} ({}), {share}", words::speed(holder.bytes_per_second))
+    let share = format!("{:.0}% of {whole}", 100.0 * line.share);
+    match line.threads {
+        Some(count) => format!("+{count} threads, {:.0}% of the new ones", 100.0 * line.share),
+        None if line.bytes_per_second > 0.0 => {
+            format!("+{bytes} ({}), {share}", words::speed(line.bytes_per_second))
         }
         None => format!("{bytes}, {share}"),
     }
@@ -62,26 +65,31 @@ pub(super) fn amount(holder: &Holder, whole: &str) -> String {
 
 /// What a finding's shares are shares of.
 pub(super) fn whole(finding: &Finding) -> &'static str {
-    if finding.kind == Kind::Spike { "the spike" } else { "the growth" }
+    match finding.kind {
+        Kind::Spike => "the spike",
+        Kind::Blocked => "the buffers",
+        _ => "the growth",
+    }
 }
 
 /// The user's line, or else the innermost frame that says anything.
-pub(super) fn title(holder: &Holder) -> String {
-    let place = holder.line.as_ref().or_else(|| lines::telling(&holder.frames).next());
-    place.map_or("code with no stack".to_owned(), frame_line)
+pub(super) fn title(line: &Line) -> String {
+    let place = line.line.as_ref().or_else(|| lines::telling(&line.frames).next());
+    let title = place.map_or("code with no stack".to_owned(), frame_line);
+    if line.is_import { format!("imports, most in {title}") } else { title }
 }
 
 /// Who called the line, and what it called.
-pub(super) fn surroundings(holder: &Holder) -> Vec<String> {
-    let Some(line) = &holder.line else {
-        return lines::telling(&holder.frames)
+pub(super) fn surroundings(line: &Line) -> Vec<String> {
+    let Some(own) = &line.line else {
+        return lines::telling(&line.frames)
             .skip(1)
             .map(|place| format!("called from {}", frame_line(place)))
             .collect();
     };
-    let frames: Vec<_> = holder.frames.iter().chain(&holder.python).collect();
-    let (inner, outer) = frames.split_at(frames.iter().position(|&place| place == line).unwrap_or(0));
-    let is_other = |place: &&&Place| (&place.file, place.line) != (&line.file, line.line);
+    let frames: Vec<_> = line.frames.iter().chain(&line.python).collect();
+    let (inner, outer) = frames.split_at(frames.iter().position(|&place| place == own).unwrap_or(0));
+    let is_other = |place: &&&Place| (&place.file, place.line) != (&own.file, own.line);
     let callers = outer.iter().filter(is_other).filter(|place| authors::is_users(place)).take(CALLERS);
     let is_library = |place: &&&Place| !place.file.as_deref().is_some_and(|file| file.starts_with('<'));
     let called = inner.iter().filter(is_library).rfind(|place| place.address.is_none());
@@ -89,24 +97,28 @@ pub(super) fn surroundings(holder: &Holder) -> Vec<String> {
         let is_native = place.address.as_deref().is_some_and(|path| !authors::is_interpreter(path));
         is_native && place.function.is_some() && !authors::is_plumbing(place)
     };
+    // A line that explains nearly everything says little if it only starts a package.
+    let is_split = line.share >= SPLIT_SHARE && !line.inside.is_empty() && !line.is_import;
+    let parts = line.inside.iter().filter(|_| is_split);
+    let parts = parts.map(|(place, share)| format!("{:.0}% inside {}", 100.0 * share, frame_line(place)));
     let how = [
-        (holder.memory == Memory::OutsideHeap).then(|| "ran while that memory grew".to_owned()),
-        holder.is_waiting.then(|| "waited for another thread".to_owned()),
-        called.map(|place| format!("inside {}", frame_line(place))),
+        (line.memory == Memory::OutsideHeap).then(|| "ran while that memory grew".to_owned()),
+        line.is_waiting.then(|| "waited for another thread".to_owned()),
+        called.filter(|_| !is_split).map(|place| format!("inside {}", frame_line(place))),
         inner.iter().find(is_allocator).map(|place| format!("allocated by {}", bare_name(place))),
     ];
     let how = Some(how.into_iter().flatten().collect::<Vec<_>>().join(", ")).filter(|how| !how.is_empty());
-    callers.map(|place| format!("called from {}", frame_line(place))).chain(how).collect()
+    callers.map(|place| format!("called from {}", frame_line(place))).chain(parts).chain(how).collect()
 }
 
 /// Only the first has more than its source text.
-fn holder_rows(label: &'static str, holders: &[Holder], whole: &str, is_brief: bool) -> Vec<Row> {
+pub(super) fn line_rows(label: &'static str, lines: &[Line], whole: &str, is_brief: bool) -> Vec<Row> {
     let mut rows = Vec::new();
-    for (rank, holder) in holders.iter().take(LINES).enumerate() {
-        if rank == 0 || holder.share >= LEAST_SHARE {
-            rows.push((label, format!("{}: {}", title(holder), amount(holder, whole))));
-            let source = holder.line.as_ref().and_then(|line| line.source.clone());
-            let more = if rank == 0 && !is_brief { surroundings(holder) } else { Vec::new() };
+    for (rank, line) in lines.iter().take(LINES).enumerate() {
+        if rank == 0 || line.share >= LEAST_SHARE {
+            rows.push((label, format!("{}: {}", title(line), amount(line, whole))));
+            let source = line.line.as_ref().and_then(|line| line.source.clone());
+            let more = if rank == 0 && !is_brief { surroundings(line) } else { Vec::new() };
             rows.extend(source.map(|source| ("", format!("> {source}"))));
             rows.extend(more.into_iter().map(|line| ("", format!("  {line}"))));
         }
@@ -114,15 +126,29 @@ fn holder_rows(label: &'static str, holders: &[Holder], whole: &str, is_brief: b
     rows
 }
 
+/// One holder in a line, and a detail.
+pub(super) fn held_text(held: &Held) -> (String, Option<String>) {
+    let (summary, detail) = held.holder.lines();
+    (format!("{summary} ({:.0}%)", 100.0 * held.share), detail)
+}
+
+pub(super) fn held_rows(held_by: &[Held]) -> Vec<Row> {
+    let rows = |(summary, detail): (String, Option<String>)| {
+        [("held by", summary)].into_iter().chain(detail.map(|detail| ("", format!("  {detail}"))))
+    };
+    held_by.iter().map(held_text).flat_map(rows).collect()
+}
+
 fn finding_rows(label: &'static str, finding: &Finding) -> Vec<Row> {
     let mut rows = vec![(label, format!("{}: {}", finding.kind, finding.summary))];
     let label = if finding.line.as_ref().is_some_and(authors::is_users) { "your line" } else { "call site" };
-    rows.extend(holder_rows(label, &finding.holders, whole(finding), false));
-    rows.extend(finding.advice.map(|advice| ("what to do", advice.to_owned())));
+    rows.extend(line_rows(label, &finding.lines, whole(finding), false));
+    rows.extend(held_rows(&finding.held_by));
+    rows.extend(finding.advice.clone().map(|advice| ("what to do", advice)));
     rows
 }
 
-fn aligned(rows: Vec<Row>) -> impl Iterator<Item = String> {
+pub(super) fn aligned(rows: Vec<Row>) -> impl Iterator<Item = String> {
     rows.into_iter().map(|(label, text)| format!("{label:14}{text}"))
 }
 
@@ -145,7 +171,7 @@ impl Report<'_> {
     /// That the job ran out of memory or is about to, and why.
     pub(super) fn alarm(&self) -> Option<String> {
         let (first, summary) = (&self.verdict.first, &self.verdict.out_of_memory.as_ref()?.summary);
-        let at = first.holders.first().map(|holder| format!(", in {}", title(holder))).unwrap_or_default();
+        let at = first.lines.first().map(|line| format!(", in {}", title(line))).unwrap_or_default();
         Some(match first.kind {
             Kind::Steady | Kind::Converged => format!("{summary} Its usual size leaves no room."),
             kind => format!("{summary} Cause: {kind}{at}."),
@@ -159,11 +185,11 @@ impl Report<'_> {
         if !is_large || findings().any(|finding| finding.kind == Kind::Spike) {
             return Vec::new();
         }
-        let mut rows = holder_rows("at the peak", self.at_peak(), "the peak", true);
+        let mut rows = line_rows("at the peak", self.at_peak(), "the peak", true);
         let shown: Vec<_> = findings().flat_map(|finding| finding_rows("", finding)).collect();
         rows.retain(|row| !shown.contains(row));
-        let remedy = self.at_peak().iter().filter(|holder| holder.share >= 0.25).find_map(|holder| holder.remedy);
-        let is_new = |advice: &&str| findings().all(|finding| finding.advice != Some(advice));
+        let remedy = self.at_peak().iter().filter(|line| line.share >= 0.25).find_map(|line| line.remedy);
+        let is_new = |advice: &&str| findings().all(|finding| finding.advice.as_deref() != Some(advice));
         let advice = remedy.filter(|remedy| remedy.shrinks_peak).map(|remedy| remedy.advice).filter(is_new);
         rows.extend(advice.map(|advice| ("to lower it", advice.to_owned())));
         rows
@@ -172,10 +198,25 @@ impl Report<'_> {
     /// For a job that is near its limit: the verdict so far.
     pub fn warning(&self) -> Vec<String> {
         let mut rows = finding_rows("so far", &self.verdict.first);
-        if self.verdict.first.holders.is_empty() {
+        if self.verdict.first.lines.is_empty() {
             rows.extend(self.peak_rows());
         }
+        rows.extend(held_rows(&self.verdict.largest_held_by));
         self.alarm().map(|alarm| format!("warning: {alarm}")).into_iter().chain(aligned(rows)).collect()
+    }
+
+    /// The verdict so far in one line.
+    pub fn status(&self) -> String {
+        let (first, bytes) = (&self.verdict.first, ByteSize(self.end.final_bytes.unwrap_or(0)));
+        let rate = first.bytes_per_second.map(|rate| format!(" +{}", words::speed(rate))).unwrap_or_default();
+        let left = self.verdict.seconds_to_limit.map(|seconds| format!(", limit in {}", words::duration(seconds)));
+        let line = first.lines.first().map(|line| format!(", {}", title(line))).unwrap_or_default();
+        format!(
+            "{}: {bytes}, {}{rate}{}{line}",
+            words::duration(self.end.seconds),
+            first.kind,
+            left.unwrap_or_default()
+        )
     }
 
     /// They may hold any of the user's text.
@@ -202,6 +243,7 @@ impl Report<'_> {
         rows.extend(verdict.second.iter().flat_map(|second| finding_rows("second cause", second)));
         rows.extend(self.outlook().map(|outlook| ("limit", outlook)));
         rows.extend(self.peak_rows());
+        rows.extend(held_rows(&verdict.largest_held_by));
         rows.extend(verdict.notes.iter().map(|note| ("note", note.clone())));
         aligned(rows).collect()
     }

@@ -2,9 +2,10 @@
 
 use super::cycles::Cycles;
 use super::lines::Lines;
-use super::span::{self, series};
+use super::phases::Phases;
+use super::series::{self, total};
 use super::trend::{self, Point};
-use crate::recording::{Frame, Gauge, Program, Row};
+use crate::recording::{Frame, Gauge, Program, Recording, Row};
 use std::collections::BTreeMap;
 
 const MIB: f64 = (1 << 20) as f64;
@@ -23,8 +24,8 @@ const LEAST_COUNT: f64 = 10.0;
 const LEAST_THREADS: f64 = 24.0;
 /// Memory that grows by less than this for each new thread is put down to the threads.
 const BYTES_PER_THREAD: f64 = MIB;
-/// Growth that has gone on for longer is no spike.
-const SUDDEN_SECONDS: f64 = 30.0;
+/// Workers' copies are a cause from this size, if they are a quarter of the job, and from the second if they are a twentieth.
+const LARGE_COPIES: [f64; 2] = [32.0 * MIB, 128.0 * MIB];
 /// A worker that lives for less says nothing.
 const LEAST_WORKER_SECONDS: f64 = 1.0;
 
@@ -59,10 +60,6 @@ pub fn least_rise(frames: &[Frame]) -> f64 {
     (held / 100.0).clamp(4.0 * MIB, 12.0 * MIB).max(held / 1000.0)
 }
 
-fn total(frames: &[Frame], gauge: Gauge) -> Vec<Point> {
-    series(frames, |frame| frame.low.get(gauge))
-}
-
 fn own(frames: &[Frame], process: i32, gauge: Gauge) -> Vec<Point> {
     frames.iter().filter_map(|frame| Some((frame.seconds(), frame.row(process)?.2.get(gauge) as f64))).collect()
 }
@@ -79,7 +76,7 @@ fn rate(frames: &[Frame], cycles: &Cycles, gauge: Gauge, least_rise: f64) -> Opt
 
 /// The rate of a count that grows.
 pub fn count_rate(frames: &[Frame], cycles: &Cycles, gauge: Gauge) -> Option<f64> {
-    rate(span::before_teardown(frames, |frame| frame.low.get(gauge)), cycles, gauge, LEAST_COUNT)
+    rate(series::before_teardown(frames, |frame| frame.low.get(gauge)), cycles, gauge, LEAST_COUNT)
 }
 
 /// `gain` scores the processes of `frame`.
@@ -100,7 +97,7 @@ fn cause<'a>(
 /// A cause in the processes whose `gauge` gained most.
 fn gaining(term: Gauge, gauge: Gauge, rate: f64, frames: &[Frame]) -> Option<Cause<'_>> {
     let gain =
-        |&Row(id, ..): &Row| trend::gain(&series(frames, |frame| frame.row(id).map_or(0, |row| row.2.get(gauge))));
+        |&Row(id, ..): &Row| trend::gain(&series::of(frames, |frame| frame.row(id).map_or(0, |row| row.2.get(gauge))));
     Some(cause(term, Some(rate), frames, frames.last()?, gain))
 }
 
@@ -123,12 +120,13 @@ fn large_copies(frames: &[Frame]) -> Option<Cause<'_>> {
     let copied = |frame: &Frame| frame.low.get(Gauge::CopyOnWrite);
     let frame = frames.iter().max_by_key(|frame| copied(frame))?;
     let most_held = frames.iter().map(|frame| frame.low.held() - frame.low.get(Gauge::Device)).max()?;
-    let is_large = copied(frame) as f64 >= (32.0 * MIB).max(most_held as f64 / 4.0);
+    let least = (LARGE_COPIES[0].max(most_held as f64 / 4.0)).min(LARGE_COPIES[1].max(most_held as f64 / 20.0));
+    let is_large = copied(frame) as f64 >= least;
     is_large.then(|| cause(Gauge::CopyOnWrite, None, frames, frame, |row| row.2.get(Gauge::CopyOnWrite) as f64))
 }
 
 /// The largest comes first. Mapped files, which do no harm, count for a tenth.
-pub fn find<'a>(frames: &'a [Frame], cycles: &Cycles) -> Vec<Cause<'a>> {
+fn in_totals<'a>(frames: &'a [Frame], cycles: &Cycles) -> Vec<Cause<'a>> {
     let mut causes: Vec<_> = TERMS.into_iter().filter_map(|term| growing(frames, cycles, term)).collect();
     let rate_of = |term| causes.iter().find(|cause| cause.term == term).map(|cause| cause.rate.unwrap_or(0.0));
     // A growing heap strands some space on the side, and a shrinking one strands what it no longer uses.
@@ -146,9 +144,12 @@ pub fn find<'a>(frames: &'a [Frame], cycles: &Cycles) -> Vec<Cause<'a>> {
         if cause.term == Gauge::FileCache { bytes / 10.0 } else { bytes }
     };
     causes.sort_by(|a, b| weight(b).total_cmp(&weight(a)));
-    // The terms are differences of estimates, so a little of one's growth can spill into another.
-    let spill = causes.first().map_or(0.0, |first| weight(first) / 25.0);
-    causes.retain(|cause| weight(cause) >= spill || cause.term == Gauge::Device);
+    // The terms are differences of estimates, so a little of one's growth can show in another.
+    let error = causes.first().map_or(0.0, |first| weight(first) / 25.0);
+    let is_sure = |cause: &Cause| {
+        cause.term == Gauge::Device || (cause.term == Gauge::CopyOnWrite && cause.bytes as f64 >= LARGE_COPIES[1])
+    };
+    causes.retain(|cause| weight(cause) >= error || is_sure(cause));
 
     if let Some(threads) = growing_threads(frames, cycles) {
         let is_private = |cause: &&Cause| matches!(cause.term, Gauge::Live | Gauge::OutsideHeap | Gauge::Stranded);
@@ -162,12 +163,12 @@ pub fn find<'a>(frames: &'a [Frame], cycles: &Cycles) -> Vec<Cause<'a>> {
 }
 
 fn growing_threads<'a>(frames: &'a [Frame], cycles: &Cycles) -> Option<Cause<'a>> {
-    let frames = span::before_teardown(frames, |frame| frame.low.get(Gauge::Threads));
+    let frames = series::before_teardown(frames, |frame| frame.low.get(Gauge::Threads));
     gaining(Gauge::Threads, Gauge::Threads, rate(frames, cycles, Gauge::Threads, LEAST_THREADS)?, frames)
 }
 
 /// Lines whose live bytes keep growing, by more than others keep shrinking: a job may turn one thing into another.
-pub fn in_lines<'a>(frames: &'a [Frame], lines: &Lines) -> Option<Cause<'a>> {
+fn in_lines<'a>(frames: &'a [Frame], lines: &Lines) -> Option<Cause<'a>> {
     let least_rise = 2.0 * least_rise(frames);
     let (mut rate, mut bytes, mut falling) = (0.0, 0.0, 0.0);
     for mut points in lines.heap_series(frames) {
@@ -215,7 +216,7 @@ fn growth_to_the_end<'a>(life: &'a [Frame], process: i32, points: &[Point]) -> O
 
 /// Workers that are replaced before their growth shows in the total. The steps of a build or of a shell script are
 /// no workers: a process counts if it is forked, repeats another's command, or lasts for half the run.
-pub fn in_workers<'a>(frames: &'a [Frame], programs: &[Program]) -> Option<Cause<'a>> {
+fn in_workers<'a>(frames: &'a [Frame], programs: &[Program]) -> Option<Cause<'a>> {
     let mut lives = BTreeMap::<i32, (usize, usize, u32)>::new();
     for (index, row) in
         frames.iter().enumerate().flat_map(|(index, frame)| frame.processes.iter().map(move |row| (index, row)))
@@ -223,26 +224,26 @@ pub fn in_workers<'a>(frames: &'a [Frame], programs: &[Program]) -> Option<Cause
         let life = lives.entry(row.0).or_insert((index, index, row.1));
         (life.1, life.2) = (index, row.1);
     }
-    lives.retain(|_, &mut (first, last, _)| span::seconds(&frames[first..=last]) >= LEAST_WORKER_SECONDS);
+    lives.retain(|_, &mut (first, last, _)| series::seconds(&frames[first..=last]) >= LEAST_WORKER_SECONDS);
     let mut runs = BTreeMap::<u32, usize>::new();
     lives.values().for_each(|life| *runs.entry(life.2).or_default() += 1);
     let grown = lives.iter().filter_map(|(&id, &(first, last, number))| {
         let (life, program) = (&frames[first..=last], &programs[number as usize]);
         let is_worker = program.forked || runs[&number] > 1 || program.command.contains("multiprocessing");
-        (is_worker || span::seconds(life) >= 0.5 * span::seconds(frames)).then_some(())?;
+        (is_worker || series::seconds(life) >= 0.5 * series::seconds(frames)).then_some(())?;
         Some((id, number, lifelong_growth(life, id)?))
     });
     let grown: Vec<_> = grown.collect();
     let &(id, number, (life, rate, term)) = grown.iter().max_by_key(|(_, _, (life, ..))| life.len())?;
     let ended = lives.values().filter(|life| life.1 + 1 < frames.len() && life.2 == number).count();
-    let is_sure = (grown.len() >= 2 || span::seconds(life) >= trend::LEAST_SECONDS) && 3 * grown.len() >= ended;
+    let is_sure = (grown.len() >= 2 || series::seconds(life) >= trend::LEAST_SECONDS) && 3 * grown.len() >= ended;
     (is_sure && ended > 0).then_some(())?;
     let (evidence, bytes) = (Evidence::Workers(grown.len()), life.last()?.row(id)?.2.get(term));
     Some(Cause { term, evidence, frames: life, rate: Some(rate), bytes, process: Some((id, number)), others: 0 })
 }
 
 /// For a job that ran out of memory before any trend was sure: the term that climbed most, if it did so gradually.
-pub fn in_haste(frames: &[Frame]) -> Option<Cause<'_>> {
+fn in_climb(frames: &[Frame]) -> Option<Cause<'_>> {
     let rise = |term: &Gauge| {
         frames.last().zip(frames.first()).map(|(last, first)| last.low.get(*term).saturating_sub(first.low.get(*term)))
     };
@@ -251,9 +252,18 @@ pub fn in_haste(frames: &[Frame]) -> Option<Cause<'_>> {
     gaining(term, term, trend::climb(&total(frames, term), least_rise)?, frames)
 }
 
-/// Whether a term was level for most of the run, and then rose within seconds.
-pub fn is_sudden(frames: &[Frame], term: Gauge) -> bool {
-    let points = total(frames, term);
-    let longest = (trend::GRADUAL_SHARE * trend::seconds(&points)).min(SUDDEN_SECONDS);
-    trend::last_rise(&points).is_some_and(|rise| trend::seconds(rise) < longest)
+/// The surest evidence that shows any harm. Totals come first, and a job's climb to its limit last.
+pub fn find<'a>(recording: &Recording, phases: &Phases<'a>, cycles: &Cycles, lines: &Lines) -> Vec<Cause<'a>> {
+    let is_harmful = |causes: &Vec<Cause>| causes.iter().any(|cause| cause.term != Gauge::FileCache);
+    let at_work = phases.work.map(|frames| in_totals(frames, cycles)).unwrap_or_default();
+    // What is freed at the end leaves stranded space behind, which is then no cause.
+    let gathering = phases.gathering.filter(|_| at_work.iter().all(|cause| cause.term != Gauge::Live));
+    let mut causes = gathering.map(|frames| in_totals(frames, cycles)).filter(is_harmful).unwrap_or(at_work);
+    // Copies that are no longer growing hide no leak.
+    if causes.iter().all(|cause| cause.term == Gauge::FileCache || cause.rate.is_none()) {
+        let hidden = [phases.work, phases.gathering].into_iter().flatten().find_map(|frames| in_lines(frames, lines));
+        let hidden = hidden.or_else(|| in_workers(phases.work.and(Some(phases.loaded))?, &recording.programs));
+        causes.splice(..0, hidden.or_else(|| in_climb(phases.climb?)));
+    }
+    causes
 }

@@ -1,7 +1,7 @@
 //! The user's lines: the sites that share one are merged, and each is given its share of the growth or of the peak.
 
 use super::remedies::{self, Remedy};
-use super::span;
+use super::series;
 use super::trend::{self, Point};
 use crate::recording::{Frame, Gauge, Memory, Place, Recording, authors};
 use serde::Serialize;
@@ -17,12 +17,15 @@ const REPORTED: usize = 10;
 const MAX_STACKS: usize = 32;
 /// Stacks with no line of the user's are one site if this many of their innermost calls agree.
 const TELLING_CALLS: usize = 5;
+/// A line is divided between this many places in the package that it calls, from this share of it.
+const INNER_PLACES: usize = 3;
+const LEAST_INNER_SHARE: f64 = 0.1;
 /// A remedy has to fit this share of a line's stacks.
 const LEAST_REMEDY_SHARE: f64 = 0.25;
 
 /// What one line holds, or has gained.
 #[derive(Clone, Serialize)]
-pub struct Holder {
+pub struct Line {
     pub memory: Memory,
     /// For threads, 0.
     pub bytes: u64,
@@ -42,23 +45,37 @@ pub struct Holder {
     /// Its largest stacks, each with its share of the line.
     #[serde(skip)]
     pub stacks: Vec<(u32, f64)>,
+    /// The sites that it stands for.
+    #[serde(skip)]
+    pub sites: Vec<u32>,
+    /// Whether it stands for all lines that import libraries.
+    #[serde(skip)]
+    pub is_import: bool,
+    /// Where its bytes were allocated inside the package that it calls, each with its share.
+    #[serde(skip)]
+    pub inside: Vec<(Place, f64)>,
+    /// In seconds: how long its last rise took.
+    #[serde(skip)]
+    pub rise_seconds: f64,
 }
 
 fn advice<S: serde::Serializer>(remedy: &Option<&Remedy>, serializer: S) -> Result<S::Ok, S::Error> {
     remedy.map(|remedy| remedy.advice).serialize(serializer)
 }
 
-struct Line {
+/// The sites that share a line.
+struct Group {
     memory: Memory,
+    is_import: bool,
     sites: Vec<u32>,
 }
 
 pub struct Lines<'a> {
     recording: &'a Recording,
-    lines: Vec<Line>,
+    lines: Vec<Group>,
 }
 
-/// The sites that held most over the run, largest first, and then those of the peak.
+/// The sites that held most over the run, largest first, and then those of the peak and of the latest search.
 pub fn candidates(recording: &Recording) -> Vec<u32> {
     let mut sums = BTreeMap::<u32, u64>::new();
     for &(site, kib) in recording.frames.iter().flat_map(|frame| &frame.sites) {
@@ -68,7 +85,9 @@ pub fn candidates(recording: &Recording) -> Vec<u32> {
     let mut sites: Vec<_> = sums.keys().copied().collect();
     sites.sort_by_key(|site| Reverse(sums[site]));
     sites.truncate(CANDIDATES);
-    let at_peak: BTreeSet<_> = recording.peak.iter().flat_map(|peak| &peak.sites).map(|row| row.0).collect();
+    let sought = recording.searches.last().into_iter().flat_map(|search| &search.sites);
+    let at_peak: BTreeSet<_> =
+        recording.peak.iter().flat_map(|peak| &peak.sites).chain(sought).map(|row| row.0).collect();
     let more: Vec<_> = at_peak.into_iter().filter(|site| !sites.contains(site)).collect();
     [sites, more].concat()
 }
@@ -90,31 +109,46 @@ pub fn telling(frames: &[Place]) -> impl Iterator<Item = &Place> {
     frames.next().into_iter().chain(frames.filter(is_telling)).take(TELLING_CALLS)
 }
 
-fn python_line(recording: &Recording, site: u32) -> Option<&Place> {
+pub fn python_line(recording: &Recording, site: u32) -> Option<&Place> {
     let frames = recording.python(site);
     Some(frames[authors::python_line(&frames)?])
 }
 
-/// What remedies are looked for in.
+/// What remedies are looked for in: the files and functions of a stack.
 fn clues(recording: &Recording, site: u32) -> String {
     let native = native_frames(recording, site);
     let text = |place: &Place| {
-        let [address, file, function, source, context] =
-            [&place.address, &place.file, &place.function, &place.source, &place.context]
-                .map(|part| part.as_deref().unwrap_or_default());
-        format!("{address}{file} {function}\n{source}\n{context}")
+        let [address, file, function] =
+            [&place.address, &place.file, &place.function].map(|part| part.as_deref().unwrap_or_default());
+        format!("{address}{file} {function}\n")
     };
-    native.iter().chain(recording.python(site)).map(text).collect()
+    let waiting = (recording.sites[site as usize].waiting > 0).then(|| remedies::ON_ANOTHER_THREAD.to_owned());
+    native.iter().chain(recording.python(site)).map(text).chain(waiting).collect()
 }
 
-impl Line {
+/// The innermost frame of the package that a stack's line calls.
+fn inner_frame(recording: &Recording, site: u32) -> Option<&Place> {
+    let frames = recording.python(site);
+    let mut inner = frames[..authors::python_line(&frames)?].iter().copied();
+    fn package(place: &Place) -> Option<&str> {
+        authors::package(place.file.as_deref()?)
+    }
+    let called = inner.clone().rev().find_map(package)?;
+    inner.find(|place| package(place) == Some(called))
+}
+
+fn bytes_of(sites: &[u32], rows: &[(u32, u32)]) -> u64 {
+    let kib = |site| rows.binary_search_by_key(site, |row| row.0).map_or(0, |index| u64::from(rows[index].1));
+    sites.iter().map(kib).sum::<u64>() * 1024
+}
+
+impl Group {
     fn bytes(&self, rows: &[(u32, u32)]) -> u64 {
-        let kib = |site| rows.binary_search_by_key(site, |row| row.0).map_or(0, |index| u64::from(rows[index].1));
-        self.sites.iter().map(kib).sum::<u64>() * 1024
+        bytes_of(&self.sites, rows)
     }
 
     fn series(&self, frames: &[Frame]) -> Vec<Point> {
-        span::series(frames, |frame| self.bytes(&frame.sites))
+        series::of(frames, |frame| self.bytes(&frame.sites))
     }
 }
 
@@ -126,8 +160,9 @@ impl<'a> Lines<'a> {
             let line = python_line(recording, site).or_else(|| native.iter().find(|place| authors::is_users(place)));
             let line = line.map(|place| Place { file: place.file.clone(), line: place.line, ..Place::default() });
             let key = line.map_or_else(|| telling(&native).cloned().collect(), |line| vec![line]);
-            let index = *indices.entry((memory, key)).or_insert(lines.len());
-            lines.extend((index == lines.len()).then_some(Line { memory, sites: Vec::new() }));
+            let is_import = authors::is_import(&recording.python(site));
+            let index = *indices.entry((memory, Some(key).filter(|_| !is_import))).or_insert(lines.len());
+            lines.extend((index == lines.len()).then_some(Group { memory, is_import, sites: Vec::new() }));
             lines[index].sites.push(site);
         }
         Self { recording, lines }
@@ -138,68 +173,77 @@ impl<'a> Lines<'a> {
         self.lines.iter().filter(|line| line.memory == Memory::Heap).map(|line| line.series(frames))
     }
 
-    /// The lines that grew, largest first.
-    pub fn growing(&self, frames: &[Frame]) -> Vec<Holder> {
+    /// The lines that grew, largest first. Their bytes are shares of the growth of all `terms` together.
+    pub fn growing(&self, frames: &[Frame], terms: &[Gauge]) -> Vec<Line> {
         // What a program builds at its start is no growth.
         let gain =
             |points: &[Point]| trend::sure_gain(trend::part(trend::before_last_fall(points), 0.12, 1.0)).max(0.0);
-        let seconds = 0.88 * span::seconds(frames);
-        let gains =
-            self.lines.iter().map(|line| (line, gain(&line.series(frames)))).filter(|_| seconds > 0.0).collect();
-        let whole = |memory| gain(&span::series(frames, |frame| frame.low.get(gauge(memory))));
-        let late = frames.last().map_or(&[][..], |frame| &frame.sites);
-        let holders = self.largest(gains, late, |memory| (Some(memory), whole(memory)));
-        holders.into_iter().map(|holder| Holder { bytes_per_second: holder.bytes as f64 / seconds, ..holder }).collect()
+        let seconds = 0.88 * series::seconds(frames);
+        let groups = self.lines.iter().filter(|line| seconds > 0.0 && terms.contains(&gauge(line.memory)));
+        let gains: Vec<_> = groups.map(|line| (line, gain(&line.series(frames)))).collect();
+        let whole = |are_threads: bool| {
+            let terms = terms.iter().filter(|&&term| (term == Gauge::Threads) == are_threads);
+            terms.map(|&term| gain(&series::total(frames, term))).sum()
+        };
+        let mut lines =
+            self.largest(gains, frames.last().map_or(&[], |frame| &frame.sites), [whole(false), whole(true)]);
+        for line in &mut lines {
+            let points = series::of(frames, |frame| bytes_of(&line.sites, &frame.sites));
+            line.bytes_per_second = line.bytes as f64 / seconds;
+            line.rise_seconds = trend::last_rise(trend::before_last_fall(&points)).map_or(0.0, trend::seconds);
+        }
+        lines
     }
 
-    /// What held the peak, largest first. With the job's `usual` size, only what each line held beyond its own.
-    pub fn at_peak(&self, usual: Option<u64>) -> Vec<Holder> {
+    /// The lines of `rows`, largest first, as shares of `whole` bytes.
+    pub fn in_rows(&self, rows: &[(u32, u32)], whole: u64) -> Vec<Line> {
+        let sizes =
+            self.lines.iter().filter(|line| line.memory != Memory::Threads).map(|line| (line, line.bytes(rows) as f64));
+        self.largest(sizes.collect(), rows, [whole as f64, 0.0])
+    }
+
+    /// What held the peak, largest first. With the job's `usual` size in some frames, only what each line held beyond its own.
+    pub fn at_peak(&self, usual: Option<(u64, &[Frame])>) -> Vec<Line> {
         let Some(peak) = &self.recording.peak else { return Vec::new() };
-        let frames = span::after_loading(&self.recording.frames);
-        let usual_of = |line: &Line| {
-            let mut sizes: Vec<_> = span::evenly(frames).map(|frame| line.bytes(&frame.sites)).collect();
+        let (usual, frames) = usual.unwrap_or_default();
+        let usual_of = |line: &Group| {
+            let mut sizes: Vec<_> = series::evenly(frames).map(|frame| line.bytes(&frame.sites)).collect();
             sizes.sort_unstable();
-            sizes.get(sizes.len() / 3).copied().filter(|_| usual.is_some()).unwrap_or(0)
+            sizes.get(sizes.len() / 3).copied().unwrap_or(0)
         };
         let lines = self.lines.iter().filter(|line| line.memory.is_on_host());
         let sizes = lines.map(|line| (line, line.bytes(&peak.sites).saturating_sub(usual_of(line)) as f64));
-        let whole = peak.bytes.saturating_sub(usual.unwrap_or(0)) as f64;
-        self.largest(sizes.collect(), &peak.sites, |_| (None, whole))
+        let whole = peak.bytes.saturating_sub(usual) as f64;
+        self.largest(sizes.collect(), &peak.sites, [whole, 0.0])
     }
 
-    /// `whole` gives the kind of memory that a line's share is of, or `None` for all, and how much of that there is.
-    /// `rows` say how a line is divided between its sites.
-    fn largest(
-        &self,
-        mut sizes: Vec<(&Line, f64)>,
-        rows: &[(u32, u32)],
-        whole: impl Fn(Memory) -> (Option<Memory>, f64),
-    ) -> Vec<Holder> {
+    /// `wholes` are the bytes and the threads that shares are shares of. `rows` say how a line is divided between its sites.
+    fn largest(&self, mut sizes: Vec<(&Group, f64)>, rows: &[(u32, u32)], wholes: [f64; 2]) -> Vec<Line> {
         sizes.sort_by(|a, b| b.1.total_cmp(&a.1));
         let least = |memory| match memory {
             Memory::Threads => LEAST_THREADS * 1024.0,
             _ => LEAST_BYTES.max(sizes[0].1 / 50.0),
         };
-        let holder = |&(line, bytes): &(&Line, f64)| {
-            let (kind, whole) = whole(line.memory);
+        let line = |&(line, bytes): &(&Group, f64)| {
+            let is_threads = |line: &Group| line.memory == Memory::Threads;
             let sum: f64 =
-                sizes.iter().filter(|other| kind.is_none_or(|kind| kind == other.0.memory)).map(|other| other.1).sum();
-            self.holder(line, bytes as u64, bytes / sum.max(whole), rows)
+                sizes.iter().filter(|other| is_threads(other.0) == is_threads(line)).map(|other| other.1).sum();
+            self.line(line, bytes as u64, bytes / sum.max(wholes[usize::from(is_threads(line))]), rows)
         };
         let shown = |is_threads: bool| {
             let sizes = sizes.iter().filter(move |(line, bytes)| {
                 (line.memory == Memory::Threads) == is_threads && *bytes >= least(line.memory)
             });
-            sizes.take(REPORTED).map(holder)
+            sizes.take(REPORTED).map(line)
         };
-        let mut holders: Vec<_> = shown(false).collect();
+        let mut lines: Vec<_> = shown(false).collect();
         let threads: Vec<_> = shown(true).take(3).collect();
-        holders.truncate(REPORTED - threads.len());
-        holders.into_iter().chain(threads).collect()
+        lines.truncate(REPORTED - threads.len());
+        lines.into_iter().chain(threads).collect()
     }
 
-    fn stacks(&self, line: &Line, rows: &[(u32, u32)]) -> Vec<(u32, f64)> {
-        let weight = |&site: &u32| 1.0 + Line { memory: line.memory, sites: vec![site] }.bytes(rows) as f64;
+    fn stacks(&self, line: &Group, rows: &[(u32, u32)]) -> Vec<(u32, f64)> {
+        let weight = |&site: &u32| 1.0 + bytes_of(&[site], rows) as f64;
         let (whole, mut shares) = (line.sites.iter().map(weight).sum::<f64>(), BTreeMap::<u32, f64>::new());
         for site in &line.sites {
             let own = (1, vec![(*site, 1)]);
@@ -215,7 +259,23 @@ impl<'a> Lines<'a> {
         stacks
     }
 
-    fn holder(&self, line: &Line, bytes: u64, share: f64, rows: &[(u32, u32)]) -> Holder {
+    fn inside(&self, stacks: &[(u32, f64)]) -> Vec<(Place, f64)> {
+        let mut places = Vec::<(Place, f64)>::new();
+        for (place, share) in
+            stacks.iter().filter_map(|&(stack, share)| Some((inner_frame(self.recording, stack)?, share)))
+        {
+            match places.iter_mut().find(|known| known.0 == *place) {
+                Some(known) => known.1 += share,
+                None => places.push((place.clone(), share)),
+            }
+        }
+        places.sort_by(|a, b| b.1.total_cmp(&a.1));
+        places.retain(|place| place.1 >= LEAST_INNER_SHARE);
+        places.truncate(INNER_PLACES);
+        places
+    }
+
+    fn line(&self, line: &Group, bytes: u64, share: f64, rows: &[(u32, u32)]) -> Line {
         let (recording, stacks) = (self.recording, self.stacks(line, rows));
         let may_have_remedy =
             |stack: &&(u32, f64)| line.memory != Memory::Threads && !authors::is_import(&recording.python(stack.0));
@@ -230,22 +290,22 @@ impl<'a> Lines<'a> {
         let (frames, site) = (native_frames(recording, largest), &recording.sites[largest as usize]);
         let place = frames.iter().find(|place| authors::is_users(place)).or(python_line(recording, largest)).cloned();
         let threads = (line.memory == Memory::Threads).then_some(bytes / 1024);
-        Holder {
+        Line {
             memory: line.memory,
             bytes: if threads.is_some() { 0 } else { bytes },
             bytes_per_second: 0.0,
             threads,
             share,
-            line: place.map(|place| Place { context: None, ..place }),
+            line: place,
             frames,
-            python: recording
-                .python(largest)
-                .into_iter()
-                .map(|place| Place { context: None, ..place.clone() })
-                .collect(),
+            python: recording.python(largest).into_iter().cloned().collect(),
             is_waiting: site.waiting > 0,
             remedy,
+            inside: self.inside(&stacks),
             stacks,
+            sites: line.sites.clone(),
+            is_import: line.is_import,
+            rise_seconds: 0.0,
         }
     }
 }

@@ -1,7 +1,7 @@
-//! Known causes of growth, and what mends them. `scripts/remedies.py` tries each on the real library.
+//! Libraries that are known to keep memory, and what mends that. `scripts/remedies.py` tries each on the real library.
 
 pub struct Remedy {
-    /// Each of these has to be found in a stack's files, functions, source text or context. A bar parts alternatives.
+    /// Each of these has to be found in a stack's files and functions. A bar parts alternatives.
     pub clues: &'static [&'static str],
     /// Whether the growth stops by itself, so that no time to the limit can be given.
     pub is_bounded: bool,
@@ -10,11 +10,14 @@ pub struct Remedy {
     pub advice: &'static str,
 }
 
+/// Among the clues of a stack that a library's own thread has made while the user's line waited.
+pub const ON_ANOTHER_THREAD: &str = "\nanother thread\n";
+
 const GROWTH: Remedy = Remedy { clues: &[], is_bounded: false, shrinks_peak: false, advice: "" };
 const CACHE: Remedy = Remedy { is_bounded: true, shrinks_peak: true, ..GROWTH };
 
 /// The first that fits counts.
-static REMEDIES: [Remedy; 12] = [
+static REMEDIES: [Remedy; 8] = [
     Remedy {
         clues: &["/matplotlib/"],
         advice: "pyplot keeps every figure until it is closed. Call plt.close(figure) after saving it, or make it with \
@@ -41,7 +44,7 @@ static REMEDIES: [Remedy; 12] = [
         ..GROWTH
     },
     Remedy {
-        clues: &["libarrow", "ReadAt|ReadRangeCache", "iter_batches|to_batches|scan_batches|pre_buffer|batches"],
+        clues: &["libarrow", "ReadAt|ReadRangeCache", ON_ANOTHER_THREAD],
         shrinks_peak: true,
         advice: "With pre_buffer, Arrow keeps all that it has read of a Parquet file until the scan ends. Pass \
                  pre_buffer=False to ParquetFile, or in a dataset's ParquetFragmentScanOptions.",
@@ -64,31 +67,6 @@ static REMEDIES: [Remedy; 12] = [
         shrinks_peak: true,
         advice: "Pool.imap and Executor.map do not wait for their reader, so results pile up when workers are faster. \
                  Submit the work in slices, or bound what is in flight with a semaphore.",
-        ..GROWTH
-    },
-    Remedy {
-        clues: &["cache(maxsize=None|lru_cache(None|@cache\n|@functools.cache\n"],
-        advice: "An lru_cache with no maxsize keeps every argument and result, and on a method every self. Give it a \
-                 maxsize, or keep the result on the object with functools.cached_property.",
-        ..GROWTH
-    },
-    Remedy {
-        clues: &["@lru_cache|@functools.lru_cache"],
-        advice: "An lru_cache keeps its arguments and results up to its maxsize, and on a method each self. Lower the \
-                 maxsize, or keep the result on the object with functools.cached_property.",
-        ..CACHE
-    },
-    Remedy {
-        clues: &["= self\n|.parent = |.append(self)\n|gc.disable("],
-        shrinks_peak: true,
-        advice: "Objects in a reference cycle wait for the garbage collector, which counts objects and not bytes. Break \
-                 the cycle, as with weakref, or call gc.collect() after each step.",
-        ..GROWTH
-    },
-    Remedy {
-        clues: &["libtorch|/torch/", "/torch/nn/|loss"],
-        advice: "If a kept tensor needs gradients, it holds its whole autograd graph: keep loss.item() or \
-                 tensor.detach() instead, and evaluate under torch.no_grad(). If it is detached, keep fewer of them.",
         ..GROWTH
     },
 ];

@@ -1,6 +1,7 @@
 //! A peak that stands far above the job's usual size.
 
-use super::span;
+use super::phases::Phases;
+use super::series;
 use super::trend::{self, Point};
 use crate::recording::{Frame, Gauge, Recording};
 
@@ -61,11 +62,11 @@ fn is_even(starts: &[f64], run: [f64; 2]) -> bool {
 fn stands_out(all: &[Frame], frames: &[Frame], peak: &Height, most_share: [f64; 2]) -> Option<Spike> {
     let (rate, until) = peak.growth;
     let level = |frame: &Frame| highest(frame) + rate * (until - frame.seconds()).max(0.0);
-    let usual = trend::median(span::evenly(frames).map(level).collect())?;
+    let usual = trend::median(series::evenly(frames).map(level).collect())?;
     let (times, bytes) = LEAST_RISE[usize::from(peak.is_fatal)];
-    (span::seconds(frames) >= LEAST_SECONDS && peak.bytes >= (times * usual).max(usual + bytes)).then_some(())?;
+    (series::seconds(frames) >= LEAST_SECONDS && peak.bytes >= (times * usual).max(usual + bytes)).then_some(())?;
 
-    let levels = || span::evenly(frames).map(level);
+    let levels = || series::evenly(frames).map(level);
     let usual_share = levels().filter(|level| (level - usual).abs() <= USUAL_BAND * (peak.bytes - usual)).count()
         as f64
         / levels().count() as f64;
@@ -74,23 +75,21 @@ fn stands_out(all: &[Frame], frames: &[Frame], peak: &Height, most_share: [f64; 
     let high = usual + 0.5 * (peak.bytes - usual);
     let sizes: Vec<Point> = all.iter().map(|frame| (frame.seconds(), highest(frame))).collect();
     // A size that has climbed for much of the run is growth, however short the run.
-    trend::climb(&span::series(frames, |frame| frame.low.held()), 0.5 * (peak.bytes - usual)).is_none().then_some(())?;
+    trend::climb(&series::of(frames, |frame| frame.low.held()), 0.5 * (peak.bytes - usual)).is_none().then_some(())?;
     let visits = sizes.chunk_by(|a, b| (a.1 > high) == (b.1 > high)).filter(|run| run[0].1 > high);
     let starts: Vec<_> = visits.map(|run| run[0].0).collect();
     // The heap keeps freed pages for a second, which would make every visit seem long.
     let is_busy_high = |frame: &&Frame| {
         (frame.mean.get(Gauge::Resident) + on_disk(frame)).saturating_sub(frame.mean.get(Gauge::Idle)) as f64 > high
     };
-    let share = span::evenly(frames).filter(is_busy_high).count() as f64 / span::evenly(frames).count() as f64;
+    let share = series::evenly(frames).filter(is_busy_high).count() as f64 / series::evenly(frames).count() as f64;
     let run = [frames.first()?.seconds(), frames.last()?.seconds()];
     (share <= most_share[usize::from(starts.len() > 1)] && !is_even(&starts, run))
         .then_some(Spike { usual_bytes: usual as u64 })
 }
 
-pub fn find(all: &[Frame], peak: &Height) -> Option<Spike> {
-    let loaded = span::after_loading(all);
-    let busy = span::before_idle_end(loaded);
+pub fn find(&Phases { run: all, loaded, awake: busy, .. }: &Phases, peak: &Height) -> Option<Spike> {
     let at_work = stands_out(all, loaded, peak, [1.0; 2]).and(stands_out(all, busy, peak, MOST_SHARE));
-    let is_rest_usual = span::seconds(loaded) - span::seconds(busy) >= trend::LEAST_SECONDS;
+    let is_rest_usual = series::seconds(loaded) - series::seconds(busy) >= trend::LEAST_SECONDS;
     at_work.or_else(|| stands_out(all, loaded, peak, [MOST_SHARE_WITH_REST; 2]).filter(|_| is_rest_usual))
 }

@@ -1,52 +1,14 @@
 //! What a job that may spill is limited by.
 
-use super::{span, words};
+use super::words;
 use crate::recording::{Frame, Gauge, Limit, Limiter, Recording};
 use bytesize::ByteSize;
 
 /// In older recordings the room is all that is free, of which heaps left up to this much.
 const FULL_DISK_BYTES: u64 = 300 << 20;
-const LEAST_CLIMBING_SHARE: f64 = 0.6;
-/// A job that stays level for this long after it has freed memory was not on its way out.
-const LEAST_LEVEL_MS: u64 = 1000;
 
 fn disk(frame: &Frame) -> Option<&Limit> {
     frame.limits.iter().find(|limit| limit.of == Limiter::Disk)
-}
-
-/// The run up to its top, if only spilling took the job there and it did not stay for long. Its end may be slow, so that
-/// it seems to have levelled off.
-pub fn climb_past_limit(frames: &[Frame]) -> Option<&[Frame]> {
-    let most = frames.iter().map(|frame| frame.low.held()).max()?;
-    let climb = &frames[..=frames.iter().position(|frame| frame.low.held() >= most - most / 50)?];
-    let top = climb.last().filter(|top| top.low.get(Gauge::Spilled) > 0)?;
-    let is_past = top.limits.iter().any(|limit| limit.of.is_host_memory() && most > limit.bytes);
-    (is_past && span::seconds(climb) >= LEAST_CLIMBING_SHARE * span::seconds(frames)).then_some(climb)
-}
-
-/// A job's only time past its limit, after which it freed most of its memory and went on. The disk makes such a peak last
-/// much longer than it would in RAM, so its length says nothing.
-pub struct Visit<'a> {
-    /// The run up to where it passed the limit.
-    pub approach: &'a [Frame],
-    pub bytes: u64,
-}
-
-pub fn only_visit_past_limit(frames: &[Frame]) -> Option<Visit<'_>> {
-    let kept = |frame: &Frame| frame.low.held().saturating_sub(frame.low.get(Gauge::Stranded));
-    let is_past = |frame: &Frame| {
-        let is_passed = |limit: &Limit| limit.of.is_host_memory() && kept(frame) > limit.bytes;
-        frame.low.get(Gauge::Spilled) > 0 && frame.limits.iter().any(is_passed)
-    };
-    let (first, last) = (frames.iter().position(is_past)?, frames.iter().rposition(is_past)?);
-    let (visit, after) = (&frames[first..=last], &frames[last + 1..]);
-    let bytes = visit.iter().map(kept).max()?;
-    let stays_low = |frame: &Frame| {
-        let later = after.get(after.partition_point(|later| later.ms < frame.ms + LEAST_LEVEL_MS));
-        kept(frame) < bytes / 2 && later.is_some_and(|later| kept(later).abs_diff(kept(frame)) < bytes / 50)
-    };
-    let is_one_visit = visit.iter().all(|frame| kept(frame) >= kept(&visit[0]) / 2);
-    (is_one_visit && after.iter().any(stays_low)).then_some(Visit { approach: &frames[..=first], bytes })
 }
 
 /// Whether the growth of `term` goes to the disk, once the job is near its limit.

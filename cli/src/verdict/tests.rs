@@ -3,7 +3,7 @@
 use super::trend::{Point, Shape, gain, growth, shape, sure_gain};
 use super::{Fate, Kind, judge};
 use crate::recording::{
-    End, Exit, Frame, Gauge, Gauges, Header, Limit, Limiter, Mark, Peak, Place, Program, Record, Recorder, Recording,
+    Hold, Holder, Search, Sought, Step, Wait, End, Exit, Frame, Gauge, Gauges, Header, Limit, Limiter, Mark, Peak, Place, Program, Record, Recorder, Recording,
     Row, Site,
 };
 use proptest::prelude::*;
@@ -235,8 +235,8 @@ fn marks_neither_invent_a_leak_nor_hide_a_late_one() {
     assert_eq!(in_epochs(50, |time| 100.0 + 30.0 * (time - 35.0).max(0.0)).1.first.kind, Kind::Leak);
 }
 
-/// A job whose lines 1, 2 and so on of `job.py` hold these MiB. They have the `context`.
-fn with_lines(seconds: u64, context: &str, lines: impl Fn(f64) -> Vec<f64>) -> Recording {
+/// A job whose lines 1, 2 and so on of `job.py` hold these MiB.
+fn with_lines(seconds: u64, lines: impl Fn(f64) -> Vec<f64>) -> Recording {
     let total = |time| 30.0 + lines(time).iter().sum::<f64>();
     let adjust = |frame: &mut Frame| {
         frame.sites = (0..).zip(lines(frame.seconds())).map(|(site, mib)| (site, (mib * 1024.0) as u32)).collect();
@@ -245,7 +245,7 @@ fn with_lines(seconds: u64, context: &str, lines: impl Fn(f64) -> Vec<f64>) -> R
     let mut recording = run(seconds, |time| vec![(Gauge::Live, total(time)), (Gauge::Resident, total(time))], adjust);
     for line in 1..=lines(0.0).len() as u32 {
         let place =
-            Place { file: Some("job.py".into()), line: Some(line), context: Some(context.into()), ..Place::default() };
+            Place { file: Some("job.py".into()), line: Some(line), ..Place::default() };
         recording.sites.push(Site { python: vec![place], ..Site::default() });
     }
     let top = recording.frames.iter().max_by_key(|frame| frame.peak_kib).unwrap();
@@ -276,16 +276,16 @@ fn a_line_that_explains_almost_nothing_is_not_blamed() {
         recording.peak.as_mut().unwrap().sites.truncate(1);
         kind_and_line(&recording)
     };
-    let spike = with_lines(20, "", |time| vec![3.0, during(time, 9.0, 10.0, 900.0)]);
+    let spike = with_lines(20, |time| vec![3.0, during(time, 9.0, 10.0, 900.0)]);
     assert_eq!(without_second_line(spike), (Kind::Spike, None));
-    let leak = with_lines(20, "", |time| vec![0.2 * time, 50.0 * time]);
+    let leak = with_lines(20, |time| vec![0.2 * time, 50.0 * time]);
     assert_eq!(without_second_line(leak), (Kind::Leak, None));
 }
 
 #[test]
 fn a_spike_names_what_came_and_not_what_was_always_there() {
     for (from, to) in [(0.5, 1.0), (9.0, 9.1), (8.0, 12.0), (19.0, 20.0)] {
-        let recording = with_lines(20, "", |time| vec![900.0, during(time, from, to, 800.0)]);
+        let recording = with_lines(20, |time| vec![900.0, during(time, from, to, 800.0)]);
         assert_eq!(kind_and_line(&recording), (Kind::Spike, Some(2)), "{from}");
     }
 }
@@ -293,24 +293,24 @@ fn a_spike_names_what_came_and_not_what_was_always_there() {
 #[test]
 fn even_swings_and_small_bumps_are_no_spike() {
     for (period, duty) in [(0.8, 0.6), (4.0, 0.1), (6.0, 0.2), (9.0, 0.5)] {
-        let recording = with_lines(20, "", |time| vec![during(time % period, 0.0, duty * period, 900.0)]);
+        let recording = with_lines(20, |time| vec![during(time % period, 0.0, duty * period, 900.0)]);
         assert_eq!(judge(&recording).first.kind, Kind::Steady, "{period}");
     }
     assert_eq!(
-        kind_and_line(&with_lines(20, "", |time| vec![900.0, during(time, 9.0, 10.0, 200.0)])),
+        kind_and_line(&with_lines(20, |time| vec![900.0, during(time, 9.0, 10.0, 200.0)])),
         (Kind::Steady, None)
     );
 }
 
 #[test]
 fn a_job_that_was_killed_is_never_too_short() {
-    let leak = with_lines(2, "", |time| vec![20.0, 120.0 * time]);
+    let leak = with_lines(2, |time| vec![20.0, 120.0 * time]);
     assert_eq!(judge(&leak).first.kind, Kind::TooShort);
     assert_eq!(kind_and_line(&killed(leak)), (Kind::Leak, Some(2)));
-    let at_once = killed(with_lines(1, "", |time| vec![20.0, during(time, 0.3, 1.0, 250.0)]));
+    let at_once = killed(with_lines(1, |time| vec![20.0, during(time, 0.3, 1.0, 250.0)]));
     assert_eq!(kind_and_line(&at_once), (Kind::Spike, Some(2)));
     assert_eq!(judge(&at_once).out_of_memory.unwrap().how, Fate::OomKill);
-    let last_straw = killed(with_lines(9, "", |time| vec![220.0, during(time, 8.7, 9.0, 50.0)]));
+    let last_straw = killed(with_lines(9, |time| vec![220.0, during(time, 8.7, 9.0, 50.0)]));
     assert_eq!(kind_and_line(&last_straw), (Kind::Spike, Some(2)));
 }
 
@@ -342,7 +342,7 @@ fn a_spike_that_the_disk_drew_out_is_still_a_spike() {
 fn a_fatal_spike_comes_before_a_leak_and_another_after_it() {
     let kinds = |recording| judge(&recording).kinds;
     let with_spike =
-        |from: f64| with_lines(20, "", move |time| vec![3.0 * time, during(time, from, from + 0.5, 700.0)]);
+        |from: f64| with_lines(20, move |time| vec![3.0 * time, during(time, from, from + 0.5, 700.0)]);
     assert_eq!(kinds(killed(with_spike(19.5))), [Kind::Spike, Kind::Leak]);
     assert_eq!(kinds(with_spike(9.0)), [Kind::Leak, Kind::Spike]);
 }
@@ -350,23 +350,94 @@ fn a_fatal_spike_comes_before_a_leak_and_another_after_it() {
 #[test]
 fn a_growing_line_is_evidence_unless_another_shrinks_as_much() {
     let swing = |time: f64| [100.0, 190.0, 30.0, 160.0, 0.0, 60.0][time as usize / 3] + 700.0 * (time / 3.0).fract();
-    let hidden = with_lines(18, "", |time| vec![swing(time), 7.0 * time]);
+    let hidden = with_lines(18, |time| vec![swing(time), 7.0 * time]);
     assert_eq!(kind_and_line(&hidden), (Kind::Leak, Some(2)));
-    assert_eq!(judge(&with_lines(18, "", |time| vec![900.0 - 40.0 * time, 40.0 * time])).first.kind, Kind::Steady);
+    assert_eq!(judge(&with_lines(18, |time| vec![900.0 - 40.0 * time, 40.0 * time])).first.kind, Kind::Steady);
 }
 
 #[test]
 fn one_step_gains_no_more_than_its_size() {
-    let verdict = judge(&with_lines(20, "", |time| vec![during(time, 9.0, 20.0, 1200.0)]));
-    assert_eq!((verdict.first.kind, verdict.first.holders[0].bytes), (Kind::Converged, 1200 << 20));
+    let verdict = judge(&with_lines(20, |time| vec![during(time, 9.0, 20.0, 1200.0)]));
+    assert_eq!((verdict.first.kind, verdict.first.lines[0].bytes), (Kind::Converged, 1200 << 20));
+}
+
+/// Its first line is held by `holder`, whose path and entry have these classes.
+fn held(mut recording: Recording, holder: Holder, path: &[&str], entry: &[&str]) -> Recording {
+    let step = |class: &&str| Step { access: String::new(), class: (*class).into(), length: None, is_native: false };
+    let (kib, sites) = (1000, vec![(0, 1000)]);
+    let (path, entry) = (path.iter().map(step).collect(), entry.iter().map(step).collect());
+    let holders = vec![Holder { path, entry, kib, sites: sites.clone(), ..holder }];
+    recording.searches.push(Search { ms: 0, pid: 7, sought: Sought::Growth, kib, sites, holders });
+    recording
 }
 
 #[test]
 fn a_cache_with_a_bound_gets_its_remedy_and_no_forecast() {
-    let verdict = |context| judge(&with_lines(10, context, |time| vec![20.0 * time]));
-    let (bounded, unbounded) = (verdict("@lru_cache(maxsize=512)\n"), verdict("@functools.cache\n"));
+    let cache = ["functools._lru_cache_wrapper", "dict"];
+    let verdict = |entry| judge(&held(with_lines(10, |time| vec![20.0 * time]), Holder::new(Hold::Global), &cache, &[entry]));
+    let (bounded, unbounded) = (verdict("functools._lru_list_elem"), verdict("bytes"));
     assert!(bounded.first.advice.unwrap().contains("Lower the maxsize") && bounded.seconds_to_limit.is_none());
     assert!(unbounded.first.advice.unwrap().contains("Give it a maxsize") && unbounded.seconds_to_limit.is_some());
+}
+
+#[test]
+fn what_one_call_holds_is_a_spike_and_what_its_caller_holds_is_a_leak() {
+    let kind = |function: &str, is_own| {
+        let mut recording = with_lines(10, |time| vec![20.0 * time]);
+        let inner = Place { function: Some("merge".into()), file: Some("/v/site-packages/frames.py".into()), line: Some(9), ..Place::default() };
+        recording.sites[0].python.insert(0, inner);
+        let holder = Holder { name: "parts".into(), function: Some(function.into()), is_own, ..Holder::new(Hold::Local) };
+        judge(&held(recording, holder, &["list"], &[])).first.kind
+    };
+    assert_eq!([kind("merge", false), kind("serve", false), kind("main", true)], [Kind::Spike, Kind::Leak, Kind::Leak]);
+}
+
+#[test]
+fn a_script_with_no_loop_is_no_leak() {
+    let script = || with_lines(12, |time| (0..8).map(|line| 60.0 * (time / 1.5 - f64::from(line)).clamp(0.0, 1.0)).collect());
+    assert_eq!([judge(&script()).first.kind, judge(&killed(script())).first.kind], [Kind::TooShort, Kind::Spike]);
+}
+
+#[test]
+fn a_leak_that_was_freed_has_no_forecast() {
+    let verdict = |freed_at: f64| judge(&with_lines(10, |time| vec![during(time, 0.0, freed_at, 50.0 * time)]));
+    let forecasts = [7.0, 9.2, 9.8].map(verdict).map(|verdict| (verdict.first.kind, verdict.seconds_to_limit.is_some()));
+    assert_eq!(forecasts, [(Kind::Leak, false), (Kind::Leak, false), (Kind::Leak, true)]);
+}
+
+#[test]
+fn a_line_grows_at_its_share_of_the_leaks_rate() {
+    let verdict = judge(&with_lines(20, |time| vec![30.0 * (time - 11.0).max(0.0), 10.0 * (time - 11.0).max(0.0)]));
+    let rates = [verdict.first.bytes_per_second.unwrap(), verdict.first.lines[0].bytes_per_second, verdict.growing[1].bytes_per_second];
+    assert_eq!(rates.map(|rate| (rate / 1048576.0).round()), [40.0, 30.0, 10.0]);
+}
+
+#[test]
+fn large_copies_are_reported_beside_a_larger_leak() {
+    let verdict = judge(&run(20, |time| vec![(Gauge::Live, 200.0 * time), (Gauge::CopyOnWrite, 300.0)], |_| ()));
+    assert_eq!(verdict.kinds, [Kind::Leak, Kind::CopyOnWrite]);
+}
+
+#[test]
+fn a_long_wait_for_a_pool_is_the_verdict_unless_the_job_ended_well() {
+    let kind = |since_ms, code| {
+        let mut recording = with_lines(20, |time| vec![100.0 * time.min(4.0)]);
+        recording.wait = Some(Wait { since_ms, requests: 1, ..Wait::default() });
+        recording.end.as_mut().unwrap().exit = Some(Exit { code, signal: None, user_seconds: 0.0, system_seconds: 0.0 });
+        judge(&recording).first.kind
+    };
+    assert_eq!([kind(4000, None), kind(4000, Some(0)), kind(17_000, None)], [Kind::Blocked, Kind::Converged, Kind::Converged]);
+}
+
+#[test]
+fn only_memory_that_grows_is_searched_unasked() {
+    let sought = |is_urgent, lines: fn(f64) -> Vec<f64>| {
+        let questions = super::questions::open(&with_lines(6, lines), is_urgent);
+        questions.into_iter().map(|question| (question.sought, question.sites)).collect::<Vec<_>>()
+    };
+    assert_eq!(sought(false, |time| vec![500.0, 10.0 * time]), [(Sought::Growth, vec![1])]);
+    assert_eq!(sought(false, |time| vec![500.0, 300.0 * (3.0 * time).fract(), during(time, 3.0, 9.0, 200.0)]), []);
+    assert_eq!(sought(true, |_| vec![20.0, 500.0]), [(Sought::Largest, vec![1, 0])]);
 }
 
 #[test]
@@ -391,19 +462,19 @@ fn spare_pages_that_go_back_hide_no_leak_in_a_worker() {
 
 #[test]
 fn a_stall_at_the_limit_hides_no_leak_and_a_last_rush_is_none() {
-    let mut stalled = with_lines(20, "", |time| vec![30.0 * time.min(9.0)]);
+    let mut stalled = with_lines(20, |time| vec![30.0 * time.min(9.0)]);
     stalled.frames.iter_mut().skip(90).for_each(|frame| frame.limits[0].free_bytes = 1 << 20);
     assert_eq!(kind_and_line(&killed(stalled)), (Kind::Leak, Some(1)));
-    let rush = with_lines(24, "", |time| vec![40.0 * (time - 17.0).max(0.0)]);
+    let rush = with_lines(24, |time| vec![40.0 * (time - 17.0).max(0.0)]);
     assert_eq!([judge(&rush).first.kind, judge(&killed(rush)).first.kind], [Kind::Leak, Kind::Spike]);
 }
 
 #[test]
 fn a_job_with_no_usual_size_has_no_spike() {
     // The first epoch is slow, and the last ones go by in a moment.
-    let ramp = with_lines(3, "", |time| vec![if time < 2.3 { 190.0 * time } else { 400.0 * (3.0 * time).fract() }]);
+    let ramp = with_lines(3, |time| vec![if time < 2.3 { 190.0 * time } else { 400.0 * (3.0 * time).fract() }]);
     assert_ne!(judge(&ramp).first.kind, Kind::Spike);
-    let mut brief = with_lines(3, "", |time| vec![during(time, 0.3, 0.6, 400.0)]);
+    let mut brief = with_lines(3, |time| vec![during(time, 0.3, 0.6, 400.0)]);
     brief.frames.iter_mut().for_each(|frame| frame.work_ms = frame.ms.min(800));
     assert_ne!(judge(&brief).first.kind, Kind::Spike);
 }

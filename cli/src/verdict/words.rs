@@ -2,7 +2,7 @@
 
 use super::Kind;
 use super::causes::{Cause, Evidence};
-use crate::recording::{Gauge, Header, Limit, Limiter, Owner, Place};
+use crate::recording::{Gauge, Header, Limit, Limiter, Owner, Place, Wait};
 use bytesize::ByteSize;
 
 pub fn size(bytes: f64) -> ByteSize {
@@ -34,7 +34,10 @@ pub fn limit(limit: Limit) -> String {
 }
 
 pub fn outlook(limit: Limit, seconds: f64) -> String {
-    format!("At this rate {} is used up in {}.", self::limit(limit), duration(seconds))
+    match seconds {
+        ..0.05 => format!("The job has already used up {}.", self::limit(limit)),
+        _ => format!("At this rate {} is used up in {}.", self::limit(limit), duration(seconds)),
+    }
 }
 
 /// The file and the line, or else the address.
@@ -53,6 +56,24 @@ pub fn count_summary(name: &str, rate: f64, place: &str, count: u64) -> String {
 
 pub const SPIKE_ADVICE: &str = "The limit has to hold this peak, not the usual size. Do that step in smaller pieces, or \
                                 free what it no longer needs before it starts.";
+
+pub const WAIT_ADVICE: &str = "A pool serves again only when buffers are dropped. Drop each when it has been used, copy what \
+                               has to stay, or raise the budget. A timeout turns the wait into an error.";
+
+/// `process` owns the pool, and `line` is the one that waits.
+pub fn wait_summary(wait: &Wait, process: &str, line: Option<&Place>, now_seconds: f64) -> String {
+    let who = match (line, wait.requests) {
+        (Some(line), 1) => format!("{} at {} has", line.function.as_deref().unwrap_or("?"), location(line)),
+        (Some(line), count) => format!("{count} requests, likely from {}, have", location(line)),
+        (None, 1) => "A request has".to_owned(),
+        (None, count) => format!("{count} requests have"),
+    };
+    let (time, wanted) = (duration(now_seconds - wait.since_ms as f64 / 1000.0), ByteSize(wait.wanted_bytes));
+    format!(
+        "{who} waited {time} for {wanted} from a pool in {process}, whose budget of {} is full.",
+        ByteSize(wait.budget_bytes)
+    )
+}
 
 pub fn kind(term: Gauge, header: &Header) -> Kind {
     match term {
@@ -136,8 +157,8 @@ pub fn summary(cause: &Cause, header: &Header, place: &str, owner: Option<&Owner
 pub fn advice(term: Gauge, header: &Header, owner: Option<&Owner>, line: Option<&Place>) -> &'static str {
     match (term, owner) {
         (Gauge::Live, _) if line.is_some_and(|line| line.address.is_none()) => {
-            "Find what keeps the objects that this line makes, such as a list, a cache or a closure. If only a \
-             reference cycle does, gc.collect() frees them."
+            "What keeps this line's objects was not found in time. While the job runs, `millpond report --pid PID` \
+             looks for it."
         }
         (Gauge::Live, _) if header.stacks => {
             "The program holds this memory, so no allocator can help. See what keeps the blocks from the growing \
@@ -156,8 +177,8 @@ pub fn advice(term: Gauge, header: &Header, owner: Option<&Owner>, line: Option<
              allocate it apart from the temporaries."
         }
         (Gauge::CopyOnWrite, _) => {
-            "A write copies its page, and in Python a read writes a reference count. Keep the dataset in NumPy or \
-             Arrow arrays, not lists or dicts, and call gc.freeze() before forking."
+            "A write copies its page, and in Python a read writes a reference count. Wrap the data set's rows in \
+             millpond.share(rows) before the workers start, or keep them in NumPy or Arrow arrays."
         }
         (Gauge::SharedMemory, _) => {
             "Close and unlink each segment. Copy what you keep of a worker's batch, since it pins the whole \

@@ -2,20 +2,21 @@
 
 /// Offsets in bytes, from CPython's headers. Those in objects are for a header of 16 bytes.
 #[derive(Clone, Copy)]
-pub(super) struct Layout {
+#[expect(missing_docs)]
+pub struct Layout {
     /// The pointers that lead from a thread state to its innermost frame.
-    pub(super) path: &'static [usize],
+    pub path: &'static [usize],
     /// In a frame. Up to 3.10 the instruction is an index, and later a pointer.
-    pub(super) previous: usize,
-    pub(super) code: usize,
-    pub(super) instruction: usize,
+    pub previous: usize,
+    pub code: usize,
+    pub instruction: usize,
     /// In a code object, where the function's name follows the file's.
-    pub(super) first_line: usize,
-    pub(super) file: usize,
-    pub(super) line_table: usize,
-    pub(super) bytecode: usize,
+    pub first_line: usize,
+    pub file: usize,
+    pub line_table: usize,
+    pub bytecode: usize,
     /// In a string: where the characters start if they are ASCII, and if they are not.
-    pub(super) characters: [usize; 2],
+    pub characters: [usize; 2],
 }
 
 const LATEST: Layout = Layout {

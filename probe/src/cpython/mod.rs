@@ -8,9 +8,10 @@ mod layout;
 mod line_table;
 
 pub use author::Author;
+pub use layout::Layout;
 
 use core::fmt::Write;
-use layout::{Layout, OLDEST};
+use layout::OLDEST;
 
 /// The most frames of one stack.
 pub const MAX_FRAMES: usize = 64;
@@ -155,7 +156,8 @@ impl Python {
         (main_thread != 0).then_some(Self { process, minor_version, is_free_threaded, code_type, main_thread })
     }
 
-    fn layout(&self) -> Layout {
+    /// Where its version keeps what a stack is read from.
+    pub fn layout(&self) -> Layout {
         Layout::of(self.minor_version, self.is_free_threaded)
     }
 

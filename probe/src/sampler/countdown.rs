@@ -80,6 +80,7 @@ impl Countdown {
         // A row's first count starts from 0, not from a drawn distance.
         if !self.has_begun[row].replace(true) {
             if IS_EAGER.load(Relaxed) && !self.is_busy.get() {
+                self.size.set(size);
                 return Some(Pick { weight: size.clamp(1, 1 << 48) as u64, row });
             }
             if !self.count(row, size.min(1 << 30)) {

@@ -7,6 +7,7 @@
 mod budget;
 mod countdown;
 mod scratch;
+pub mod tracking;
 
 mod interpreter;
 mod sites;
@@ -42,7 +43,7 @@ pub fn record(countdown: &Countdown, block: usize, pick: Pick, resource: Resourc
     if block == 0 || FORKS.load(Relaxed) > 0 || !sites::is_wanted(pick.weight) {
         return;
     }
-    let registers = Registers::here();
+    let (registers, size) = (Registers::here(), countdown.size.get());
     let capture = |unwinder: &mut Unwinder| {
         let sites = sites::open()?;
         let stack = interpreter::current().map_or(Stack::EMPTY, |(python, thread)| {
@@ -56,7 +57,7 @@ pub fn record(countdown: &Countdown, block: usize, pick: Pick, resource: Resourc
                 (native.is_ours)(address) || (slot.push_address(address as u64) && slot.addresses().len() < most)
             });
         }
-        sites.add(block, pick.weight, &slot)
+        sites.add(block, size, pick.weight, &slot)
     };
     keeping_errno(|| {
         let began = Instant::now();
@@ -65,7 +66,7 @@ pub fn record(countdown: &Countdown, block: usize, pick: Pick, resource: Resourc
         countdown.is_busy.set(false);
         let (took_ns, worked) = (began.elapsed().as_nanos() as u64, budget::worked_ns());
         let worked_ns = worked.saturating_sub(countdown.worked_ns.replace(worked));
-        budget::charge(&budget::Sample { row: pick.row, size: countdown.size.get(), took_ns, worked_ns });
+        budget::charge(&budget::Sample { row: pick.row, size, took_ns, worked_ns });
     });
 }
 

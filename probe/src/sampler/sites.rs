@@ -3,8 +3,8 @@
 //! Nothing under the lock here makes a system call, calls `malloc` or takes another lock, so `free` may wait for it
 //! wherever it is called. A table that has to grow is mapped before the lock is taken, and the old one unmapped after.
 
-use super::{budget, countdown};
-use crate::board::{self, MAX_SITES, Row, Slot};
+use super::{budget, countdown, tracking};
+use crate::board::{self, MAX_SITES, Row, Sampled, Slot};
 use crate::cpython::{Author, Description, Frame, Python};
 use core::hash::{BuildHasherDefault, Hash, Hasher};
 use core::ptr::null_mut;
@@ -51,8 +51,9 @@ pub(super) struct Sites {
 
 #[derive(Clone, Copy)]
 struct Sample {
-    weight: u64,
-    site: u32,
+    block: Sampled,
+    /// Among the board's live blocks, if there was room.
+    place: Option<u32>,
     is_in_total: bool,
 }
 
@@ -72,6 +73,10 @@ struct Tables {
     total: u64,
     peak: u64,
     text_words: usize,
+    /// How many places for live blocks have been used, and those that are free again. Their room is reserved.
+    places: u32,
+    free_places: Vec<u32>,
+    freed_count: usize,
 }
 
 /// Null, or a value that is never freed.
@@ -108,7 +113,11 @@ pub(super) fn open() -> Option<&'static Sites> {
         let board = board.inspect_err(|error| IS_OPENING.store(!may_pass(error), Relaxed)).ok()?;
         let (mut room, mut filter) = (reserved(1)?, reserved(FILTER_LEN)?);
         filter.resize_with(FILTER_LEN, AtomicU16::default);
-        let tables = Mutex::new(Tables { rows: reserved(MAX_SITES)?, ..Tables::default() });
+        let tables = Mutex::new(Tables {
+            rows: reserved(MAX_SITES)?,
+            free_places: reserved(board::MAX_LIVE)?,
+            ..Tables::default()
+        });
         room.push(Sites { board, filter, tables });
         SITES.store(room.leak().as_mut_ptr(), Release);
         current()
@@ -132,9 +141,10 @@ pub(super) fn reset_in_child() {
 pub fn forget(block: usize) {
     #[cold]
     fn look_up(sites: &Sites, block: usize) -> Option<()> {
+        let freed_ns = if tracking::is_on() { tracking::now_ns() } else { 0 };
         let mut tables = sites.tables.lock().ok()?;
         let sample = tables.samples.remove(&block)?;
-        sites.count(&mut tables, block, sample, -1);
+        sites.remove(&mut tables, sample, freed_ns);
         Some(())
     }
     if let Some(sites) = current().filter(|sites| sites.filter_of(block).load(Relaxed) > 0) {
@@ -207,8 +217,8 @@ impl Sites {
     }
 
     /// Replaces any sample with the same address.
-    pub(super) fn add(&self, block: usize, weight: u64, slot: &Slot) -> Option<()> {
-        let stack = watch::checksum(slot.words());
+    pub(super) fn add(&self, block: usize, size: usize, weight: u64, slot: &Slot) -> Option<()> {
+        let (stack, born_ns) = (watch::checksum(slot.words()), tracking::now_ns());
         let mut tables = loop {
             drop(self.lock_with_room(|tables| &mut tables.by_stack)?);
             let tables = self.lock_with_room(|tables| &mut tables.samples)?;
@@ -221,18 +231,44 @@ impl Sites {
             return None;
         };
         let is_in_total = matches!(slot.resource(), Resource::Private | Resource::Shared);
-        let sample = Sample { weight, site, is_in_total };
+        let sampled = Sampled { address: block as u64, size: size as u64, site, weight, born_ns, freed_ns: 0 };
+        let sample = Sample { block: sampled, place: self.show(&mut tables, sampled), is_in_total };
         if let Some(stale) = tables.samples.insert(block, sample) {
-            self.count(&mut tables, block, stale, -1);
+            self.remove(&mut tables, stale, 0);
         }
-        self.count(&mut tables, block, sample, 1);
+        self.count(&mut tables, sample, 1);
         budget::scale_to(tables.total);
         Some(())
     }
 
+    /// Puts a live block on the board, and returns its place there.
+    fn show(&self, tables: &mut Tables, block: Sampled) -> Option<u32> {
+        let place =
+            tables.free_places.pop().or(Some(tables.places).filter(|&next| (next as usize) < board::MAX_LIVE))?;
+        tables.places = tables.places.max(place + 1);
+        self.store(board::LIVE + board::SAMPLED_WORDS * place as usize, block.to_words());
+        self.store(board::LIVE_COUNT, [tables.places.into()]);
+        Some(place)
+    }
+
+    fn remove(&self, tables: &mut Tables, sample: Sample, freed_ns: u64) {
+        self.count(tables, sample, -1);
+        if let Some(place) = sample.place {
+            self.store(board::LIVE + board::SAMPLED_WORDS * place as usize, Sampled::default().to_words());
+            tables.free_places.push(place);
+        }
+        if tracking::was_at_peak(sample.block.born_ns) {
+            let place = board::FREED + board::SAMPLED_WORDS * (tables.freed_count % board::MAX_FREED);
+            self.store(place, Sampled { freed_ns, ..sample.block }.to_words());
+            tables.freed_count += 1;
+            self.store(board::FREED_COUNT, [tables.freed_count as u64]);
+        }
+    }
+
     /// Adds a sample to the sums, or with a `sign` of -1 takes it off.
-    fn count(&self, tables: &mut Tables, block: usize, Sample { weight, site, is_in_total }: Sample, sign: i16) {
-        let (filter, change) = (self.filter_of(block), i64::from(sign) * weight as i64);
+    fn count(&self, tables: &mut Tables, Sample { block, is_in_total, .. }: Sample, sign: i16) {
+        let Sampled { address, weight, site, .. } = block;
+        let (filter, change) = (self.filter_of(address as usize), i64::from(sign) * weight as i64);
         filter.store(filter.load(Relaxed).wrapping_add_signed(sign), Relaxed);
         let row = &mut tables.rows[site as usize];
         tables.live_rows -= usize::from(row.live > 0);
@@ -249,7 +285,8 @@ impl Sites {
     /// Gives a new stack a row, which is an unused one while there are enough of those to find one soon.
     fn define(&self, tables: &mut Tables, stack: u64, slot: &Slot) -> Option<u32> {
         let (len, needed) = (tables.rows.len(), tables.live_rows + tables.rows_at_peak);
-        let site = if len < (needed + needed / 8 + 64).min(MAX_SITES) {
+        // The freed blocks of a tracked peak still name their rows.
+        let site = if len < if tracking::is_on() { MAX_SITES } else { (needed + needed / 8 + 64).min(MAX_SITES) } {
             tables.rows.push(Row::new(stack));
             self.store(board::SITE_COUNT, [len as u64 + 1]);
             len

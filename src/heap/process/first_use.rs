@@ -4,7 +4,9 @@
 //! copy, and the preloaded library serves a shell without the heap.
 
 use super::HEAP;
+use crate::heap::map::MAP;
 use crate::sync::{Lock, Status};
+use crate::watch::HeapPlaces;
 
 static HAS_HAPPENED: Status = Status::new();
 /// Held to set that, and frozen across a `fork`.
@@ -28,6 +30,13 @@ pub(super) fn announce() {
                 HEAP.freeze(None);
             }
             HEAP.store.limit().pressure.expire();
+            let [map, state] = [core::ptr::from_ref(&MAP).addr(), core::ptr::from_ref(&HEAP).addr()];
+            HEAP.watched.set_places(HeapPlaces {
+                map,
+                map_len: size_of_val(&MAP),
+                state,
+                state_len: size_of_val(&HEAP),
+            });
             HAS_HAPPENED.set(1);
         }
     }

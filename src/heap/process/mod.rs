@@ -42,6 +42,12 @@ pub fn stats() -> Stats {
     HEAP.stats()
 }
 
+/// The live bytes, quickly enough to ask after a large allocation.
+pub fn live_bytes() -> usize {
+    first_use::announce();
+    HEAP.accounts().usage(super::stats::Effort::Bounded)[0].live
+}
+
 /// Gives all free memory of the heap behind [`Millpond`] back to the system now, and returns how many bytes went.
 ///
 /// Unused memory goes back by itself after about a second, so few programs need this.
