@@ -44,7 +44,15 @@ pub fn compare(Options { runs, command: words }: &Options) -> Result<c_int> {
             let running = Running::start(command, || ()).with_context(|| format!("cannot run {:?}", words[0]))?;
             let recorder = Recorder::new(Header::new(Vec::new(), true, false), Vec::new());
             let (root, started) = (running.id, running.started);
-            let job = Job { root, started, boards: None, spill: None, staged, keeps_arguments: false, projects: Default::default() };
+            let job = Job {
+                root,
+                started,
+                boards: None,
+                spill: None,
+                staged,
+                keeps_arguments: false,
+                projects: Default::default(),
+            };
             let observer = Observer::start(job, recorder, Arc::default(), mpsc::channel(), None, Box::new(drop));
             let outcome = running.wait(|| false);
             let end = observer.finish(None, outcome.high_water, Status::default()).recording.ending();

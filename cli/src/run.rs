@@ -58,9 +58,7 @@ pub fn run(options: &Options) -> Result<c_int> {
     let rules = options.limits.apply(&mut command)?;
     let mut has_stacks = false;
     if !obstacle.is_some_and(|(_, obstacle)| obstacle.trips_loader()) {
-        let sampling = (is_reported && !options.no_stacks)
-            .then(library::locate_with_stacks)
-            .transpose();
+        let sampling = (is_reported && !options.no_stacks).then(library::locate_with_stacks).transpose();
         let library = match sampling {
             Ok(Some(path)) => {
                 has_stacks = true;

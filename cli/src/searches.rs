@@ -1,6 +1,7 @@
 //! Deciding when to look for holders, and in which blocks of which process. It runs on a thread of its own.
 
 use crate::holders::{self, Residency, Subject, Target, Targets};
+use crate::kernel::budget::{Budget, thread_seconds};
 use crate::kernel::{maps, segments};
 use crate::observe::{Progress, SampledProcess, Stretch};
 use crate::recording::{Recording, Search, Sought, authors, kib};
@@ -16,9 +17,11 @@ use std::time::{Duration, Instant};
 
 /// The recording is looked at every sixteenth of the run so far, within these times.
 const PERIODS: [Duration; 2] = [Duration::from_millis(150), Duration::from_secs(5)];
-/// After the first few searches, each is followed by a rest of this many times what it took.
-const FIRST_SEARCHES: u32 = 3;
-const REST_IN_COSTS: u32 = 50;
+/// Searches take this share of a core, and may take that many seconds ahead of it.
+const SHARE_OF_A_CORE: f64 = 0.02;
+const ADVANCE_SECONDS: f64 = 3.0;
+/// This many different questions are answered whatever those before them have cost.
+const FIRST_QUESTIONS: usize = 6;
 /// The longest search that nobody waits for, and the longest that a user does.
 const MAX_TIMES: [Duration; 2] = [Duration::from_secs(60), Duration::from_secs(15)];
 /// A younger block is more likely a temporary than a part of the growth.
@@ -30,18 +33,18 @@ const NEAR_LIMIT_MS: u64 = 60_000;
 /// How many pages of a block are asked whether a worker has copied them.
 const COPY_PROBES: u64 = 8;
 
-/// The last search of one kind.
-struct Answered {
-    question: Question,
-    /// Whether it explained most of what it sought.
-    is_good: bool,
-}
+/// What is sought, and the line that leads.
+type Topic = (Sought, Option<u32>);
 
 pub struct Searches {
     progress: Progress,
-    answered: HashMap<Sought, Answered>,
-    count: u32,
-    rest_until: Instant,
+    /// For each question that has been asked: how large it has to be for another search.
+    due_at: HashMap<Topic, u64>,
+    budget: Budget,
+}
+
+fn topic(question: &Question) -> Topic {
+    (question.sought, question.sites.first().copied())
 }
 
 pub type Shared = Arc<Mutex<Searches>>;
@@ -90,7 +93,11 @@ fn of_lines(process: &SampledProcess, question: &Question, started_ns: u64) -> V
 
 impl Searches {
     pub fn new(progress: Progress) -> Shared {
-        Arc::new(Mutex::new(Self { progress, answered: HashMap::new(), count: 0, rest_until: Instant::now() }))
+        Arc::new(Mutex::new(Self {
+            progress,
+            due_at: HashMap::new(),
+            budget: Budget::new(SHARE_OF_A_CORE, ADVANCE_SECONDS),
+        }))
     }
 
     fn targets(&self, question: &Question, process: &SampledProcess) -> Vec<Target> {
@@ -104,7 +111,15 @@ impl Searches {
         }
     }
 
-    fn search(&self, sought: Sought, process: &SampledProcess, targets: Vec<Target>, time: Duration) -> Option<Search> {
+    /// `publish` may be called again, with a better answer.
+    fn search(
+        &self,
+        sought: Sought,
+        process: &SampledProcess,
+        targets: Vec<Target>,
+        time: Duration,
+        mut publish: impl FnMut(Search),
+    ) -> Option<()> {
         let own_packages = |recording: &Recording| {
             let files = recording.places.iter().filter(|place| place.is_own).filter_map(|place| place.file.as_deref());
             (
@@ -138,14 +153,14 @@ impl Searches {
             deadline: Instant::now() + time,
         };
         let sizes = process.blocks.iter().map(|(block, _)| (block.address, block.size)).collect();
-        let (holders, targets) = holders::search(&subject, &Targets::new(targets, sizes))?;
-        let mut sites = BTreeMap::<u32, u64>::new();
-        targets
-            .iter()
-            .filter_map(|target| Some((target.site?, target.weight)))
-            .for_each(|(site, bytes)| *sites.entry(site).or_default() += bytes);
-        let sites = sites.into_iter().map(|(site, bytes)| (site, kib(bytes))).collect();
-        Some(Search { ms, pid: process.id, sought, kib: kib(weight(&targets)), sites, holders })
+        holders::search(&subject, &Targets::new(targets, sizes), &mut |holders, targets| {
+            let mut sites = BTreeMap::<u32, u64>::new();
+            for (site, bytes) in targets.iter().filter_map(|target| Some((target.site?, target.weight))) {
+                *sites.entry(site).or_default() += bytes;
+            }
+            let sites = sites.into_iter().map(|(site, bytes)| (site, kib(bytes))).collect();
+            publish(Search { ms, pid: process.id, sought, kib: kib(weight(targets)), sites, holders });
+        })
     }
 
     /// Searches the process that has most of what is sought. Returns whether it has found any holder.
@@ -156,21 +171,27 @@ impl Searches {
             .filter_map(|id| self.progress.sampled(id))
             .map(|process| (self.targets(&question, &process), process));
         let chosen = each.filter(|(targets, _)| !targets.is_empty()).max_by_key(|(targets, _)| weight(targets));
-        let search = chosen.and_then(|(targets, process)| self.search(question.sought, &process, targets, time));
-        let explained = |search: &Search| search.holders.iter().map(|holder| u64::from(holder.kib)).sum::<u64>();
-        let is_good = search.as_ref().is_some_and(|search| 2 * explained(search) > search.kib.into());
-        self.answered.insert(question.sought, Answered { question, is_good });
-        search
-            .map(|search| (!search.holders.is_empty(), self.progress.record(search)))
-            .is_some_and(|(has_found, ())| has_found)
+        let mut explained = 0.0;
+        if let Some((targets, process)) = chosen {
+            self.search(question.sought, &process, targets, time, |search| {
+                explained =
+                    search.holders.iter().map(|holder| f64::from(holder.kib) / f64::from(search.kib.max(1))).sum();
+                self.progress.record(search);
+            });
+        }
+        // A good answer stands until the memory has doubled. A search that has failed is repeated sooner.
+        self.due_at.insert(
+            topic(&question),
+            question.bytes + if explained > 0.5 { question.bytes } else { question.bytes / 8 },
+        );
+        explained > 0.0
     }
 
-    /// A good answer stands until the memory has doubled, or another line leads. A search that failed is repeated sooner.
     fn is_due(&self, question: &Question) -> bool {
-        self.answered.get(&question.sought).is_none_or(|Answered { question: last, is_good }| {
-            let has_new_line = question.sites.first().is_some_and(|site| !last.sites.contains(site));
-            has_new_line || question.bytes >= last.bytes + if *is_good { last.bytes } else { last.bytes / 8 }
-        })
+        match self.due_at.get(&topic(question)) {
+            Some(&bytes) => question.bytes >= bytes && self.budget.credit() >= 0.0,
+            None => self.due_at.len() < FIRST_QUESTIONS || self.budget.credit() >= 0.0,
+        }
     }
 
     /// Makes the searches that are due. Returns whether one has found a holder, or `None` if the run is over.
@@ -184,13 +205,10 @@ impl Searches {
         };
         let mut has_found = false;
         for question in self.progress.glance(look)? {
-            let began = Instant::now();
-            if self.is_due(&question) && began >= self.rest_until {
-                let is_first = !self.answered.contains_key(&question.sought);
+            if self.is_due(&question) {
+                let began = thread_seconds();
                 has_found |= self.answer(question, MAX_TIMES[0]);
-                self.count += u32::from(!is_first);
-                let cost = began.elapsed().saturating_sub(holders::SECOND_LOOK);
-                self.rest_until = Instant::now() + cost * if self.count < FIRST_SEARCHES { 1 } else { REST_IN_COSTS };
+                self.budget.charge(thread_seconds() - began);
             }
         }
         Some(has_found)
@@ -207,7 +225,11 @@ impl Searches {
     pub fn of_stretch(&self, stretch: Stretch) -> Option<Search> {
         let process = self.progress.sampled(stretch.process)?;
         let targets: Vec<_> = process.blocks.iter().filter(|(block, _)| stretch.has_made(block)).map(target).collect();
-        (!targets.is_empty()).then(|| self.search(Sought::Growth, &process, targets, MAX_TIMES[1]))?
+        let mut latest = None;
+        if !targets.is_empty() {
+            self.search(Sought::Growth, &process, targets, MAX_TIMES[1], |search| latest = Some(search));
+        }
+        latest
     }
 }
 

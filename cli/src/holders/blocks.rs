@@ -6,10 +6,12 @@
 use super::memory::Memory;
 use millpond::__private::heap::{MAP_LAYOUT, slab_geometry};
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 const GRANULE: u64 = MAP_LAYOUT.granule as u64;
-const RECENT: usize = 2048;
+const CHUNK: u64 = MAP_LAYOUT.chunk as u64;
+const LEAF_SPAN: u64 = MAP_LAYOUT.leaf_span as u64;
+/// The first blocks are cut in steps of this many bytes.
 const UNIT: u64 = 16;
 
 /// Whether it is live or free is not known.
@@ -32,80 +34,114 @@ struct Span {
     first_number: usize,
     /// 0 unless it is a slab.
     class: u8,
+    /// The last period in which the page map was seen to have it.
+    checked: u32,
+}
+
+/// For each granule of a chunk, the index of its span, or 0 until it has been looked up.
+type ChunkTable = [u32; (CHUNK / GRANULE) as usize];
+
+#[derive(Default)]
+struct Known {
+    /// The first is a gap that is never checked.
+    spans: Vec<Span>,
+    by_start: BTreeMap<u64, u32>,
+    /// By leaf and chunk.
+    tables: Vec<Option<Box<ChunkTable>>>,
+    blocks: usize,
 }
 
 pub struct Blocks<'a> {
     memory: &'a Memory,
-    /// The addresses of the heaps' page maps.
-    maps: Vec<u64>,
-    spans: RefCell<BTreeMap<u64, Span>>,
-    gaps: RefCell<BTreeMap<u64, Span>>,
-    /// By a hash of the granule: its number, and its span.
-    recent: Box<[Cell<(u64, Span)>]>,
+    /// In order: the number of each leaf's addresses, and the leaves for those in the heaps' maps.
+    leaves: Vec<(u64, Vec<u64>)>,
+    known: RefCell<Known>,
+    /// Counts the refreshes, from 1.
+    period: Cell<u32>,
     /// The preloaded library's first blocks, which are in no heap.
     first_blocks: Vec<Span>,
-    count: Cell<usize>,
 }
 
-fn containing(spans: &BTreeMap<u64, Span>, address: u64) -> Option<Span> {
-    spans.range(..=address).next_back().map(|(_, &span)| span).filter(|span| address < span.end)
+fn granules_below(granule: u64) -> impl Iterator<Item = u64> {
+    (0..granule / GRANULE).rev().map(|number| number * GRANULE)
 }
 
 impl<'a> Blocks<'a> {
-    /// `first_blocks` is the address of the library's description of those: their area, its units, and their bits.
-    pub fn new(memory: &'a Memory, maps: Vec<u64>, first_blocks: Option<u64>) -> Self {
+    /// `maps` are the addresses of the heaps' page maps. `first_blocks` is that of the library's description of those: their
+    /// area, its units, and their bits. A leaf that a heap adds later is not seen.
+    pub fn new(memory: &'a Memory, maps: &[u64], first_blocks: Option<u64>) -> Self {
+        let mapped =
+            memory.mappings.iter().map(|map| map.address).filter(|&(_, end)| end <= MAP_LAYOUT.address_limit as u64);
+        let numbers: BTreeSet<_> = mapped.flat_map(|(start, end)| start / LEAF_SPAN..=(end - 1) / LEAF_SPAN).collect();
+        let leaves_of = |number: u64| {
+            let leaves = maps.iter().map(|&map| memory.field(map, MAP_LAYOUT.leaves as u64 + 8 * number));
+            (number, leaves.filter(|&leaf| leaf != 0).collect::<Vec<_>>())
+        };
+        let leaves: Vec<_> = numbers.into_iter().map(leaves_of).filter(|(_, leaves)| !leaves.is_empty()).collect();
         let first_blocks = first_blocks.and_then(|address| read_first_blocks(memory, address)).unwrap_or_default();
-        let (spans, gaps) = Default::default();
-        let recent = (0..RECENT).map(|_| Cell::default()).collect();
-        Self { memory, maps, spans, gaps, recent, count: Cell::new(first_blocks.len()), first_blocks }
+        let tables = vec![None; leaves.len() * (LEAF_SPAN / CHUNK) as usize];
+        let known = Known { spans: vec![Span::default()], tables, blocks: first_blocks.len(), ..Known::default() };
+        Self { memory, leaves, known: RefCell::new(known), period: Cell::new(1), first_blocks }
     }
 
     /// Makes later lookups see what the job has allocated since.
     pub fn refresh(&self) {
         self.memory.refresh();
-        self.gaps.borrow_mut().clear();
-        self.recent.iter().for_each(|entry| entry.set(Default::default()));
+        self.period.set(self.period.get() + 1);
+    }
+
+    #[inline]
+    fn leaf_index(&self, address: u64) -> Option<usize> {
+        let number = address / LEAF_SPAN;
+        // Most words are no pointers at all.
+        let is_near = self.leaves.first()?.0 <= number && number <= self.leaves.last()?.0;
+        if is_near { self.leaves.binary_search_by_key(&number, |leaves| leaves.0).ok() } else { None }
     }
 
     /// The leaf that describes an address, in the map of the heap that has it.
     fn leaf(&self, address: u64) -> Option<u64> {
-        let (index, within) = (address / MAP_LAYOUT.leaf_span as u64, address % MAP_LAYOUT.leaf_span as u64);
-        let mut leaves = self.maps.iter().map(|map| self.memory.field(*map, MAP_LAYOUT.leaves as u64 + 8 * index));
-        leaves.find(|&leaf| {
-            let owner =
-                || self.memory.byte(leaf.wrapping_add(MAP_LAYOUT.owners as u64 + within / MAP_LAYOUT.chunk as u64));
-            leaf != 0 && ![0, MAP_LAYOUT.former_owner].contains(&owner())
-        })
+        let owner =
+            |leaf: u64| self.memory.byte(leaf.wrapping_add(MAP_LAYOUT.owners as u64 + address % LEAF_SPAN / CHUNK));
+        self.leaves[self.leaf_index(address)?]
+            .1
+            .iter()
+            .copied()
+            .find(|&leaf| ![0, MAP_LAYOUT.former_owner].contains(&owner(leaf)))
     }
 
     pub fn is_in_heap(&self, address: u64) -> bool {
-        address < MAP_LAYOUT.address_limit as u64 && self.leaf(address).is_some()
+        self.leaf(address).is_some()
     }
 
     /// The class of a granule's slab or 0, and the word at its start: the slab's id, or a large block's length.
     fn entry(&self, granule: u64) -> Option<(u8, u32)> {
-        let (leaf, index) = (self.leaf(granule)?, granule as usize % MAP_LAYOUT.leaf_span / MAP_LAYOUT.granule);
+        let (leaf, index) = (self.leaf(granule)?, (granule % LEAF_SPAN / GRANULE) as usize);
         let class = self.memory.byte(leaf.wrapping_add((MAP_LAYOUT.classes + index) as u64));
         Some((class, self.memory.half(leaf.wrapping_add(MAP_LAYOUT.edge_offset(index) as u64))))
-    }
-
-    fn granules_below(granule: u64) -> impl Iterator<Item = u64> {
-        (0..granule / GRANULE).rev().map(|number| number * GRANULE)
     }
 
     /// Neighbouring slabs of two owners may have the same id, so a run of equal entries can be several slabs long.
     fn read_slab(&self, granule: u64, entry: (u8, u32)) -> Option<Span> {
         let (block_size, slab_bytes) = slab_geometry(entry.0)?;
-        let before = Self::granules_below(granule).take_while(|&other| self.entry(other) == Some(entry)).count();
+        let before = granules_below(granule).take_while(|&other| self.entry(other) == Some(entry)).count();
         let start = granule - (before as u64 * GRANULE) % slab_bytes as u64;
-        let (end, block_size) = (start + slab_bytes as u64, block_size as u64);
-        Some(Span { start, end, block_size, first_number: 0, class: entry.0 })
+        Some(Span {
+            start,
+            end: start + slab_bytes as u64,
+            block_size: block_size as u64,
+            class: entry.0,
+            ..Span::default()
+        })
     }
 
     /// Only a large block's first granule has an entry, so the search goes down until it meets one, or anything else.
-    fn read_large(&self, granule: u64) -> Span {
+    /// Below `known`, a gap that was just checked, there is no need to look.
+    fn read_large(&self, granule: u64, known: Option<Span>) -> Span {
         let mut gap = Span { start: granule, end: granule + GRANULE, ..Span::default() };
-        for start in Self::granules_below(granule + GRANULE) {
+        for start in granules_below(granule + GRANULE) {
+            if let Some(known) = known.filter(|known| start < known.end) {
+                return Span { start: known.start, ..gap };
+            }
             let Some((0, word)) = self.entry(start) else { break };
             if let Some(granules) = word.checked_sub(MAP_LAYOUT.is_large) {
                 let end = start + u64::from(granules) * GRANULE;
@@ -115,54 +151,82 @@ impl<'a> Blocks<'a> {
                     gap
                 };
             }
-            if let Some(known) = containing(&self.gaps.borrow(), start) {
-                return Span { start: known.start, ..gap };
-            }
             gap.start = start;
         }
         gap
     }
 
+    /// Whether the page map still has a slab or a large block that was read earlier.
+    fn is_unchanged(&self, span: &Span, granule: u64) -> bool {
+        let length = MAP_LAYOUT.is_large | (span.block_size / GRANULE) as u32;
+        match span.class {
+            0 => span.block_size != 0 && self.entry(span.start) == Some((0, length)),
+            class => self.entry(granule).is_some_and(|entry| entry.0 == class),
+        }
+    }
+
+    /// The index of a granule's span, which is checked for this period.
     #[cold]
-    fn look_up(&self, granule: u64) -> Option<Span> {
-        let entry = self.entry(granule)?;
-        let known = containing(&self.spans.borrow(), granule);
-        if let Some(known) = known.filter(|known| known.class == entry.0).or(containing(&self.gaps.borrow(), granule)) {
-            return Some(known);
+    fn look_up(&self, granule: u64, known: &mut Known) -> u32 {
+        let (checked, below) =
+            (self.period.get(), known.by_start.range(..=granule).next_back().map(|(_, &index)| index));
+        let span_below = below.map(|index| known.spans[index as usize]);
+        if let Some((index, span)) = below.zip(span_below).filter(|(_, span)| granule < span.end)
+            && (span.checked == checked || self.is_unchanged(&span, granule))
+        {
+            known.spans[index as usize].checked = checked;
+            return index;
         }
-        let span = if entry.0 == 0 { self.read_large(granule) } else { self.read_slab(granule, entry)? };
-        if span.block_size == 0 {
-            self.gaps.borrow_mut().insert(span.start, span);
-            return Some(span);
-        }
-        let span = Span { first_number: self.count.get(), ..span };
-        self.count.set(span.first_number + (span.end - span.start).div_ceil(span.block_size) as usize);
-        let mut spans = self.spans.borrow_mut();
-        spans.extract_if(known.map_or(span.start, |known| known.start.min(span.start))..span.end, |_, _| true).count();
-        spans.insert(span.start, span);
-        Some(span)
+        let gap_below = span_below.filter(|span| span.block_size == 0 && span.checked == checked);
+        let span = match self.entry(granule) {
+            Some((0, _)) => Some(self.read_large(granule, gap_below)),
+            entry => entry.and_then(|entry| self.read_slab(granule, entry)),
+        };
+        let chunk = granule / CHUNK * CHUNK;
+        let span = span.unwrap_or(Span { start: chunk, end: chunk + CHUNK, ..Span::default() });
+        let span = Span { first_number: known.blocks, checked, ..span };
+        known.blocks += (span.end - span.start).checked_div(span.block_size).map_or(0, |whole| whole as usize + 1);
+        // Those that it overlaps are out of date. One of their places is used again, since gaps are read over and over.
+        let from =
+            span_below.filter(|other| other.end > span.start).map_or(span.start, |other| other.start.min(span.start));
+        let mut outdated: Vec<_> =
+            known.by_start.extract_if(from..span.end, |_, _| true).map(|(_, index)| index).collect();
+        outdated.iter().for_each(|&index| known.spans[index as usize] = Span::default());
+        let index = outdated.pop().unwrap_or(known.spans.len() as u32);
+        known.spans.resize(known.spans.len().max(index as usize + 1), Span::default());
+        known.spans[index as usize] = span;
+        known.by_start.insert(span.start, index);
+        index
     }
 
     #[inline]
-    fn span(&self, address: u64) -> Span {
-        let (number, place) = (address / GRANULE, &self.recent[(address / GRANULE) as usize % RECENT]);
-        if place.get().0 != number {
-            place.set((number, self.look_up(number * GRANULE).unwrap_or_default()));
+    fn span(&self, address: u64) -> Option<Span> {
+        let chunk = self.leaf_index(address)? * (LEAF_SPAN / CHUNK) as usize + (address % LEAF_SPAN / CHUNK) as usize;
+        let (known, granule) = (&mut *self.known.borrow_mut(), (address % CHUNK / GRANULE) as usize);
+        let span = known.spans[known.tables[chunk].as_ref().map_or(0, |table| table[granule] as usize)];
+        if span.checked == self.period.get() && span.start <= address && address < span.end {
+            return Some(span);
         }
-        place.get().1
+        let index = self.look_up(address / GRANULE * GRANULE, known);
+        known.tables[chunk].get_or_insert_with(|| Box::new([0; _]))[granule] = index;
+        Some(known.spans[index as usize])
+    }
+
+    fn first_block(&self, address: u64) -> Option<Span> {
+        if address < self.first_blocks.first()?.start || address >= self.first_blocks.last()?.end {
+            return None;
+        }
+        Some(self.first_blocks[self.first_blocks.partition_point(|span| span.end <= address)])
+            .filter(|span| span.start <= address)
     }
 
     /// Takes any word.
     #[inline]
     pub fn find(&self, address: u64) -> Option<Block> {
-        if !(GRANULE..MAP_LAYOUT.address_limit as u64).contains(&address) {
-            return None;
-        }
-        let mut span = self.span(address);
-        if span.block_size == 0 {
-            let index = self.first_blocks.partition_point(|span| span.end <= address);
-            span = *self.first_blocks.get(index).filter(|span| span.start <= address)?;
-        }
+        let span = match self.span(address) {
+            Some(span) if span.block_size != 0 => span,
+            _ => self.first_block(address)?,
+        };
         let index = (address - span.start) / span.block_size;
         let (start, number) = (span.start + index * span.block_size, span.first_number + index as usize);
         Some(Block { start, size: span.block_size, number, is_in_slab: span.class != 0 })
@@ -170,31 +234,24 @@ impl<'a> Blocks<'a> {
 
     /// Every block of every heap, free ones too.
     pub fn all(&self) -> impl Iterator<Item = Block> {
-        let chunk = MAP_LAYOUT.chunk as u64;
-        let mappings = self.memory.mappings.iter().map(|map| map.address);
-        let mut next = 0;
-        mappings
-            .flat_map(move |(start, end)| (start / chunk..end.div_ceil(chunk)).map(move |index| index * chunk))
-            .flat_map(move |start| {
-                // Several mappings may lie in one chunk.
-                let mut at = start.max(std::mem::replace(&mut next, start + chunk));
-                let end = if self.is_in_heap(start) { start + chunk } else { start };
-                std::iter::from_fn(move || {
-                    while at < end {
-                        let block = self.find(at);
-                        let span_end = self.span(at).end.max(at + 1);
-                        let here = std::mem::replace(
-                            &mut at,
-                            block.map_or(span_end, |block| (block.start + block.size).min(span_end)),
-                        );
-                        if let Some(block) = block.filter(|block| block.start == here) {
-                            return Some(block);
-                        }
-                        at = if block.is_none() { at.next_multiple_of(GRANULE) } else { at };
-                    }
-                    None
-                })
-            })
+        let chunks = self
+            .leaves
+            .iter()
+            .flat_map(|(number, _)| (number * LEAF_SPAN..(number + 1) * LEAF_SPAN).step_by(CHUNK as usize));
+        let granules = chunks
+            .filter(|&chunk| self.is_in_heap(chunk))
+            .flat_map(|chunk| (chunk..chunk + CHUNK).step_by(GRANULE as usize));
+        let spans = granules
+            .filter_map(|granule| self.span(granule).filter(|span| span.start == granule && span.block_size != 0));
+        spans.flat_map(|Span { start, end, block_size: size, first_number, class, .. }| {
+            let block = move |index: u64| Block {
+                start: start + index * size,
+                size,
+                number: first_number + index as usize,
+                is_in_slab: class != 0,
+            };
+            (0..(end - start) / size).map(block)
+        })
     }
 }
 
@@ -208,7 +265,7 @@ fn read_first_blocks(memory: &Memory, description: u64) -> Option<Vec<Span>> {
         start = if has_bit(unit, 1) { area.checked_add(unit * UNIT) } else { start };
         if let Some(start) = start.take_if(|_| has_bit(unit, 2)) {
             let end = area.checked_add((unit + 1) * UNIT)?;
-            spans.push(Span { start, end, block_size: end - start, first_number: spans.len(), class: 0 });
+            spans.push(Span { start, end, block_size: end - start, first_number: spans.len(), ..Span::default() });
         }
     }
     Some(spans)

@@ -4,7 +4,7 @@ use super::blocks::Blocks;
 use super::memory::Memory;
 use super::native;
 use super::piles::{self, Hit, Pile, Shapes};
-use super::python::{Access, Kind, Link, Object, Objects, TAGS, Table};
+use super::python::{Access, Kind, Link, Object, Objects, TAGS};
 use super::roots::{IsOwn, Root};
 use super::targets::Targets;
 use super::walk::Hop;
@@ -30,22 +30,23 @@ pub struct Describer<'a> {
 }
 
 impl Shapes for Describer<'_> {
-    fn shape(&self, address: u64) -> u64 {
-        let table = || Some(self.memory.word(address)).filter(|&word| self.memory.is_in_module(word));
-        self.object(address).map(|object| object.class.address).or_else(table).unwrap_or(0)
+    fn shape(&self, hop: Hop) -> u64 {
+        let table = || Some(self.memory.word(hop.address)).filter(|&word| self.memory.is_in_module(word));
+        if hop.class == 0 { table().unwrap_or(0) } else { hop.class }
+    }
+
+    fn is_dict(&self, address: u64) -> bool {
+        self.object(address).is_some_and(|object| object.class.kind == Kind::Dict)
     }
 
     fn has_fields(&self, address: u64) -> bool {
         let Some((objects, object)) = self.objects.zip(self.object(address)) else { return false };
-        let is_record = || {
-            let len = objects.length(&object).unwrap_or(0);
-            let is_named = |table: Table| {
-                (0..table.len.min(64)).all(|index| objects.is_interned(self.memory.word(table.slots(index)[0])))
-            };
-            len <= MOST_FIELDS || self.namespaces.contains(&address) || objects.table(address).is_some_and(is_named)
-        };
         match object.class.kind {
-            Kind::Dict => is_record(),
+            Kind::Dict => {
+                objects.length(&object) <= Some(MOST_FIELDS)
+                    || self.namespaces.contains(&address)
+                    || self.is_record(address)
+            }
             Kind::List | Kind::Set | Kind::Deque | Kind::Array => false,
             _ => objects.length(&object).is_none_or(|len| len <= MOST_FIELDS),
         }
@@ -68,6 +69,15 @@ struct Trail {
 impl Describer<'_> {
     fn object(&self, address: u64) -> Option<Object> {
         self.objects?.at(address)
+    }
+
+    /// Whether its parts are of different kinds, as opposed to a collection's, which may be short.
+    pub fn is_record(&self, address: u64) -> bool {
+        let Some((objects, object)) = self.objects.zip(self.object(address)) else { return true };
+        match object.class.kind {
+            Kind::Dict => objects.table(address).is_some_and(|table| objects.has_names_for_keys(table)),
+            kind => !matches!(kind, Kind::List | Kind::Set | Kind::Deque),
+        }
     }
 
     fn step(&self, access: String, address: u64) -> Step {
@@ -157,16 +167,15 @@ impl Describer<'_> {
                 continue;
             }
             let now = self.memory.word(hop.slot) & !TAGS;
-            let is_replaced =
-                self.blocks.find(now).is_some() && (is_chain || index + 1 == hops.len() || self.object(now).is_none());
+            let is_alike = self.blocks.find(now).is_some()
+                && self.object(now).map_or(0, |object| object.class.address) == hop.class;
+            let is_replaced = is_alike && (is_chain || index + 1 == hops.len() || hop.class == 0);
             if is_replaced {
                 self.extend(trail, hop.slot, now);
-                trail.steps.extend(
-                    hops[index + 1..]
-                        .iter()
-                        .map(|hop| self.step(String::new(), hop.address))
-                        .filter(|step| step.is_native),
-                );
+                let natives = hops[index + 1..].iter().filter(|hop| hop.class == 0);
+                trail
+                    .steps
+                    .extend(natives.map(|hop| self.step(String::new(), hop.address)).filter(|step| step.is_native));
             }
             return is_replaced;
         }
@@ -184,7 +193,10 @@ impl Describer<'_> {
             // The holder may be long, and which of its items this is does not matter.
             self.extend(&mut trail, hit.hops[pile.depth].slot, hit.hops[pile.depth].address);
             self.follow(&mut trail, &hit.hops[pile.depth + 1..], false);
-            trail.steps.truncate(MAX_STEPS);
+            // What kind of entry it is, and where the memory is at the end.
+            trail.steps.drain(
+                1.min(trail.steps.len())..trail.steps.len().saturating_sub(MAX_STEPS).max(1).min(trail.steps.len()),
+            );
             (trail.steps, hit)
         });
         let entries: Vec<_> = entries.collect();
@@ -224,7 +236,7 @@ impl Describer<'_> {
         let (mut hops, mut at) = (Vec::new(), start);
         while hops.is_empty() || at != start {
             let &(parent, slot) = parents.get(&at)?;
-            hops.insert(0, Hop { slot, address: at });
+            hops.insert(0, Hop { slot, address: at, class: 0 });
             at = parent;
         }
         Some(hops)

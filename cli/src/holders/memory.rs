@@ -5,19 +5,23 @@
 use crate::kernel::maps;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
-/// The unit of reading. No page is smaller.
-pub const PIECE: u64 = 4096;
+/// No page is smaller.
+pub const PAGE: u64 = 4096;
+/// The unit of reading. Objects are mostly far apart, and a shorter read costs hardly less.
+const PIECE: u64 = 1024;
 const PIECE_WORDS: usize = PIECE as usize / 8;
-const CACHED_PIECES: usize = 256;
+/// The cache takes one part in this many of the job's size, within these bytes. As much again may come back from the disk.
+const JOB_SHARE: u64 = 300;
+const CACHE_BYTES: [u64; 2] = [1 << 20, 16 << 20];
 /// How many pages' states are read at once.
 const GROUP: u64 = 512;
-/// A page that was absent may have been written since, so an older answer is not believed.
-const ABSENCE_TIME: Duration = Duration::from_millis(2);
+/// For how long it is believed that a page is absent, and that it is present. The first may have been written since.
+const BELIEVED_TIMES: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(500)];
 /// What the kernel may map into the job for one page that we read from the disk.
 const PAGE_IN_BYTES: u64 = 64 << 10;
 const MAX_TEXT: usize = 400;
@@ -37,7 +41,7 @@ struct Group {
 pub struct Residency {
     file: File,
     page_size: u64,
-    groups: RefCell<HashMap<u64, Group>>,
+    groups: RefCell<BTreeMap<u64, Group>>,
 }
 
 impl Residency {
@@ -49,7 +53,8 @@ impl Residency {
     fn state(&self, address: u64) -> u64 {
         let (page, mut groups) = (address / self.page_size, self.groups.borrow_mut());
         let state_in = |group: &Group| u64::from(group.states[(page % GROUP) as usize]) << 56;
-        let is_valid = |group: &&Group| state_in(group) & PRESENT != 0 || group.read_at.elapsed() < ABSENCE_TIME;
+        let is_valid =
+            |group: &&Group| group.read_at.elapsed() < BELIEVED_TIMES[usize::from(state_in(group) & PRESENT != 0)];
         if let Some(group) = groups.get(&(page / GROUP)).filter(is_valid) {
             return state_in(group);
         }
@@ -67,7 +72,7 @@ impl Residency {
 
 struct Cache {
     /// For each place, the number of its piece. Piece 0 is never mapped.
-    numbers: [u64; CACHED_PIECES],
+    numbers: Vec<u64>,
     pieces: Vec<[[u8; 8]; PIECE_WORDS]>,
 }
 
@@ -83,16 +88,17 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// Of what has spilled or is in swap, at most `page_in_bytes` are brought back.
-    pub fn open(process: i32, page_in_bytes: u64) -> Option<Self> {
-        let cache = Cache { numbers: [0; _], pieces: vec![[[0; 8]; _]; CACHED_PIECES] };
+    /// The process's size bounds the memory that reading it takes.
+    pub fn open(process: i32, resident_bytes: u64) -> Option<Self> {
+        let count = ((resident_bytes / JOB_SHARE).clamp(CACHE_BYTES[0], CACHE_BYTES[1]) / PIECE) as usize;
+        let cache = Cache { numbers: vec![0; count], pieces: vec![[[0; 8]; _]; count] };
         Some(Self {
             process,
             mappings: maps::with_permission(process, 'r'),
             residency: Residency::open(process)?,
             file: File::open(format!("/proc/{process}/mem")).ok()?,
             cache: RefCell::new(cache),
-            page_ins_left: Cell::new(page_in_bytes / PAGE_IN_BYTES),
+            page_ins_left: Cell::new(resident_bytes / JOB_SHARE / PAGE_IN_BYTES),
             is_partial: Cell::new(false),
         })
     }
@@ -105,7 +111,6 @@ impl Memory {
     /// Makes later reads see the process as it is now.
     pub fn refresh(&self) {
         self.cache.borrow_mut().numbers.fill(0);
-        self.residency.groups.borrow_mut().clear();
     }
 
     pub fn mapping(&self, address: u64) -> Option<&MemoryMap> {
@@ -127,6 +132,7 @@ impl Memory {
     }
 
     /// A piece that has never been written is zeros.
+    #[inline(never)]
     fn load(&self, start: u64, piece: &mut [u8]) {
         let state = self.residency.state(start);
         let is_on_disk =
@@ -146,7 +152,7 @@ impl Memory {
         if number == 0 {
             return 0;
         }
-        let place = (number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CACHED_PIECES.ilog2())) as usize;
+        let place = (((number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) * cache.numbers.len() as u64) >> 32) as usize;
         if cache.numbers[place] != number {
             cache.numbers[place] = number;
             self.load(number * PIECE, cache.pieces[place].as_flattened_mut());

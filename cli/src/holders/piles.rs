@@ -18,6 +18,8 @@ const LEAST_REPEATS: usize = 4;
 pub struct Hit<'a> {
     pub target: usize,
     pub weight: u64,
+    /// Whether the block itself has most of the bytes that it stands for.
+    pub is_whole: bool,
     pub hops: &'a [Hop],
 }
 
@@ -32,7 +34,8 @@ pub struct Pile<'a> {
 /// What the objects on the paths are.
 pub trait Shapes {
     /// The same for objects of one type.
-    fn shape(&self, address: u64) -> u64;
+    fn shape(&self, hop: Hop) -> u64;
+    fn is_dict(&self, address: u64) -> bool;
     /// Whether its parts have names of their own, as an instance's do and a list's do not.
     fn has_fields(&self, address: u64) -> bool;
 }
@@ -56,7 +59,11 @@ pub fn children<'a>(hits: &[Hit<'a>], depth: usize) -> Vec<Vec<Hit<'a>>> {
 /// targets hang off several of them or they are too many to follow.
 fn chain_period(hits: &[Hit], depth: usize, shapes: &impl Shapes) -> Option<usize> {
     let longest = hits.iter().max_by_key(|hit| hit.hops.len())?.hops;
-    let pattern: Vec<_> = longest.get(depth.checked_sub(1)?..)?.iter().map(|hop| shapes.shape(hop.address)).collect();
+    let pattern: Vec<_> = longest.get(depth.checked_sub(1)?..)?.iter().map(|hop| shapes.shape(*hop)).collect();
+    // A chain of instances passes through their dictionaries, but the one that holds its first link is no part of it.
+    if shapes.is_dict(longest[depth - 1].address) && !shapes.is_dict(longest.get(depth)?.address) {
+        return None;
+    }
     let shared = |hit: &Hit| hit.hops.iter().zip(longest).take_while(|(a, b)| a.address == b.address).count();
     (1..=LONGEST_PERIOD).find(|&period| {
         let len = period + pattern.iter().zip(pattern.iter().skip(period)).take_while(|(a, b)| a == b).count();
@@ -71,12 +78,15 @@ fn chain_period(hits: &[Hit], depth: usize, shapes: &impl Shapes) -> Option<usiz
 /// The piles of hits that share `depth` hops. `whole` is the weight of all targets.
 pub fn find<'a>(hits: Vec<Hit<'a>>, depth: usize, whole: u64, shapes: &impl Shapes) -> Vec<Pile<'a>> {
     let (all, mut parts) = (weight(&hits) as f64, children(&hits, depth));
-    let is_dominant = |part: &[Hit]| weight(part) as f64 > DOMINANT * all;
+    let has_fields = depth > 0 && shapes.has_fields(hits[0].hops[depth - 1].address);
+    // One or two samples in a collection say nothing against its other entries.
+    let is_sure = |part: &[Hit]| part.len() >= LEAST_TARGETS || part.iter().all(|hit| hit.is_whole);
+    let is_dominant =
+        |part: &[Hit]| weight(part) as f64 > DOMINANT * all && (is_sure(part) || has_fields || depth == 0);
     let has_dominant = parts.first().is_some_and(|part| is_dominant(part));
     if let Some(period) = has_dominant.then(|| chain_period(&hits, depth, shapes)).flatten() {
         return vec![Pile { hits, depth, period: Some(period) }];
     }
-    let has_fields = depth > 0 && shapes.has_fields(hits[0].hops[depth - 1].address);
     let is_large = |part: &[Hit]| weight(part) as f64 >= LEAST_SHARE * whole as f64;
     parts.retain(|part| is_dominant(part) || (has_fields && is_large(part) && part.len() >= LEAST_TARGETS));
     if parts.iter().map(|part| weight(part)).sum::<u64>() as f64 <= DOMINANT * all {
@@ -93,8 +103,12 @@ mod tests {
     struct ByThousands;
 
     impl Shapes for ByThousands {
-        fn shape(&self, address: u64) -> u64 {
-            address / 1000
+        fn shape(&self, hop: Hop) -> u64 {
+            hop.address / 1000
+        }
+
+        fn is_dict(&self, _: u64) -> bool {
+            false
         }
 
         fn has_fields(&self, address: u64) -> bool {
@@ -105,8 +119,9 @@ mod tests {
     /// The address of each holder, and whether it begins a chain.
     fn holders(paths: impl Iterator<Item = Vec<u64>>) -> Vec<(u64, bool)> {
         let paths: Vec<Vec<_>> =
-            paths.map(|path| path.into_iter().map(|address| Hop { slot: 0, address }).collect()).collect();
-        let hits = paths.iter().enumerate().map(|(target, hops)| Hit { target, weight: 1, hops }).collect();
+            paths.map(|path| path.into_iter().map(|address| Hop { slot: 0, address, class: 0 }).collect()).collect();
+        let hits =
+            paths.iter().enumerate().map(|(target, hops)| Hit { target, weight: 1, is_whole: false, hops }).collect();
         let piles = find(hits, 0, paths.len() as u64, &ByThousands);
         piles.iter().map(|pile| (pile.hits[0].hops[pile.depth - 1].address, pile.period.is_some())).collect()
     }

@@ -149,7 +149,9 @@ impl<'a> Roots<'a> {
     }
 
     /// Goes through the stages until enough is found. Returns whether all roots and all that they lead to were read.
-    pub fn explore(&mut self, walk: &mut Walk) -> Option<bool> {
+    /// With `without`, only Python's roots are tried, and no path goes through that object.
+    pub fn explore(&mut self, walk: &mut Walk, without: Option<u64>) -> Option<bool> {
+        walk.without = without.unwrap_or(0);
         let is_done = |walk: &Walk| walk.is_over() || walk.found_share() >= ENOUGH;
         if let Some(objects) = walk.objects {
             for stage in [Stage::Objects, Stage::Blocks] {
@@ -160,13 +162,16 @@ impl<'a> Roots<'a> {
                     return Some(false);
                 }
             }
+            if without.is_some() {
+                return Some(false);
+            }
             garbage::explore(walk, objects, self.add(Root::Garbage));
             if is_done(walk) {
                 return Some(false);
             }
         }
         walk.set_stage(Stage::Natives);
-        walk.open_capsules();
+        walk.follow_deferred();
         self.explore_native(walk)?;
         Some(walk.is_whole() && !walk.is_over())
     }

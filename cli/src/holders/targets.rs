@@ -24,6 +24,11 @@ pub struct Targets {
 
 impl Targets {
     pub fn new(mut all: Vec<Target>, sizes: HashMap<u64, u64>) -> Self {
+        // A sample that was taken while sampling was thinned stands for many blocks that may lie anywhere else. It must not
+        // outvote the others.
+        all.sort_unstable_by_key(|target| target.weight);
+        let most = all.get(all.len() / 2).map_or(0, |median| 2 * median.weight);
+        all.iter_mut().for_each(|target| target.weight = target.weight.min(most.max(2 * target.size)));
         all.sort_unstable_by_key(|target| target.address);
         Self { weight: all.iter().map(|target| target.weight).sum(), all, sizes }
     }

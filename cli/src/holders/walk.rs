@@ -4,9 +4,10 @@
 //! millions of objects takes a few megabytes here.
 
 use super::blocks::{Block, Blocks};
-use super::memory::{Memory, PIECE};
+use super::memory::{Memory, PAGE};
 use super::python::{Kind, Link, Object, Objects};
 use super::targets::Targets;
+use millpond::__private::heap::MAX_SMALL;
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -14,11 +15,14 @@ use std::time::{Duration, Instant};
 /// A longer path is a chain, and only its beginning is kept.
 pub const MAX_DEPTH: usize = 64;
 /// When a queue has this many entries more than it began with, each further one is explored at once, with a queue of its own.
-const QUEUE_ROOM: [usize; 2] = [32 << 10, 2 << 10];
+const QUEUE_ROOM: [usize; 2] = [8 << 10, 2 << 10];
 const MAX_NESTING: usize = 64;
 const MAX_QUEUED: usize = 1 << 19;
+const MAX_DEFERRED: usize = 1 << 15;
+/// A pointer this far into a block may be to an object behind its counter, or to a second base class.
+const NEAR_START: u64 = 16;
 /// Cached pages are read again after this time.
-const REFRESH_TIME: Duration = Duration::from_millis(50);
+const REFRESH_TIME: Duration = Duration::from_millis(200);
 /// A longer block is read whole only if a few of its pieces have pointers.
 const ALWAYS_READ_BYTES: u64 = 16 << 10;
 const MAX_PROBES: u64 = 8;
@@ -46,6 +50,8 @@ pub enum Stage {
 pub struct Hop {
     pub slot: u64,
     pub address: u64,
+    /// The address of the object's type, or 0. The object may be gone by the time that its path is described.
+    pub class: u64,
 }
 
 #[derive(Clone)]
@@ -89,11 +95,13 @@ struct Source {
     root: u32,
     is_python: bool,
     is_indirect: bool,
+    /// Whether its native blocks are names and documentation, with old contents after them.
+    has_only_text: bool,
 }
 
 impl Source {
     fn root(root: usize, is_python: bool, is_indirect: bool) -> Self {
-        Self { entry: None, node: None, root: root as u32, is_python, is_indirect }
+        Self { entry: None, node: None, root: root as u32, is_python, is_indirect, has_only_text: false }
     }
 
     fn node(&mut self) -> Option<Rc<Node>> {
@@ -114,12 +122,18 @@ pub struct Walk<'a> {
     pub paths: Vec<Option<Path>>,
     /// For each target that only survivors lead to: the one that did first.
     pub survivors: Vec<Option<u64>>,
+    /// An object that is not read, or 0.
+    pub without: u64,
+    interpreter: u64,
     survivor: u64,
+    /// Whether any target lies outside the heaps.
+    has_foreign_targets: bool,
     found_weight: u64,
     stage: Stage,
     marks: Vec<u64>,
-    /// Capsules hold libraries' registries, which point at everything. They are opened last.
-    capsules: Vec<Entry>,
+    /// Pointers that are followed last. Capsules and the interpreter's state hold registries, which point at everything. A pointer far into a
+    /// small block is mostly an old one, from when those addresses were cut up in another way.
+    deferred: Vec<Entry>,
     queued: usize,
     steps: u32,
     refreshed: Instant,
@@ -143,11 +157,14 @@ impl<'a> Walk<'a> {
             targets,
             paths: vec![None; targets.all.len()],
             survivors: vec![None; targets.all.len()],
+            without: 0,
+            interpreter: objects.map_or(0, Objects::interpreter),
             survivor: 0,
+            has_foreign_targets: targets.all.iter().any(|target| !blocks.is_in_heap(target.address)),
             found_weight: 0,
             stage: Stage::Objects,
             marks: Vec::new(),
-            capsules: Vec::new(),
+            deferred: Vec::new(),
             queued: 0,
             steps: 0,
             refreshed: Instant::now(),
@@ -234,11 +251,33 @@ impl<'a> Walk<'a> {
         self.found_weight += self.targets.all[index].weight;
     }
 
+    /// Whether a pointer is into the part of a sampled block's page that the program never got.
+    fn is_past_end(&self, block: Block, value: u64) -> bool {
+        !block.is_in_slab && self.targets.sampled_size(block.start).is_some_and(|size| value - block.start > size)
+    }
+
+    /// Whether a pointer to a block's start is really the end of the block before, as in a `std::vector`'s begin, end and
+    /// capacity. A table of pointers to neighbouring blocks never has two words for one of them.
+    fn is_end_of_range(&self, block: Block, slot: u64, value: u64) -> bool {
+        let [second_last, last] = [16, 8].map(|distance| self.memory.word(slot.wrapping_sub(distance)));
+        let is_near = |word: u64| word < value && (!block.is_in_slab || value - word <= MAX_SMALL as u64);
+        if value != block.start || !(is_near(second_last) || is_near(last)) {
+            return false;
+        }
+        let Some(before) = self.blocks.find(value - 1) else { return false };
+        let is_inside = |word: u64| (before.start..value).contains(&word);
+        (is_inside(last) && self.memory.field(slot, 8) == value)
+            || (is_inside(second_last) && (is_inside(last) || last == value))
+    }
+
     /// `is_forced` takes an object whether or not it is marked.
     #[inline]
     fn follow(&mut self, source: &mut Source, slot: u64, value: u64, is_forced: bool, queue: &mut Queue) {
         let Some(block) = self.blocks.find(value) else {
-            return self.claim(source, value, Some(Hop { slot, address: value }));
+            if self.has_foreign_targets {
+                self.claim(source, value, Some(Hop { slot, address: value, class: 0 }));
+            }
+            return;
         };
         let marks = if is_forced { 0 } else { self.marks(block) };
         if marks & VISITED != 0 || (marks != 0 && self.stage == Stage::Survivors) {
@@ -253,11 +292,23 @@ impl<'a> Walk<'a> {
         if is_indirect && marks != 0 && self.stage != Stage::Natives {
             return;
         }
-        let hop = Hop { slot, address: if object.is_some() { value } else { block.start } };
+        let class = object.as_ref().map_or(0, |(_, object)| object.class.address);
+        let hop = Hop { slot, address: if object.is_some() { value } else { block.start }, class };
+        if object.is_none()
+            && (self.is_past_end(block, value) || (!source.is_python && self.is_end_of_range(block, slot, value)))
+        {
+            return;
+        }
         if !block.is_in_slab {
             self.claim(source, block.start, Some(hop));
         }
-        if is_indirect && self.stage == Stage::Objects {
+        let is_capsule = object.as_ref().is_some_and(|(_, object)| object.class.kind == Kind::Capsule);
+        let is_inside = block.is_in_slab && value - block.start > NEAR_START;
+        let is_doubtful =
+            is_capsule || (object.is_none() && (is_inside || source.has_only_text || self.interpreter == block.start));
+        if is_doubtful && self.stage == Stage::Blocks && self.deferred.len() < MAX_DEFERRED {
+            return self.deferred.push(Entry { hop, parent: source.node(), root: source.root, is_indirect });
+        } else if (is_indirect || is_capsule) && self.stage == Stage::Objects {
             return;
         }
         self.mark(block);
@@ -305,7 +356,7 @@ impl<'a> Walk<'a> {
     /// Whether a long block is more than numbers or text. One that is nearly all zeros may be a table.
     fn may_have_pointers(&self, start: u64, len: u64) -> bool {
         let probes = (len / (64 << 10)).clamp(2, MAX_PROBES);
-        let places = (0..probes).map(|probe| start + len / probes * probe / PIECE * PIECE);
+        let places = (0..probes).map(|probe| start + len / probes * probe / PAGE * PAGE);
         let words = places.flat_map(|place| (0..128).map(move |index| self.memory.field(place, 8 * index)));
         let mut filled = 0;
         words.filter(|&word| word != 0).inspect(|_| filled += 1).any(|word| self.blocks.find(word).is_some())
@@ -315,7 +366,7 @@ impl<'a> Walk<'a> {
     fn read_words(&mut self, source: &mut Source, start: u64, end: u64, queue: &mut Queue) {
         let mut at = start;
         while at < end && !self.is_cut_short {
-            let piece_end = (at + 1).next_multiple_of(PIECE).min(end);
+            let piece_end = (at + 1).next_multiple_of(PAGE).min(end);
             self.tick();
             // Asking first is quicker only for a long block, most of which may be unwritten.
             if end - start <= ALWAYS_READ_BYTES || self.memory.may_have_contents(at) {
@@ -335,22 +386,24 @@ impl<'a> Walk<'a> {
             self.read_words(source, start, end, queue);
         } else {
             // A structure that is mostly a buffer has its fields before or after that.
-            self.read_words(source, start, start + PIECE / 4, queue);
-            self.read_words(source, end - if sampled.is_some() { PIECE / 4 } else { PIECE + PIECE / 4 }, end, queue);
+            self.read_words(source, start, start + PAGE / 4, queue);
+            self.read_words(source, end - if sampled.is_some() { PAGE / 4 } else { PAGE + PAGE / 4 }, end, queue);
         }
     }
 
     fn read(&mut self, entry: Entry, queue: &mut Queue) {
         self.tick();
-        let Some(block) = self.blocks.find(entry.hop.address).filter(|_| !self.is_over()) else { return };
-        let object = self.objects.and_then(|objects| Some((objects, objects.in_block(block)?)));
-        let is_capsule = object.as_ref().is_some_and(|(_, object)| object.class.kind == Kind::Capsule);
-        if is_capsule && self.stage != Stage::Natives {
-            self.capsules.extend((self.stage == Stage::Blocks && self.capsules.len() < MAX_QUEUED).then_some(entry));
+        let Some(block) =
+            self.blocks.find(entry.hop.address).filter(|_| !self.is_over() && entry.hop.address != self.without)
+        else {
             return;
-        }
+        };
+        let object = self.objects.and_then(|objects| Some((objects, objects.in_block(block)?)));
         let (root, is_indirect) = (entry.root, entry.is_indirect);
-        let mut source = Source { entry: Some(entry), node: None, root, is_python: object.is_some(), is_indirect };
+        let has_only_text =
+            object.as_ref().is_some_and(|(_, object)| matches!(object.class.kind, Kind::Class | Kind::Str));
+        let mut source =
+            Source { entry: Some(entry), node: None, root, is_python: object.is_some(), is_indirect, has_only_text };
         match object {
             Some((objects, object)) => self.read_object(objects, &object, &mut source, false, queue),
             None => self.read_block(block, &mut source, queue),
@@ -372,8 +425,12 @@ impl<'a> Walk<'a> {
 
     /// Adds the values of a module's globals. With `is_forced`, also those that another root has marked.
     pub fn add_globals(&mut self, root: usize, dict: &Object, is_forced: bool, queue: &mut Queue) {
-        let entry =
-            Entry { hop: Hop { slot: 0, address: dict.address }, parent: None, root: root as u32, is_indirect: false };
+        let entry = Entry {
+            hop: Hop { slot: 0, address: dict.address, class: dict.class.address },
+            parent: None,
+            root: root as u32,
+            is_indirect: false,
+        };
         let mut source = Source { entry: Some(entry), ..Source::root(root, true, false) };
         self.objects.inspect(|objects| self.read_object(objects, dict, &mut source, is_forced, queue));
     }
@@ -397,9 +454,14 @@ impl<'a> Walk<'a> {
         self.read_words(&mut Source::root(root, false, true), start, end, queue);
     }
 
-    pub fn open_capsules(&mut self) {
-        self.queued += self.capsules.len();
-        let entries = std::mem::take(&mut self.capsules).into();
-        self.drain(Queue { entries, ..Queue::default() });
+    pub fn follow_deferred(&mut self) {
+        let mut queue = Queue::default();
+        for entry in std::mem::take(&mut self.deferred) {
+            if let Some(block) = self.blocks.find(entry.hop.address).filter(|&block| !self.is_visited(block)) {
+                self.mark(block);
+                self.push(entry, &mut queue);
+            }
+        }
+        self.drain(queue);
     }
 }

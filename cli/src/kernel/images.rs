@@ -54,8 +54,8 @@ impl<'a> Image<'a> {
                 .find(|symbol| address.wrapping_sub(self.bias).wrapping_sub(symbol.address()) < symbol.size())?;
             let (name, start) =
                 (addr2line::demangle_auto(symbol.name().ok()?.into(), None), symbol.address().wrapping_add(self.bias));
-            // C compilers add a number to the name of a function's static variable.
-            Some((name.split('.').next()?.to_owned(), start..start + symbol.size()))
+            // C compilers add a number to the name of a function's static variable, and C++ compilers a tag in brackets.
+            Some((name.split(['.', '[']).next()?.to_owned(), start..start + symbol.size()))
         })
     }
 }

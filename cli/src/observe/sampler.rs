@@ -38,6 +38,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const USUAL_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const PAUSE_IN_COSTS: f64 = 50.0;
+const MAX_FALSE_EXITS: u32 = 3;
 
 /// What is known of a job when it starts.
 pub struct Job {
@@ -91,6 +92,8 @@ pub struct Sampler {
     interpreters: Interpreters,
     outside: Outside,
     waits: Waits,
+    has_run_python: bool,
+    false_exits: u32,
     pub(super) sites: Sites,
     peaks: Peaks,
     most_stranded: u64,
@@ -132,6 +135,8 @@ impl Sampler {
             interpreters: Interpreters::default(),
             outside: Outside::new(),
             waits: Waits::default(),
+            has_run_python: false,
+            false_exits: 0,
             sites: Sites::default(),
             peaks: Peaks::default(),
             most_stranded: 0,
@@ -209,8 +214,7 @@ impl Sampler {
         processes.truncate(MAX_PROCESSES);
         processes.sort_by_key(|row| row.0);
 
-        let imported =
-            holdings.iter().filter(|(stack, _)| stack.is_import).fold(0, |sum, (_, bytes)| bytes.saturating_add(sum));
+        let imported = self.readers.iter().fold(0, |sum, reader| reader.imported.saturating_add(sum));
         let outside = self.outside_holdings();
         holdings.extend(outside.iter().cloned());
         fullest.extend(outside);
@@ -235,6 +239,7 @@ impl Sampler {
         }
         dear += thread_seconds() - began;
         self.keep_waits(ms);
+        self.keep_exit(ms);
         self.keep_classes(now.get(Gauge::Stranded));
         self.publish(now, || rows(0));
         self.recorder.sample(Frame {
@@ -298,6 +303,19 @@ impl Sampler {
             }
         }
         self.outside.holdings()
+    }
+
+    /// A program that embeds Python goes in and out of it, so a few false alarms end this.
+    fn keep_exit(&mut self, ms: u64) {
+        let reader = self.readers.iter().find(|reader| reader.board.process == self.tree.root);
+        let Some(reader) = reader.filter(|_| self.false_exits < MAX_FALSE_EXITS) else { return };
+        // The interpreter is no longer published once it has gone.
+        let is_outside = reader.python.is_none_or(|python| python.is_outside_python());
+        self.has_run_python |= !is_outside;
+        if self.has_run_python && is_outside != self.recorder.recording.exiting_ms.is_some() {
+            self.false_exits += u32::from(!is_outside);
+            self.recorder.push(Record::Exiting(is_outside.then_some(ms)));
+        }
     }
 
     fn keep_waits(&mut self, ms: u64) {

@@ -40,6 +40,9 @@ pub struct Reader {
     peak: u64,
     /// The live bytes on the host.
     pub total: u64,
+    /// The live bytes of its imports, and all that those have ever risen by. An import may free more than the next one takes.
+    import_bytes: u64,
+    pub imported: u64,
     pub python: Option<Python>,
     pub has_lost_samples: bool,
 }
@@ -79,6 +82,8 @@ impl Reader {
             places: HashMap::new(),
             peak: 0,
             total: 0,
+            import_bytes: 0,
+            imported: 0,
             python: None,
             has_lost_samples: false,
         }
@@ -100,15 +105,19 @@ impl Reader {
         self.python = Python::from_words(self.board.process, *header[board::PYTHON..].first_chunk()?);
         self.has_lost_samples = header[board::LOST] != 0;
         self.stacks.resize(count, None);
+        let mut import_bytes = 0u64;
         for (index, row) in rows.as_chunks().0.iter().copied().map(Row::from_words).enumerate() {
             let highest = if has_new_peak { row.at_peak(self.peak) } else { row.live };
             let is_wanted = (1..MOST_BYTES).contains(&row.live.max(highest));
             let Some(stack) = is_wanted.then(|| self.stack(index, row.stack, code, projects)).flatten() else {
                 continue;
             };
+            import_bytes = import_bytes.saturating_add(if stack.is_import { row.live } else { 0 });
             now.extend((row.live > 0).then(|| (stack.clone(), row.live)));
             fullest.extend((highest > 0).then_some((stack, highest)));
         }
+        let rise = import_bytes.saturating_sub(std::mem::replace(&mut self.import_bytes, import_bytes));
+        self.imported = self.imported.saturating_add(rise);
         Some(())
     }
 

@@ -133,7 +133,7 @@ impl Checks {
                 at_most("the number of notes", recording.notes.len(), MAX_NOTES)?;
                 at_most("the number of marks", recording.marks.len(), MAX_MARKS)?;
             }
-            Record::NearLimit { .. } | Record::End(_) => {}
+            Record::NearLimit { .. } | Record::Exiting(_) | Record::End(_) => {}
         }
         self.kept += memory;
         Ok(())

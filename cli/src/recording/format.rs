@@ -64,7 +64,9 @@ pub enum Record {
         ms: u64,
         limit: Limit,
     },
-    /// This and the next are from version 5.
+    /// When the first process's Python code had ended, and its interpreter began to free everything. The last counts, and null
+    /// takes one back. This and the next two are from version 5.
+    Exiting(Option<u64>),
     Search(Search),
     /// The last counts.
     Wait(Wait),

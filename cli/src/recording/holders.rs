@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The symbol of CPython's own state.
+pub const INTERPRETER: &str = "_PyRuntime";
+
 /// One walk of a process.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Search {
@@ -69,6 +72,8 @@ pub struct Holder {
     pub is_chain: bool,
     /// Whether it was seen to get longer.
     pub is_growing: bool,
+    /// Whether it keeps the same blocks as the holder before it.
+    pub is_also: bool,
     /// The bytes that a typical entry shows of a larger block, and that block's.
     pub view: Option<[u64; 2]>,
     /// Its part of the search's.
@@ -90,6 +95,19 @@ pub struct Step {
 impl Holder {
     pub fn new(by: Hold) -> Self {
         let (name, function, path, entry, view, sites) = Default::default();
-        Self { by, name, function, is_own: false, path, entry, is_chain: false, is_growing: false, view, kib: 0, sites }
+        Self {
+            by,
+            name,
+            function,
+            is_own: false,
+            path,
+            entry,
+            is_chain: false,
+            is_growing: false,
+            is_also: false,
+            view,
+            kib: 0,
+            sites,
+        }
     }
 }

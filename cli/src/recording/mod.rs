@@ -36,6 +36,7 @@ pub struct Recording {
     pub earlier_parts: HashMap<u32, Parts>,
     pub searches: Vec<Search>,
     pub wait: Option<Wait>,
+    pub exiting_ms: Option<u64>,
     pub names: HashMap<u32, Vec<Place>>,
     pub owners: HashMap<(u32, Gauge), Owner>,
     pub classes: Vec<Class>,
@@ -63,6 +64,7 @@ impl Recording {
             earlier_parts: HashMap::new(),
             searches: Vec::new(),
             wait: None,
+            exiting_ms: None,
             names: HashMap::new(),
             owners: HashMap::new(),
             classes: Vec::new(),
@@ -90,6 +92,7 @@ impl Recording {
             Record::Parts { site, kib, parts } => {
                 self.earlier_parts.extend(self.parts.insert(site, (kib, parts)).map(|earlier| (site, earlier)));
             }
+            Record::Exiting(ms) => self.exiting_ms = ms,
             Record::Search(search) => self.searches.push(search),
             Record::Wait(wait) => self.wait = Some(wait).filter(|wait| wait.requests > 0),
             Record::Peak(peak) => self.peak = Some(peak),
@@ -105,6 +108,7 @@ impl Recording {
         records.extend(self.places.into_iter().map(Record::Place));
         records.extend(self.sites.into_iter().map(Record::Site));
         records.extend(self.searches.into_iter().map(Record::Search));
+        records.push(Record::Exiting(self.exiting_ms));
         records.extend(self.wait.map(Record::Wait));
         records.extend(self.earlier_parts.into_iter().chain(self.parts).map(|(site, (kib, parts))| Record::Parts {
             site,

@@ -100,7 +100,10 @@ pub(super) fn surroundings(line: &Line) -> Vec<String> {
     // A line that explains nearly everything says little if it only starts a package.
     let is_split = line.share >= SPLIT_SHARE && !line.inside.is_empty() && !line.is_import;
     let parts = line.inside.iter().filter(|_| is_split);
-    let parts = parts.map(|(place, share)| format!("{:.0}% inside {}", 100.0 * share, frame_line(place)));
+    let parts = parts.map(|(place, share)| match share {
+        0.95.. => format!("inside {}", frame_line(place)),
+        _ => format!("{:.0}% inside {}", 100.0 * share, frame_line(place)),
+    });
     let how = [
         (line.memory == Memory::OutsideHeap).then(|| "ran while that memory grew".to_owned()),
         line.is_waiting.then(|| "waited for another thread".to_owned()),

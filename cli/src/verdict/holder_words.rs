@@ -2,7 +2,7 @@
 
 use super::holders::Held;
 use super::lines::Line;
-use crate::recording::{Hold, Holder, Step};
+use crate::recording::{Hold, Holder, INTERPRETER, Step};
 use bytesize::ByteSize;
 use serde::Serialize;
 
@@ -36,15 +36,22 @@ fn accesses(steps: &[Step]) -> String {
 }
 
 impl Holder {
-    /// The steps up to the last Python object, and the native ones after that.
+    /// The steps up to the last Python object that has a name or is a container, and those after that.
     fn split_path(&self) -> (&[Step], &[Step]) {
-        self.path.split_at(self.path.iter().rposition(|step| !step.is_native).map_or(0, |last| last + 1))
+        let is_shown = |(index, step): (usize, &Step)| {
+            !step.is_native && (index == 0 || !step.access.is_empty() || step.length.is_some())
+        };
+        self.path.split_at(self.path.iter().enumerate().rposition(is_shown).map_or(0, |last| last + 1))
     }
 
     /// How the user's code would name it.
     pub fn expression(&self) -> String {
         let (function, tail) = (self.function.as_deref().unwrap_or_default(), accesses(self.split_path().0));
         match self.by {
+            Hold::Global if self.path.is_empty() => format!("the globals of {}", self.name),
+            Hold::Symbol if self.name == INTERPRETER => {
+                format!("the interpreter's own state{tail}, such as atexit's callbacks")
+            }
             Hold::Global => format!("{}{tail}", self.name),
             Hold::Local => format!("{}{tail} in {function}()", self.name),
             Hold::Temporary => format!("a value{tail} that {function}() is working on"),
@@ -62,8 +69,14 @@ impl Holder {
     /// What the memory piles up in.
     fn pile(&self) -> Option<String> {
         let (objects, natives) = self.split_path();
-        let class = natives.iter().rev().map(|step| short(&step.class)).find(|class| !class.is_empty());
-        let native = match (class, self.is_chain && !natives.is_empty()) {
+        let is_chain = self.is_chain && !natives.is_empty();
+        let class = natives
+            .iter()
+            .rev()
+            .filter(|step| step.is_native || !is_chain || !natives.iter().any(|step| step.is_native))
+            .map(|step| short(&step.class))
+            .find(|class| !class.is_empty());
+        let native = match (class, is_chain) {
             (Some(class), true) => Some(format!("a chain of {class}")),
             (None, true) => Some("a chain of blocks".to_owned()),
             (class, false) => class.map(with_article),
@@ -80,6 +93,9 @@ impl Holder {
 
     /// Where in a typical entry the memory is.
     fn entry_text(&self) -> Option<String> {
+        if self.is_chain && self.entry.iter().all(|step| step.is_native) {
+            return None;
+        }
         let subject = if self.is_chain { "each link" } else { "each entry" };
         let typed =
             self.entry.iter().rposition(|step| !step.is_native).map_or(&self.entry[..], |last| &self.entry[..=last]);
@@ -103,6 +119,8 @@ impl Holder {
         let items = typed.get(index + 1).filter(|_| typed[index].length.is_some()).and_then(class);
         let items = items.map(|items| format!(" of {items}")).unwrap_or_default();
         let (owner, step) = (class(&typed[index - 1]).unwrap_or_default(), &typed[index]);
+        let outermost = class(&typed[0]).filter(|first| !self.is_chain && *first != owner && first != "method");
+        let subject = outermost.map_or(subject.to_owned(), |first| format!("each {first}"));
         Some(format!("{subject} → {owner}{}, {}{items}", step.access, with_article(&class(step)?)))
     }
 
@@ -120,7 +138,8 @@ impl Holder {
                 ("nothing: no pointer to these blocks is left, so native code has lost them".to_owned(), class)
             }
             _ => (
-                self.expression() + &self.pile().map(|pile| format!(", {pile}")).unwrap_or_default(),
+                format!("{}{}", if self.is_also { "also " } else { "" }, self.expression())
+                    + &self.pile().map(|pile| format!(", {pile}")).unwrap_or_default(),
                 self.entry_text(),
             ),
         }
@@ -137,7 +156,6 @@ impl Holder {
 
     /// For holders whose types say what went wrong.
     fn specific_advice(&self) -> Option<Advice> {
-        let name = self.expression();
         let is_in_cache = self.path.iter().any(|step| step.class.ends_with("_lru_cache_wrapper"));
         let is_bounded = is_in_cache && self.has_class(|class| class.ends_with("_lru_list_elem"));
         let is_hooks =
@@ -150,9 +168,7 @@ impl Holder {
                                    worker that is replaced now and then.".to_owned(),
             _ if is_hooks => "A hook stays until it is removed, and keeps all that it refers to. Keep the handle that registering \
                               it returns, and call handle.remove() when done.".to_owned(),
-            _ if self.has_class(|class| class.contains("autograd::") && class.contains("Backward")) => format!(
-                "A tensor that needs gradients keeps its whole autograd graph. Keep loss.item() or tensor.detach() in {name} instead."
-            ),
+            _ if self.has_class(|class| class.contains("autograd::") && class.contains("Backward")) => "A tensor that needs gradients keeps its whole autograd graph. Keep loss.item() or tensor.detach() instead.".to_owned(),
             (_, Some([shown, whole])) => format!(
                 "What is kept is a view of {}, which keeps all {} of its base. Keep its {} instead.",
                 ByteSize(shown),
@@ -178,14 +194,19 @@ impl Holder {
         let (name, last) = (self.expression(), self.split_path().0.last());
         let is_queue = self.path.iter().any(|step| step.class.ends_with("Queue"))
             || last.is_some_and(|step| step.class == "collections.deque");
-        if is_queue {
+        if is_queue && self.has_class(|class| class.starts_with("_asyncio.")) {
+            "Tasks pile up that wait for something that does not come. Give the wait a timeout, or cancel them."
+                .to_owned()
+        } else if is_queue {
             "It is filled faster than it is emptied. Give it a bound, as with Queue(maxsize=…) or deque(maxlen=…), or slow \
              down what fills it.".to_owned()
         } else if self.is_own && last.is_some_and(|step| step.length.is_some()) {
             format!("Remove entries from {name} when they are no longer needed, give it a bound, or keep less in each.")
+        } else if self.is_own && self.path.is_empty() {
+            "A global lives until the job ends. Delete each with del when it is no longer needed, or do the work in functions.".to_owned()
         } else if self.is_own {
             format!("Replace or clear {name} when its contents are no longer needed.")
-        } else if last.is_some() {
+        } else if last.is_some() || self.name == INTERPRETER {
             "That is a library's own state. Look for its call to close, remove or clear, or reuse one object instead of making \
              a new one each time.".to_owned()
         } else {

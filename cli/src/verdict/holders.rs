@@ -23,7 +23,7 @@ fn shares(search: &Search, sites: Option<&[u32]>) -> Vec<Held> {
     let held =
         |holder: &Holder| Held { share: (kib(holder.kib, &holder.sites) / whole).min(1.0), holder: holder.clone() };
     let mut all: Vec<_> = search.holders.iter().map(held).filter(|held| held.share >= LEAST_SHARE).collect();
-    all.sort_by(|a, b| b.share.total_cmp(&a.share));
+    all.sort_by(|a, b| a.holder.is_also.cmp(&b.holder.is_also).then(b.share.total_cmp(&a.share)));
     all
 }
 

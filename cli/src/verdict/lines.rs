@@ -54,9 +54,6 @@ pub struct Line {
     /// Where its bytes were allocated inside the package that it calls, each with its share.
     #[serde(skip)]
     pub inside: Vec<(Place, f64)>,
-    /// In seconds: how long its last rise took.
-    #[serde(skip)]
-    pub rise_seconds: f64,
 }
 
 fn advice<S: serde::Serializer>(remedy: &Option<&Remedy>, serializer: S) -> Result<S::Ok, S::Error> {
@@ -161,6 +158,11 @@ impl<'a> Lines<'a> {
             let line = line.map(|place| Place { file: place.file.clone(), line: place.line, ..Place::default() });
             let key = line.map_or_else(|| telling(&native).cloned().collect(), |line| vec![line]);
             let is_import = authors::is_import(&recording.python(site));
+            let memory = if is_import && memory == Memory::OutsideHeap && !recording.header.attached {
+                Memory::Heap
+            } else {
+                memory
+            };
             let index = *indices.entry((memory, Some(key).filter(|_| !is_import))).or_insert(lines.len());
             lines.extend((index == lines.len()).then_some(Group { memory, is_import, sites: Vec::new() }));
             lines[index].sites.push(site);
@@ -187,11 +189,7 @@ impl<'a> Lines<'a> {
         };
         let mut lines =
             self.largest(gains, frames.last().map_or(&[], |frame| &frame.sites), [whole(false), whole(true)]);
-        for line in &mut lines {
-            let points = series::of(frames, |frame| bytes_of(&line.sites, &frame.sites));
-            line.bytes_per_second = line.bytes as f64 / seconds;
-            line.rise_seconds = trend::last_rise(trend::before_last_fall(&points)).map_or(0.0, trend::seconds);
-        }
+        lines.iter_mut().for_each(|line| line.bytes_per_second = line.bytes as f64 / seconds);
         lines
     }
 
@@ -305,7 +303,6 @@ impl<'a> Lines<'a> {
             stacks,
             sites: line.sites.clone(),
             is_import: line.is_import,
-            rise_seconds: 0.0,
         }
     }
 }

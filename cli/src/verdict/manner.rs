@@ -2,10 +2,11 @@
 
 use super::causes::{Cause, Evidence};
 use super::holders::Held;
-use super::lines::Line;
+use super::lines::{Line, Lines};
 use super::phases::Phases;
-use super::{series, trend};
-use crate::recording::{Gauge, Hold};
+use super::series;
+use super::trend::{self, Point};
+use crate::recording::{Frame, Gauge, Hold, authors};
 
 /// Growth that has gone on for longer is no rush, and a line that grew for longer is no single stage.
 const RUSH_SECONDS: f64 = 30.0;
@@ -31,7 +32,8 @@ fn is_rush(cause: &Cause, phases: &Phases) -> Option<bool> {
     Some(is_large && trend::seconds(trend::last_rise(&points)?) < longest)
 }
 
-/// Whether the memory goes when a call of the line returns. An object's attributes may outlive that.
+/// Whether the memory goes when a call of the line returns. An object's attributes may outlive that, and an installed
+/// package's `main` is a program of its own.
 fn is_in_one_call(line: &Line, Held { holder, share }: &Held) -> bool {
     let mut called = line.python.iter().take_while(|&place| Some(place) != line.line.as_ref());
     let is_held_by_call = match holder.by {
@@ -41,22 +43,43 @@ fn is_in_one_call(line: &Line, Held { holder, share }: &Held) -> bool {
         Hold::Stack => !line.python.is_empty() && holder.name == "the main thread",
         _ => false,
     };
-    is_held_by_call && *share > 0.5
+    let is_program =
+        line.python.iter().any(|place| place.function.as_deref() == Some("main") && !authors::is_users(place));
+    is_held_by_call && *share > 0.5 && !is_program
+}
+
+/// Whether most of the growth is that of several lines, each of which rose during a small part of it.
+fn is_in_stages(total: &[Point], frames: &[Frame], all_lines: &Lines) -> bool {
+    let rise = |points: &[Point]| {
+        let points = trend::before_last_fall(points);
+        Some((points.last()?.1 - points.first()?.1, trend::seconds(trend::last_rise(points)?)))
+    };
+    let Some((bytes, seconds)) = rise(total) else { return false };
+    let is_stage = |stage: &(f64, f64)| stage.0 >= bytes / 50.0 && stage.1 < (0.4 * seconds).min(RUSH_SECONDS);
+    let stages: Vec<_> = all_lines.heap_series(frames).filter_map(|points| rise(&points)).filter(is_stage).collect();
+    stages.len() > 1 && stages.iter().map(|stage| stage.0).sum::<f64>() >= 0.7 * bytes
+}
+
+/// Whether it lies in several variables that have one large value each, and piles up in none. Their lines may all call one function.
+fn is_in_variables(held_by: &[Held]) -> bool {
+    let is_variable = |held: &&Held| held.holder.is_own && held.holder.entry.is_empty() && !held.holder.is_chain;
+    let is_namespace =
+        |held: &Held| held.holder.by == Hold::Global && held.holder.path.is_empty() && !held.holder.is_growing;
+    held_by
+        .first()
+        .is_some_and(|first| is_namespace(first) || held_by.iter().filter(is_variable).count() == held_by.len().max(3))
 }
 
 /// `lines` and `held_by` are the cause's.
-pub fn of(cause: &Cause, phases: &Phases, lines: &[Line], held_by: &[Held]) -> Manner {
+pub fn of(cause: &Cause, phases: &Phases, all_lines: &Lines, lines: &[Line], held_by: &[Held]) -> Manner {
     let points = series::total(cause.frames, cause.term);
     let rise_seconds = trend::last_rise(trend::before_last_fall(&points)).map_or(0.0, trend::seconds);
-    let share =
-        |counts: &dyn Fn(&Line) -> bool| lines.iter().filter(|line| counts(line)).map(|line| line.share).sum::<f64>();
-    let is_lasting = |line: &Line| line.rise_seconds >= (0.4 * rise_seconds).min(RUSH_SECONDS);
     let is_one_call = || lines.first().zip(held_by.first()).is_some_and(|(line, held)| is_in_one_call(line, held));
     match cause.term {
         Gauge::Live | Gauge::OutsideHeap if is_rush(cause, phases) == Some(true) => Manner::Rush,
         Gauge::Live if cause.evidence != Evidence::Total => Manner::Lasting,
         Gauge::Live if rise_seconds < CALL_SECONDS && is_one_call() => Manner::OneCall,
-        Gauge::Live if lines.len() > 1 && share(&|_| true) >= 0.5 && share(&is_lasting) < 0.25 => Manner::Stages,
+        Gauge::Live if is_in_stages(&points, cause.frames, all_lines) || is_in_variables(held_by) => Manner::Stages,
         _ => Manner::Lasting,
     }
 }

@@ -89,10 +89,12 @@ enum Explanation {
 }
 
 /// The one place that tells a leak from a spike. `is_over_limit` also holds for a job that only spilling kept alive.
-fn explain(manner: Manner, is_over_limit: bool) -> Explanation {
+fn explain(manner: Manner, is_over_limit: bool, is_freed: bool) -> Explanation {
     match (manner, is_over_limit) {
         (Manner::Lasting, _) => Explanation::Cause,
         (Manner::Rush, _) => Explanation::Spike(""),
+        // A call that is still running far from a limit may be the whole program.
+        (Manner::OneCall, false) if !is_freed => Explanation::Cause,
         (Manner::OneCall, _) => Explanation::Spike("One call needs all of that while it runs."),
         (Manner::Stages, true) => Explanation::Spike("Each of several lines added its part, and none keeps growing."),
         (Manner::Stages, false) => Explanation::Unsettled,
@@ -147,13 +149,14 @@ fn is_blocked(recording: &Recording, wait: &Wait) -> bool {
 
 pub fn judge(recording: &Recording) -> Verdict {
     let out_of_memory = fate::find(recording);
-    let (phases, lines) = (Phases::cut(&recording.frames, out_of_memory.is_some()), Lines::new(recording));
+    let (phases, lines) = (Phases::cut(recording, out_of_memory.is_some()), Lines::new(recording));
     let cycles = Cycles::find(&recording.marks, phases.work.unwrap_or_default());
     let (all_causes, is_over_limit) = (causes::find(recording, &phases, &cycles, &lines), phases.climb.is_some());
     let (mut causes, mut findings, mut passing) = (Vec::new(), Vec::new(), None);
     for cause in &all_causes {
         let finding = Finding::of(cause, recording, &lines);
-        match explain(manner::of(cause, &phases, &finding.lines, &finding.held_by), is_over_limit) {
+        let manner = manner::of(cause, &phases, &lines, &finding.lines, &finding.held_by);
+        match explain(manner, is_over_limit, is_released(cause, &phases)) {
             Explanation::Cause => (causes.push(cause), findings.push(finding)).0,
             other => passing = passing.or(Some(other)),
         }

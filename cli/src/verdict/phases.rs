@@ -1,10 +1,11 @@
 //! Cutting a run into its phases: loading, work, and the end. All that follows takes its frames from here.
 //!
-//! The recording says when libraries and packages were loaded, how much work was done, and how much of the limit was left.
+//! The recording says when libraries and packages were loaded, how much work was done, how much of the limit was left,
+//! and when Python code ended.
 
 use super::series::{before_teardown, count_until, seconds};
 use super::trend::LEAST_SECONDS;
-use crate::recording::{Frame, Gauge, Limit};
+use crate::recording::{Frame, Gauge, Limit, Recording};
 
 const MAX_LOADING_MS: u64 = 120_000;
 /// Loads that follow each other within this time are one bout of loading.
@@ -23,7 +24,7 @@ const LEAST_WORKING_SHARE: f64 = 0.55;
 const LEAST_CLIMBING_SHARE: f64 = 0.6;
 
 pub struct Phases<'a> {
-    /// The whole run, up to where it stalled at its limit.
+    /// The whole run, up to where it stalled at its limit or its interpreter began to exit.
     pub run: &'a [Frame],
     /// From where it had loaded its libraries.
     pub loaded: &'a [Frame],
@@ -40,7 +41,11 @@ pub struct Phases<'a> {
 }
 
 impl<'a> Phases<'a> {
-    pub fn cut(frames: &'a [Frame], is_out_of_memory: bool) -> Self {
+    pub fn cut(Recording { frames, exiting_ms, .. }: &'a Recording, is_out_of_memory: bool) -> Self {
+        // A program that has left Python for most of its run has only embedded it.
+        let running = exiting_ms.map(|ms| &frames[..frames.partition_point(|frame| frame.ms < ms)]);
+        let frames =
+            running.filter(|running| !is_out_of_memory && seconds(running) >= 0.5 * seconds(frames)).unwrap_or(frames);
         let run = if is_out_of_memory { before_stall(frames) } else { frames };
         let loaded = after_loading(run);
         let awake = before_rest(loaded);

@@ -4,6 +4,7 @@
 use super::series;
 use super::trend::{self, Point};
 use crate::recording::{Frame, Gauge, Memory, Recording, Sought, authors};
+use std::collections::BTreeSet;
 
 const MIB: f64 = (1 << 20) as f64;
 const LEAST_GAIN: f64 = 4.0 * MIB;
@@ -12,6 +13,7 @@ const LEAST_COPIES: u64 = 24 << 20;
 const SAMPLE_BYTES: f64 = 0.5 * MIB;
 /// Growth counts from this many seconds, and from the second for a job that may not have that long.
 const LEAST_SECONDS: [f64; 2] = [1.2, 0.3];
+const HURRY_SECONDS: f64 = 4.0;
 const LARGEST_SITES: usize = 8;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -27,13 +29,12 @@ pub struct Question {
     pub process: Option<i32>,
 }
 
-/// How much the floor rose from the first third to the last, if it rose in both steps and by more than sampling errs.
-fn gain(points: &[Point]) -> Option<f64> {
-    let [first, middle, last] =
-        [0.0, 1.0, 2.0].map(|third| trend::lowest(trend::part(points, third / 3.0, (third + 1.0) / 3.0)));
-    let (first, middle, last) = (first?, middle?, last?);
-    let keeps_pace = middle > first && last - middle >= (middle - first) / 4.0;
-    (keeps_pace && last - first >= 4.0 * (first * SAMPLE_BYTES).sqrt()).then_some(last - first)
+/// How much the floor moved from the first third to the last, if it went one way in both steps, by more than sampling errs.
+fn change(points: &[Point]) -> Option<f64> {
+    let floor = |third: f64| trend::lowest(trend::part(points, third / 3.0, (third + 1.0) / 3.0));
+    let (first, middle, last) = (floor(0.0)?, floor(1.0)?, floor(2.0)?);
+    let keeps_pace = (last - middle) / (middle - first) >= 0.25 && middle != first;
+    (keeps_pace && (last - first).abs() >= 4.0 * (first.min(last) * SAMPLE_BYTES).sqrt()).then_some(last - first)
 }
 
 /// Nearly the whole run, for growth in a few large steps, and its later half, for growth that began late.
@@ -60,10 +61,15 @@ fn of_sites(sought: Sought, mut sites: Vec<(u32, f64)>, from_ms: u64, last: &Fra
 fn growth(recording: &Recording, least_seconds: f64) -> Option<Question> {
     let last = recording.frames.last()?;
     let each = stretches(&recording.frames, least_seconds).filter_map(|frames| {
-        let gain = |site| Some((site, gain(&series::of(frames, |frame| u64::from(frame.site_kib(site)) * 1024))?));
-        let gains: Vec<_> =
-            last.sites.iter().filter_map(|row| gain(row.0)).filter(|&(site, _)| has_holders(recording, site)).collect();
-        let sum = Some(gains.iter().map(|gain| gain.1).sum::<f64>()).filter(|&sum| sum >= LEAST_GAIN)?;
+        let change = |site| Some((site, change(&series::of(frames, |frame| u64::from(frame.site_kib(site)) * 1024))?));
+        let sites: BTreeSet<_> = frames[0].sites.iter().chain(&last.sites).map(|row| row.0).collect();
+        let changes = sites.into_iter().filter_map(change).filter(|&(site, _)| has_holders(recording, site));
+        let (gains, losses): (Vec<_>, Vec<_>) = changes.partition(|change| change.1 > 0.0);
+        let [sum, lost] = [&gains, &losses].map(|changes| changes.iter().map(|change| change.1.abs()).sum::<f64>());
+        // A job may turn one thing into another.
+        if sum < LEAST_GAIN + 1.5 * lost {
+            return None;
+        }
         Some((sum, of_sites(Sought::Growth, gains, frames[0].ms, last)))
     });
     each.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, question)| question)
@@ -77,13 +83,21 @@ fn largest(recording: &Recording) -> Option<Question> {
     (question.bytes as f64 >= LEAST_GAIN).then_some(question)
 }
 
+/// Whether the job would reach a limit within a few seconds, at its latest rate.
+fn is_closing_in(frames: &[Frame]) -> Option<bool> {
+    let last = frames.last()?;
+    let earlier = frames.iter().rfind(|frame| last.seconds() - frame.seconds() >= LEAST_SECONDS[1])?;
+    let rate = (last.low.held() as f64 - earlier.low.held() as f64) / (last.seconds() - earlier.seconds());
+    Some(last.limits.iter().any(|limit| limit.of.is_host_memory() && (limit.free_bytes as f64) < rate * HURRY_SECONDS))
+}
+
 /// `is_urgent` if the user has asked, or the job is near its limit. Then memory that is only large is sought too.
 pub fn open(recording: &Recording, is_urgent: bool) -> Vec<Question> {
     let Some(last) = recording.frames.last() else { return Vec::new() };
-    let least_seconds = LEAST_SECONDS[usize::from(is_urgent)];
+    let least_seconds = LEAST_SECONDS[usize::from(is_urgent || is_closing_in(&recording.frames) == Some(true))];
     let whole = |sought, bytes, process| Question { sought, sites: Vec::new(), from_ms: 0, bytes, process };
     let (copied, shared) = (last.low.get(Gauge::CopyOnWrite), last.low.get(Gauge::SharedMemory));
-    let has_grown = |frames| gain(&series::total(frames, Gauge::SharedMemory)).is_some_and(|gain| gain >= LEAST_GAIN);
+    let has_grown = |frames| change(&series::total(frames, Gauge::SharedMemory)).is_some_and(|gain| gain >= LEAST_GAIN);
     let sharer = last.processes.iter().max_by_key(|row| row.2.get(Gauge::SharedMemory)).map(|row| row.0);
     let questions = [
         recording.wait.as_ref().map(|wait| whole(Sought::Buffers, wait.budget_bytes, Some(wait.pid))),

@@ -3,8 +3,8 @@
 use super::trend::{Point, Shape, gain, growth, shape, sure_gain};
 use super::{Fate, Kind, judge};
 use crate::recording::{
-    Hold, Holder, Search, Sought, Step, Wait, End, Exit, Frame, Gauge, Gauges, Header, Limit, Limiter, Mark, Peak, Place, Program, Record, Recorder, Recording,
-    Row, Site,
+    End, Exit, Frame, Gauge, Gauges, Header, Hold, Holder, Limit, Limiter, Mark, Peak, Place, Program, Record,
+    Recorder, Recording, Row, Search, Site, Sought, Step, Wait,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -244,8 +244,7 @@ fn with_lines(seconds: u64, lines: impl Fn(f64) -> Vec<f64>) -> Recording {
     };
     let mut recording = run(seconds, |time| vec![(Gauge::Live, total(time)), (Gauge::Resident, total(time))], adjust);
     for line in 1..=lines(0.0).len() as u32 {
-        let place =
-            Place { file: Some("job.py".into()), line: Some(line), ..Place::default() };
+        let place = Place { file: Some("job.py".into()), line: Some(line), ..Place::default() };
         recording.sites.push(Site { python: vec![place], ..Site::default() });
     }
     let top = recording.frames.iter().max_by_key(|frame| frame.peak_kib).unwrap();
@@ -341,8 +340,7 @@ fn a_spike_that_the_disk_drew_out_is_still_a_spike() {
 #[test]
 fn a_fatal_spike_comes_before_a_leak_and_another_after_it() {
     let kinds = |recording| judge(&recording).kinds;
-    let with_spike =
-        |from: f64| with_lines(20, move |time| vec![3.0 * time, during(time, from, from + 0.5, 700.0)]);
+    let with_spike = |from: f64| with_lines(20, move |time| vec![3.0 * time, during(time, from, from + 0.5, 700.0)]);
     assert_eq!(kinds(killed(with_spike(19.5))), [Kind::Spike, Kind::Leak]);
     assert_eq!(kinds(with_spike(9.0)), [Kind::Leak, Kind::Spike]);
 }
@@ -374,7 +372,8 @@ fn held(mut recording: Recording, holder: Holder, path: &[&str], entry: &[&str])
 #[test]
 fn a_cache_with_a_bound_gets_its_remedy_and_no_forecast() {
     let cache = ["functools._lru_cache_wrapper", "dict"];
-    let verdict = |entry| judge(&held(with_lines(10, |time| vec![20.0 * time]), Holder::new(Hold::Global), &cache, &[entry]));
+    let verdict =
+        |entry| judge(&held(with_lines(10, |time| vec![20.0 * time]), Holder::new(Hold::Global), &cache, &[entry]));
     let (bounded, unbounded) = (verdict("functools._lru_list_elem"), verdict("bytes"));
     assert!(bounded.first.advice.unwrap().contains("Lower the maxsize") && bounded.seconds_to_limit.is_none());
     assert!(unbounded.first.advice.unwrap().contains("Give it a maxsize") && unbounded.seconds_to_limit.is_some());
@@ -384,31 +383,43 @@ fn a_cache_with_a_bound_gets_its_remedy_and_no_forecast() {
 fn what_one_call_holds_is_a_spike_and_what_its_caller_holds_is_a_leak() {
     let kind = |function: &str, is_own| {
         let mut recording = with_lines(10, |time| vec![20.0 * time]);
-        let inner = Place { function: Some("merge".into()), file: Some("/v/site-packages/frames.py".into()), line: Some(9), ..Place::default() };
+        let inner = Place {
+            function: Some("merge".into()),
+            file: Some("/v/site-packages/frames.py".into()),
+            line: Some(9),
+            ..Place::default()
+        };
         recording.sites[0].python.insert(0, inner);
-        let holder = Holder { name: "parts".into(), function: Some(function.into()), is_own, ..Holder::new(Hold::Local) };
-        judge(&held(recording, holder, &["list"], &[])).first.kind
+        let holder =
+            Holder { name: "parts".into(), function: Some(function.into()), is_own, ..Holder::new(Hold::Local) };
+        judge(&killed(held(recording, holder, &["list"], &[]))).first.kind
     };
     assert_eq!([kind("merge", false), kind("serve", false), kind("main", true)], [Kind::Spike, Kind::Leak, Kind::Leak]);
 }
 
 #[test]
 fn a_script_with_no_loop_is_no_leak() {
-    let script = || with_lines(12, |time| (0..8).map(|line| 60.0 * (time / 1.5 - f64::from(line)).clamp(0.0, 1.0)).collect());
+    let script =
+        || with_lines(12, |time| (0..8).map(|line| 60.0 * (time / 1.5 - f64::from(line)).clamp(0.0, 1.0)).collect());
     assert_eq!([judge(&script()).first.kind, judge(&killed(script())).first.kind], [Kind::TooShort, Kind::Spike]);
 }
 
 #[test]
 fn a_leak_that_was_freed_has_no_forecast() {
     let verdict = |freed_at: f64| judge(&with_lines(10, |time| vec![during(time, 0.0, freed_at, 50.0 * time)]));
-    let forecasts = [7.0, 9.2, 9.8].map(verdict).map(|verdict| (verdict.first.kind, verdict.seconds_to_limit.is_some()));
+    let forecasts =
+        [7.0, 9.2, 9.8].map(verdict).map(|verdict| (verdict.first.kind, verdict.seconds_to_limit.is_some()));
     assert_eq!(forecasts, [(Kind::Leak, false), (Kind::Leak, false), (Kind::Leak, true)]);
 }
 
 #[test]
 fn a_line_grows_at_its_share_of_the_leaks_rate() {
     let verdict = judge(&with_lines(20, |time| vec![30.0 * (time - 11.0).max(0.0), 10.0 * (time - 11.0).max(0.0)]));
-    let rates = [verdict.first.bytes_per_second.unwrap(), verdict.first.lines[0].bytes_per_second, verdict.growing[1].bytes_per_second];
+    let rates = [
+        verdict.first.bytes_per_second.unwrap(),
+        verdict.first.lines[0].bytes_per_second,
+        verdict.growing[1].bytes_per_second,
+    ];
     assert_eq!(rates.map(|rate| (rate / 1048576.0).round()), [40.0, 30.0, 10.0]);
 }
 
@@ -423,10 +434,14 @@ fn a_long_wait_for_a_pool_is_the_verdict_unless_the_job_ended_well() {
     let kind = |since_ms, code| {
         let mut recording = with_lines(20, |time| vec![100.0 * time.min(4.0)]);
         recording.wait = Some(Wait { since_ms, requests: 1, ..Wait::default() });
-        recording.end.as_mut().unwrap().exit = Some(Exit { code, signal: None, user_seconds: 0.0, system_seconds: 0.0 });
+        recording.end.as_mut().unwrap().exit =
+            Some(Exit { code, signal: None, user_seconds: 0.0, system_seconds: 0.0 });
         judge(&recording).first.kind
     };
-    assert_eq!([kind(4000, None), kind(4000, Some(0)), kind(17_000, None)], [Kind::Blocked, Kind::Converged, Kind::Converged]);
+    assert_eq!(
+        [kind(4000, None), kind(4000, Some(0)), kind(17_000, None)],
+        [Kind::Blocked, Kind::Converged, Kind::Converged]
+    );
 }
 
 #[test]

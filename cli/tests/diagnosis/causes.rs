@@ -1,24 +1,11 @@
-//! A real program for each verdict.
+//! A real program for each kind of memory that has to be seen. The rules are judged on recordings, in `tests/verdicts`.
 
 use crate::support::Bench;
 
 const RATE: &str = "/verdict/bytes_per_second";
 
-pub fn flat_and_swinging_programs_are_steady() {
-    let said = Bench::new().run("./causes 6 flat swing");
-    assert!(said.is("steady").has("at the peak   filled at").json["verdict"]["seconds_to_limit"].is_null());
-}
-
-pub fn workers_that_come_and_go_are_steady() {
-    Bench::new().run("./causes 5 flat churn").is("steady").is_near("/peak_bytes", 105.0);
-}
-
 pub fn shared_pages_count_once() {
     Bench::new().run("./causes 2 share").is("too_short").is_near("/peak_bytes", 205.0).is_near("/final_bytes", 205.0);
-}
-
-pub fn growth_that_stops_has_converged() {
-    Bench::new().run("./causes 6 converge").is("converged").is_near("/verdict/bytes", 122.0);
 }
 
 pub fn a_leak_has_a_rate_a_process_and_a_deadline() {
@@ -27,15 +14,6 @@ pub fn a_leak_has_a_rate_a_process_and_a_deadline() {
     assert!(verdict["process"]["forked"] == true && verdict["second"].is_null(), "{verdict}");
     let bytes = verdict["seconds_to_limit"].as_f64().unwrap() * verdict["bytes_per_second"].as_f64().unwrap();
     assert!((bytes / verdict["limit"]["free_bytes"].as_f64().unwrap() - 1.0).abs() < 1e-6);
-}
-
-pub fn a_slow_leak_is_found_and_named_under_a_swing() {
-    let said = Bench::new().run("./causes 15 trickle swing");
-    said.is("leak").is_near(RATE, 2.0).blames("frames", "trickle", "causes.c", "the trickle");
-}
-
-pub fn generated_code_is_not_a_library_being_loaded() {
-    Bench::new().run("./causes 4 leak generate_code").is("leak").leads_with("causes.c", "the leak");
 }
 
 pub fn a_spike_is_named_whether_or_not_the_job_survives() {
@@ -48,7 +26,7 @@ pub fn a_spike_is_named_whether_or_not_the_job_survives() {
 
 pub fn threads_are_named_by_the_line_that_starts_them() {
     let said = Bench::new().run("./causes 4 start_threads join_threads");
-    said.is("threads").leads_with("causes.c", "the threads").has("100% of the growth");
+    said.is("threads").leads_with("causes.c", "the threads").has("100% of the new ones");
 }
 
 pub fn filling_an_old_block_is_neither_a_leak_nor_outside_the_heap() {
@@ -86,16 +64,6 @@ pub fn segments_pile_up_in_every_form() {
 pub fn mapped_files_are_no_leak() {
     let said = Bench::new().run("./causes 8 map_file");
     assert!(said.is("file_cache").has("dataset.bin").json["verdict"]["seconds_to_limit"].is_null());
-}
-
-pub fn a_second_cause_and_growing_counts_are_listed() {
-    let said = Bench::new().run("./causes 5 map_anonymous map_anonymous leak hold_handles");
-    said.is("outside_heap").has("second cause  leak").has("number of threads").has("number of open descriptors");
-    said.is_near(RATE, 19.5).is_near("/verdict/second/bytes_per_second", 9.8);
-}
-
-pub fn workers_can_copy_and_leak_at_once() {
-    Bench::new().run("./causes 5 copy copy trickle").is("copy_on_write").has("second cause  leak");
 }
 
 pub fn gpu_memory_comes_from_nvml() {

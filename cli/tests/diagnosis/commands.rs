@@ -61,6 +61,15 @@ pub fn the_fourth_format_still_opens() {
     assert!(said.json["peak_spilled_bytes"].as_u64().unwrap() > 10 << 20);
 }
 
+pub fn the_fifth_format_still_opens() {
+    let bench = Bench::new();
+    let said = bench.finish(bench.millpond("report --json out.json").arg(fixture("version-5.jsonl")));
+    said.is("leak")
+        .has("held by       metric.predictions in never_reset(), a list of ")
+        .has("each entry is a bytearray");
+    assert_eq!(said.json["verdict"]["held_by"][0]["by"], "local");
+}
+
 pub fn the_latest_run_is_kept_in_a_bounded_private_store() {
     let bench = Bench::new();
     let (cache, temporary) = (bench.path("cache"), bench.path("temporary"));
@@ -191,4 +200,34 @@ pub fn compare_takes_turns() {
     let sizes: Vec<f64> = peaks.split(' ').filter_map(|word| word.parse().ok()).collect();
     assert!(sizes[..2].iter().all(|mib| (40.0..60.0).contains(mib)) && sizes.len() == 3, "{peaks}");
     bench.say("compare false").fails("failed on the system allocator");
+}
+
+pub fn two_runs_are_compared_and_one_can_be_a_baseline() {
+    let bench = Bench::new();
+    let say = |words: &str| bench.finish(bench.millpond(words).env("XDG_CACHE_HOME", bench.path("cache")));
+    say("diff").fails("no run has been recorded");
+    say("run --record before.rec ./causes 1 flat");
+    let after = say("run --baseline before.rec ./causes 1 flat flat");
+    assert_eq!(after.has("failed: the peak has risen").output.status.code(), Some(3));
+
+    let list = say("report --list").text;
+    assert!(
+        list.lines().count() == 3 && list.lines().nth(2).unwrap().starts_with("  2 ") && list.contains("./causes"),
+        "{list}"
+    );
+    let changes = say("diff before.rec 1");
+    changes.has("at the peak   filled at ").has("40.0 MiB → 80.0 MiB (+40.0 MiB)").has("> static void *filled(");
+    assert!(changes.text == say("diff").text && !say("diff 1 1").text.contains("filled at"), "{}", changes.text);
+    let status = |words: &str| say(words).output.status.code();
+    let gates = [
+        "2 --baseline 1",
+        "1 --baseline 1",
+        "1 --baseline 2",
+        "1 --baseline 2 --margin 900%",
+        "1 --baseline 2 --margin x",
+    ];
+    assert_eq!(gates.map(|gate| status(&format!("report {gate}"))), [0, 0, 3, 0, 2].map(Some));
+    say("report 3").fails("there is no run 3");
+    say("run --baseline missing.rec touch ran").fails("missing.rec");
+    assert!(!bench.path("ran").exists());
 }

@@ -148,6 +148,16 @@ pub fn metrics_cover_the_tree_on_loopback() {
         let [heaps, pools] = ["heap", "pool"].map(|owner| sum(page, &format!("millpond_{owner}_live_bytes")));
         (heaps > 45e6 && pools > 5e6).then(|| page.to_owned())
     });
+    assert!(
+        !page.contains("_class_live")
+            && fetch(&address, "/metrics?classes").contains("millpond_heap_class_live_bytes{")
+    );
+    assert!(sum(&page, "millpond_limit_bytes") > 50e6 && sum(&page, "millpond_verdict") >= 1.0);
+    eventually(|| {
+        Some(fetch(&address, "/metrics")).filter(|page| {
+            sum(page, "millpond_growth_bytes_per_second") > 5e6 && sum(page, "millpond_seconds_to_limit").is_finite()
+        })
+    });
     assert!(sum(&page, "millpond_tree_live_bytes") > 50e6 && sum(&page, "millpond_pool_misses_total") > 0.0);
     assert!(page.contains(&format!(r#"flat <script>x</script>\"'\\\\n\\u{{1b}}[2J{}""#, '\u{fffd}')), "{page}");
 }

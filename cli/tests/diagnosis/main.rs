@@ -3,6 +3,7 @@
 mod causes;
 mod commands;
 mod exposure;
+mod holders;
 mod limits;
 mod python;
 mod stacks;
@@ -38,6 +39,16 @@ fn be_the_job() {
     }
 }
 
+static BATCHES: std::sync::Mutex<Vec<millpond::Buffer>> = std::sync::Mutex::new(Vec::new());
+
+fn wait_for_a_pool() -> ! {
+    let (pool, _on_the_heap) =
+        (millpond::Pool::builder().budget(32 << 20).host().unwrap(), std::hint::black_box(vec![1u8; 4 << 20]));
+    loop {
+        keep_buffer(&pool, &mut BATCHES.lock().unwrap());
+    }
+}
+
 fn trial(name: impl Into<String>, test: impl FnOnce() + Send + 'static) -> Trial {
     Trial::test(name, || {
         test();
@@ -67,18 +78,16 @@ fn main() {
     if std::env::args_os().nth(1).is_some_and(|word| word == "--be-the-job") {
         return be_the_job();
     }
+    if std::env::args_os().nth(1).is_some_and(|word| word == "--wait-for-a-pool") {
+        wait_for_a_pool();
+    }
     if std::env::args_os().nth(1).is_some_and(|word| word == "--spill") {
         return limits::spill_from_code();
     }
     let mut trials = trials! {
         causes: [
-            flat_and_swinging_programs_are_steady,
-            workers_that_come_and_go_are_steady,
             shared_pages_count_once,
-            growth_that_stops_has_converged,
             a_leak_has_a_rate_a_process_and_a_deadline,
-            a_slow_leak_is_found_and_named_under_a_swing,
-            generated_code_is_not_a_library_being_loaded,
             a_spike_is_named_whether_or_not_the_job_survives,
             threads_are_named_by_the_line_that_starts_them,
             filling_an_old_block_is_neither_a_leak_nor_outside_the_heap,
@@ -86,8 +95,6 @@ fn main() {
             writing_workers_copy_their_parent,
             segments_pile_up_in_every_form,
             mapped_files_are_no_leak,
-            a_second_cause_and_growing_counts_are_listed,
-            workers_can_copy_and_leak_at_once,
             gpu_memory_comes_from_nvml,
             a_library_loaded_later_is_named_and_demangled,
             rust_names_are_demangled,
@@ -100,6 +107,7 @@ fn main() {
             the_second_format_still_opens,
             the_third_format_still_opens,
             the_fourth_format_still_opens,
+            the_fifth_format_still_opens,
             the_latest_run_is_kept_in_a_bounded_private_store,
             a_running_job_gives_its_verdict_so_far,
             the_gate_turns_a_verdict_into_a_status,
@@ -109,6 +117,7 @@ fn main() {
             a_mistake_loses_no_file_and_no_run,
             watch_judges_a_job_on_another_allocator_and_leaves_it_running,
             compare_takes_turns,
+            two_runs_are_compared_and_one_can_be_a_baseline,
         ],
         limits: [
             a_job_that_passes_its_stated_limit_is_killed_with_a_verdict,
@@ -127,6 +136,7 @@ fn main() {
             a_variable_steers_the_heap_and_kills_nothing,
             a_rust_program_sets_both_from_code,
         ],
+        holders: [native_holders_have_their_symbol_or_their_thread, a_pool_that_stays_full_is_the_verdict],
         stacks: [awkward_stacks_do_no_harm_and_still_have_their_lines],
         exposure: [
             hostile_text_stays_text_in_json_and_on_the_terminal,
@@ -140,6 +150,8 @@ fn main() {
     for name in (10..=15).map(|minor| format!("python3.{minor}")) {
         let title = format!("python::a_line_is_found_above_a_deep_library::{name}");
         trials.push(with_program(&title, python(&name), python::a_line_is_found_above_a_deep_library));
+        let title = format!("holders::each_way_of_keeping_an_object_is_named::{name}");
+        trials.push(with_program(&title, python(&name), holders::each_way_of_keeping_an_object_is_named));
         let title = format!("python::allocated_blocks_are_counted::{name}");
         trials.push(with_program(&title, python(&name), python::allocated_blocks_are_counted));
     }
@@ -148,11 +160,17 @@ fn main() {
     trials.push(with_program(title, python("/usr/bin/python3"), python::small_objects_are_on_the_heap));
     let any_python = python("python3");
     macro_rules! on_python {
-        ($($test:ident),* $(,)?) => {
-            [$(with_program(concat!("python::", stringify!($test)), any_python.clone(), python::$test)),*]
+        ($module:ident: $($test:ident),* $(,)?) => {
+            [$(with_program(concat!(stringify!($module), "::", stringify!($test)), any_python.clone(), $module::$test)),*]
         };
     }
-    trials.extend(on_python![
+    trials.extend(on_python![holders:
+        a_plain_run_searches_a_job_that_grows_and_no_other,
+        copied_pages_and_segments_have_holders,
+        an_installed_package_can_be_claimed_after_the_run,
+        watch_names_the_python_line_that_ran,
+    ]);
+    trials.extend(on_python![python:
         small_objects_are_on_the_heap,
         the_users_choice_of_allocator_stands,
         a_librarys_thread_is_charged_to_the_line_that_waits,

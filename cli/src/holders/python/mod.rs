@@ -12,7 +12,6 @@ mod modules;
 mod names;
 mod views;
 
-pub use dicts::Table;
 pub use frames::{Frame, TAGS};
 pub use links::Link;
 pub use names::Access;

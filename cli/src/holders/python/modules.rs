@@ -20,9 +20,14 @@ impl Objects<'_> {
         Some(self.dict_at(self.memory.field(module.address, 16))?.address)
     }
 
+    /// The address of the interpreter's own state. Up to 3.10 it is on the heap.
+    pub fn interpreter(&self) -> u64 {
+        self.memory.field(self.python.main_thread as u64, 16)
+    }
+
     /// In the order of their imports. `None` if the objects are not on the heap, or the interpreter is starting or ending.
     pub fn modules(&self) -> Option<Vec<Module>> {
-        let interpreter = self.memory.field(self.python.main_thread as u64, 16);
+        let interpreter = self.interpreter();
         let words = (0..SEARCHED_WORDS).map(|index| self.memory.field(interpreter, 8 * index));
         let has_module = |dict: u64, wanted: &str| {
             let entry = self.named_entries(dict).take(FIRST_ENTRIES).find(|(name, _)| name == wanted);

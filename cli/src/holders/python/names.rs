@@ -37,6 +37,13 @@ impl Objects<'_> {
         self.string(self.key(table, slot)?).filter(|name| is_name(name))
     }
 
+    /// Whether the first keys are all names from the program's code.
+    pub fn has_names_for_keys(&self, table: Table) -> bool {
+        let mut keys =
+            (0..table.len.min(64)).map(|index| self.memory.word(table.slots(index)[0])).filter(|&key| key != 0);
+        keys.all(|key| self.type_of(key).is_some_and(|class| class.kind == Kind::Str) && self.is_interned(key))
+    }
+
     /// A key is shown only if it is a constant of the program's code, or a digit or two.
     fn key_name(&self, key: u64) -> Option<String> {
         let is_number = |text: &str| text.len() <= 2 && text.bytes().all(|byte| byte.is_ascii_digit());

@@ -10,6 +10,7 @@ use std::rc::Rc;
 
 /// How far into its block an object starts: after nothing, the collector's links, or those and a managed dictionary.
 const HEADERS: [u64; 3] = [16, 0, 32];
+const RECENT_TYPES: usize = 4096;
 const MAX_BASES: usize = 64;
 const MAX_NAME_CHARS: u64 = 200;
 
@@ -94,8 +95,8 @@ pub struct Objects<'a> {
     pub layout: Layout,
     type_of_types: u64,
     types: RefCell<HashMap<u64, Rc<Type>>>,
-    /// Neighbours mostly have the same few types.
-    recent: RefCell<[Option<Rc<Type>>; 64]>,
+    /// By a hash: words that were lately taken for a type's address, each with the answer.
+    recent: RefCell<Vec<(u64, Option<Rc<Type>>)>>,
 }
 
 impl<'a> Objects<'a> {
@@ -103,7 +104,7 @@ impl<'a> Objects<'a> {
     pub fn new(memory: &'a Memory, blocks: &'a Blocks<'a>, python: Python) -> Option<Self> {
         let layout = Layout::of(python.minor_version).filter(|_| !python.is_free_threaded)?;
         let type_of_types = memory.word_now((python.code_type as u64).checked_add(TYPE)?)?;
-        let (types, recent) = (RefCell::default(), RefCell::new([const { None }; _]));
+        let (types, recent) = (RefCell::default(), RefCell::new(vec![(0, None); RECENT_TYPES]));
         Some(Self { memory, blocks, python, layout, type_of_types, types, recent })
     }
 
@@ -170,11 +171,12 @@ impl<'a> Objects<'a> {
     #[inline]
     pub fn type_of(&self, object: u64) -> Option<Rc<Type>> {
         let address = Some(self.memory.field(object, TYPE)).filter(|address| (1 << 16..1 << 48).contains(address))?;
-        let place = ((address / 16) ^ (address / 4096)) as usize % 64;
-        if let Some(known) = self.recent.borrow()[place].as_ref().filter(|known| known.address == address) {
-            return Some(known.clone());
+        let place = (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize % RECENT_TYPES;
+        let recent = &mut self.recent.borrow_mut()[place];
+        if recent.0 != address {
+            *recent = (address, self.read_type(address));
         }
-        self.read_type(address).inspect(|class| self.recent.borrow_mut()[place] = Some(class.clone()))
+        recent.1.clone()
     }
 
     /// 0 for an object that has been freed. From 3.14, one that waits for reuse has a pointer in this word.
@@ -189,10 +191,10 @@ impl<'a> Objects<'a> {
     pub fn in_block(&self, block: Block) -> Option<Object> {
         HEADERS.into_iter().filter(|header| header + SIZE <= block.size).find_map(|header| {
             let address = block.start + header;
-            let class = self.type_of(address)?;
+            let class = self.is_count(address).then(|| self.type_of(address))??;
             let has_links = class.flags & flag::COLLECTED != 0;
             // An object's fields may point to types too, so its place has to be the one that its type gives it.
-            (has_links == (header > 0) && self.is_count(address)).then_some(Object { address, class, block })
+            (has_links == (header > 0)).then_some(Object { address, class, block })
         })
     }
 
