@@ -1,4 +1,4 @@
-"""What a search for holders costs a job with millions of live objects: the time, the job's longest pause, and memory."""
+"""What a search for holders costs a job with millions of live objects: time, the longest pause, and memory."""
 
 import argparse
 import os
@@ -29,7 +29,9 @@ def be_the_job(command, objects):
     # The searches that the growth has set off end meanwhile.
     time.sleep(10)
     job_before, began = kib("self", "VmRSS"), time.monotonic()
-    asking = subprocess.Popen([command, "report", f"--pid={os.getpid()}"], env=variables, stdout=subprocess.PIPE, text=True)
+    asking = subprocess.Popen(
+        [command, "report", f"--pid={os.getpid()}"], env=variables, stdout=subprocess.PIPE, text=True
+    )
     pause, last = 0, time.monotonic()
     while asking.poll() is None:
         time.sleep(0.001)
@@ -37,19 +39,23 @@ def be_the_job(command, objects):
     added = kib("self", "VmRSS") - job_before + kib(watcher, "VmHWM") - watcher_before
     print(next(line for line in asking.stdout if line.startswith("held by")), end="")
     print(f"answer in {last - began:.1f} s, longest pause {1000 * pause:.0f} ms")
-    print(f"{added / 1024:.1f} MiB more for the job and the command, {added / job_before:.1%} of the job's {job_before >> 10} MiB")
+    print(f"job and command: +{added / 1024:.1f} MiB, {added / job_before:.1%} of the job's {job_before >> 10} MiB")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--command", default="millpond", help="the millpond command")
-    parser.add_argument("--objects", type=int, default=12_500_000, help="blocks on the heap, four fifths of them objects")
+    parser.add_argument(
+        "--objects", type=int, default=12_500_000, help="blocks on the heap, four fifths of them objects"
+    )
     parser.add_argument("--be", action="store_true", help=argparse.SUPPRESS)
     arguments, options = parser.parse_known_args()
     if arguments.be:
         return be_the_job(arguments.command, arguments.objects)
     job = [sys.executable, __file__, "--be", f"--command={arguments.command}", f"--objects={arguments.objects}"]
-    subprocess.run([arguments.command, "run", "--no-record", *options, "--", *job], stderr=subprocess.DEVNULL, check=True)
+    subprocess.run(
+        [arguments.command, "run", "--no-record", *options, "--", *job], stderr=subprocess.DEVNULL, check=True
+    )
 
 
 if __name__ == "__main__":

@@ -97,7 +97,9 @@ def _peak_function() -> Callable[[bool], tuple[int, int]]:
     require_watcher()
     function = getattr(ctypes.PyDLL(None), "millpond_take_peak_1", None)
     if function is None:
-        raise NotLoadedError("this process is not sampled. Start it with this release's `millpond run`, without --no-stacks.")
+        raise NotLoadedError(
+            "this process is not sampled. Start it with this release's `millpond run`, without --no-stacks."
+        )
     os.register_at_fork(after_in_child=_restart_in_child)
 
     def take(goes_on: bool) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""`pytest --millpond`. This package stands apart from `millpond`, so that a run without the option imports nothing else."""
+"""`pytest --millpond`. It stands apart from `millpond`, so that a run without the option imports nothing else."""
 
 import os
 import sys

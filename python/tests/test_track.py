@@ -108,7 +108,10 @@ def run_cells():
     from IPython.core.interactiveshell import InteractiveShell
 
     shell = InteractiveShell.instance()
-    for cell in ["%load_ext millpond", "%%millpond\nframes = []\nframes += [bytes(1 << 20) for _ in range(25)]\nlen(frames)"]:
+    for cell in [
+        "%load_ext millpond",
+        "%%millpond\nframes = []\nframes += [bytes(1 << 20) for _ in range(25)]\nlen(frames)",
+    ]:
         result = shell.run_cell(cell, store_history=True)
         result.raise_error()
     assert result.result == 25 and shell.execution_count == 3
@@ -119,4 +122,6 @@ def test_the_magic_reports_on_a_cell(tmp_path, monkeypatch):
     pytest.importorskip("IPython")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     printed = apart(run_cells, under=WATCHED).stdout
-    assert "kept          25." in printed and "Cell In[2]:3" in printed and "held by       frames, a list of 25" in printed
+    assert (
+        "kept          25." in printed and "Cell In[2]:3" in printed and "held by       frames, a list of 25" in printed
+    )
