@@ -11,6 +11,7 @@ from ._heap import NotLoadedError, is_loaded, mark, stats, trim
 from ._library import library_path
 from ._pool import DeviceArray, Pool, device_stats
 from ._report import Report, report
+from ._share import SharedMapping, SharedSequence, share
 from ._stats import ClassStats, PoolStats, Stats, Usage
 
 __all__ = [
@@ -20,6 +21,8 @@ __all__ = [
     "Pool",
     "PoolStats",
     "Report",
+    "SharedMapping",
+    "SharedSequence",
     "Stats",
     "Usage",
     "device_stats",
@@ -27,6 +30,7 @@ __all__ = [
     "library_path",
     "mark",
     "report",
+    "share",
     "stats",
     "trim",
 ]

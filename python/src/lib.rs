@@ -10,6 +10,7 @@ mod dlpack;
 mod allocator;
 mod heap;
 mod memory;
+mod sealed;
 
 mod pool;
 
@@ -25,6 +26,8 @@ mod _native {
     use super::memory::Memory;
     #[pymodule_export]
     use super::pool::{Pool, begin_capture, end_capture};
+    #[pymodule_export]
+    use super::sealed::{open_memory_file, seal_memory_file};
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

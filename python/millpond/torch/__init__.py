@@ -3,5 +3,6 @@
 from ._allocator import use_cuda_allocator
 from ._collate import Collate, LoaderStats
 from ._loader import DataLoader
+from ._ranks import share_across_ranks
 
-__all__ = ["Collate", "DataLoader", "LoaderStats", "use_cuda_allocator"]
+__all__ = ["Collate", "DataLoader", "LoaderStats", "share_across_ranks", "use_cuda_allocator"]
