@@ -9,6 +9,7 @@ import math
 import os
 import pickle
 import warnings
+import weakref
 
 import numpy
 import pytest
@@ -169,6 +170,90 @@ def test_every_start_method_and_dtype(method):
     assert loader.stats().pool.memory.peak.live > 4_000_000
 
 
+@dataclasses.dataclass
+class Fresh(data.Dataset):
+    """Each sample is new, and tells how many of the earlier ones' large parts the worker still has."""
+
+    alive: list = dataclasses.field(default_factory=list)
+
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        held = sum(each() is not None for each in self.alive)
+        image, mask = torch.full((3, 90, 90), float(index)), numpy.full((200, 100), index, order="F")
+        self.alive += [weakref.ref(image), weakref.ref(mask)]
+        return image, {"masks": [mask], "name": str(index)}, held
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_worker_never_holds_a_batch_twice(method):
+    samples = data.Subset(Fresh(), range(31, -1, -1))
+    loader = DataLoader(samples, 16, num_workers=1, multiprocessing_context=method)
+    ours, stock = list(loader), list(data.DataLoader(samples, 16, num_workers=1))
+    assert_same([batch[:2] for batch in ours], [batch[:2] for batch in stock])
+    assert [max(int(batch[2].max()) for batch in batches) for batches in (ours, stock)] == [2 * 3, 2 * 15]
+    assert loader.stats().pool.memory.peak.live < 2.1 * (ours[0][0].nbytes + ours[0][1]["masks"][0].nbytes)
+
+
+def outcome(kind, samples, batch_size=2):
+    batches = iter(kind(samples, batch_size, num_workers=1))
+    try:
+        return list(batches)
+    except (KeyError, RuntimeError, TypeError) as error:
+        return type(error)
+    finally:
+        # Left to the garbage collector, this waits five seconds for the worker.
+        batches._shutdown_workers()
+
+
+class Awkward(data.Dataset):
+    """Samples that cannot be moved into their batch, or not all of them."""
+
+    def __init__(self, kind):
+        self.kind, self.buffer, self.record, self.kept = kind, torch.zeros(40_000), {}, []
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        new = torch.full((40_000,), float(index))
+        match self.kind:
+            case "one buffer":
+                return self.buffer.copy_(new)[:]
+            case "one array":
+                return torch.from_numpy(self.buffer.copy_(new).numpy())
+            case "one record":
+                self.record["image"] = new
+                return self.record
+            case "changed later":
+                self.kept = [each.add_(100) for each in self.kept] + [new] * (index % 2)
+            case "twice":
+                return new, new
+            case "collates":
+                return data.default_collate([new, new])
+            case "stops" if index == 5:
+                raise StopIteration
+            case "fails" if index == 5:
+                raise KeyError(index)
+            case odd if index == 5:
+                return {"shape": new[1:], "type": new.int(), "class": new.as_subclass(Image)}[odd]
+        return new
+
+
+@pytest.mark.parametrize(
+    "kind", "one buffer,one array,one record,changed later,twice,collates,stops,fails,shape,type,class".split(",")
+)
+def test_awkward_samples_give_the_stock_outcome(kind):
+    assert_same(outcome(DataLoader, Awkward(kind), 8), outcome(data.DataLoader, Awkward(kind), 8))
+
+
+def test_fresh_samples_arrive_when_the_budget_is_short():
+    loader = DataLoader(Fresh(), 16, num_workers=1, memory_budget="2MiB")
+    assert_same([batch[:2] for batch in loader], [batch[:2] for batch in data.DataLoader(Fresh(), 16)])
+    assert loader.stats().fallbacks == 2
+
+
 def test_rare_dtypes():
     samples = Samples(("list", [("tensor", dtype, [length]) for dtype in RARE_DTYPES for length in (3, 40_000)]), 4, 2)
     assert_same(list(DataLoader(samples, 2, num_workers=1)), list(data.DataLoader(samples, 2)))
@@ -200,12 +285,6 @@ def test_a_custom_function_may_return_anything():
 
 
 def test_mixed_dtypes_and_errors_are_as_in_stock_workers():
-    def outcome(kind, samples):
-        try:
-            return list(kind(samples, 2, num_workers=1))
-        except (RuntimeError, TypeError) as error:
-            return type(error)
-
     for length in 3, 50_000:
         ones = torch.ones(length)
         for samples in [ones, ones.double()], [ones.int(), ones], [ones, ones[1:]], [Box(ones, 1)], [ones.to_sparse()]:

@@ -16,8 +16,9 @@ from torch.utils.data import default_collate, default_convert, get_worker_info
 from .. import _native
 from .._sizes import parse_budget
 from .._stats import NO_POOL, PoolStats, pool_stats_from
-from ._packing import pack
+from ._packing import BatchWriter, has_stock_steps, pack
 from ._routes import Route, RoutedFunction
+from ._samples import gather
 
 _THREAD = threading.local()
 
@@ -38,6 +39,19 @@ def _connect(address: str) -> _native.Pool | None:
     with contextlib.suppress(ConnectionError, MemoryError, RuntimeError):
         return _native.Pool.connect(address)
     return None
+
+
+def _address_to_pack_for(route: Route) -> str | None:
+    """None outside a worker, and inside another `Collate`."""
+    return None if get_worker_info() is None or getattr(_THREAD, "is_packing", False) else route.address
+
+
+def _pack(writer: BatchWriter, address: str, collate: Callable[[], Any]) -> Any:
+    _THREAD.is_packing = True
+    try:
+        return pack(writer, address, collate)
+    finally:
+        _THREAD.is_packing = False
 
 
 def _is_called_without_batching() -> bool:
@@ -74,14 +88,21 @@ class Collate(RoutedFunction):
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         function = default_convert if self._self_is_default and _is_called_without_batching() else self.__wrapped__
-        address = self._self_route.address
-        if address is None or get_worker_info() is None or getattr(_THREAD, "is_packing", False):
+        if (address := _address_to_pack_for(self._self_route)) is None:
             return function(*arguments, **options)
-        _THREAD.is_packing = True
-        try:
-            return pack(_connect(address), address, lambda: function(*arguments, **options))
-        finally:
-            _THREAD.is_packing = False
+        return _pack(BatchWriter(_connect(address)), address, lambda: function(*arguments, **options))
+
+    def _read_and_collate(self, dataset: Any, indices: list[Any]) -> Any:
+        """`self([dataset[index] for index in indices])`, in less memory where that is possible."""
+        address = _address_to_pack_for(self._self_route)
+        # Only `default_collate` is known to stack every tensor, and to leave its samples alone.
+        is_default = type(self) is Collate and self.__wrapped__ is default_collate
+        if address is None or not is_default or not has_stock_steps():
+            return self([dataset[index] for index in indices])
+        writer = BatchWriter(_connect(address))
+        # The samples are views of the batch, so no name may hold them when it is sealed.
+        held = [gather(dataset, indices, writer.begin)]
+        return _pack(writer, address, lambda: default_collate(held.pop()))
 
     @property
     def stats(self) -> Callable[[], LoaderStats]:

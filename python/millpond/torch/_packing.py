@@ -33,8 +33,7 @@ _LARGE = 64 << 10
 _LONGEST_MESSAGE = 3 << 10
 
 
-def pack(pool: Pool | None, address: str, collate: Callable[[], Any]) -> Envelope:
-    writer = _BatchWriter(pool)
+def pack(writer: BatchWriter, address: str, collate: Callable[[], Any]) -> Envelope:
     is_stock = default_collate_fn_map.get(Tensor) is collate_tensor_fn
     try:
         if is_stock:
@@ -47,11 +46,19 @@ def pack(pool: Pool | None, address: str, collate: Callable[[], Any]) -> Envelop
     return writer.seal(address, contents)
 
 
+def has_stock_steps() -> bool:
+    """Whether `default_collate` still has PyTorch's own steps for tensors, arrays and the usual containers."""
+    steps = default_collate_fn_map
+    is_claimed = any(issubclass(kind, key) for key in steps for kind in (dict, list, tuple))
+    for_arrays = getattr(steps.get(numpy.ndarray), "__module__", None)
+    return steps.get(Tensor) is collate_tensor_fn and for_arrays == collate_tensor_fn.__module__ and not is_claimed
+
+
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
-class _BatchWriter:
+class BatchWriter:
     """The large parts of one batch."""
 
     def __init__(self, pool: Pool | None) -> None:
@@ -60,6 +67,8 @@ class _BatchWriter:
         # The pool's memory that tensors were made in, by its address.
         self._made: dict[int, Memory] = {}
         self._parcels: list[Memory] = []
+        # The batches that samples are being moved into, by their address.
+        self._begun: dict[int, Tensor] = {}
 
     def _take(self, size: int) -> Memory | None:
         memory = self._pool.try_take(size) if self._pool and not self.is_full else None
@@ -83,9 +92,33 @@ class _BatchWriter:
             return None
         return tensor_over(storage, like.dtype, 0, shape, strides)
 
+    def begin(self, like: Tensor, count: int) -> Tensor | None:
+        """An empty batch, whose rows `stack` will leave where they are. None if it does not fit yet."""
+        batch = self.empty(like, (count, *like.shape), count * like.nbytes)
+        # There may be room by the time that the samples have been made.
+        self.is_full = False
+        if batch is not None:
+            self._begun[batch.data_ptr()] = batch
+        return batch
+
+    def _finish(self, samples: Sequence[Tensor]) -> Tensor | None:
+        """The batch that was begun for these samples, unless one of them does not suit it."""
+        batch = self._begun.pop(samples[0].data_ptr(), None) if self._begun else None
+        if batch is None:
+            return None
+        for row, sample in zip(batch, samples, strict=True):
+            is_plain = type(sample) is Tensor and _is_dense(sample) and not sample.requires_grad
+            if not is_plain or (sample.dtype, sample.shape) != (row.dtype, row.shape):
+                return None
+            if sample.data_ptr() != row.data_ptr():
+                row.copy_(sample)
+        return batch
+
     def stack(self, batch: Sequence[Tensor], *, collate_fn_map: Any = None) -> Any:
         first = batch[0]
         if _is_dense(first):
+            if (finished := self._finish(batch)) is not None:
+                return finished
             out = self.empty(first, (len(batch), *first.shape), len(batch) * first.numel() * first.element_size())
             if out is not None:
                 # A subclass has its say on the result's type, as it does in PyTorch's own step.
@@ -110,6 +143,7 @@ class _BatchWriter:
 
     def seal(self, address: str, contents: bytes) -> Envelope:
         self._made.clear()
+        self._begun.clear()
         parcels = [self._offer(memory) for memory in self._parcels]
         is_fallback = self.is_full
         if len(contents) > _LONGEST_MESSAGE and (memory := self._take(len(contents))):
@@ -121,13 +155,13 @@ class _BatchWriter:
 class _Pickler(ForkingPickler):
     """What it does not know, it leaves to the reducers that a stock loader uses."""
 
-    def __init__(self, file: io.BytesIO, writer: _BatchWriter) -> None:
+    def __init__(self, file: io.BytesIO, writer: BatchWriter) -> None:
         super().__init__(file)
         self._writer = writer
         self._stock_storages: set[int] = set()
 
     @classmethod
-    def write(cls, writer: _BatchWriter, batch: object) -> bytes:
+    def write(cls, writer: BatchWriter, batch: object) -> bytes:
         file = io.BytesIO()
         cls(file, writer).dump(batch)
         return file.getvalue()

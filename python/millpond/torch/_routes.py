@@ -23,6 +23,7 @@ import wrapt
 from torch.utils.data import DataLoader, get_worker_info
 
 from ._envelope import BatchReceiver, Counters
+from ._fetcher import hook_fetcher
 from ._packing import MISSING_NAME
 
 _MAX_UNUSED_POOLS = 8
@@ -40,12 +41,19 @@ class Route:
     def __init__(self, budget: int | None, pins: bool, address: str | None = None) -> None:
         self.budget, self.pins = budget, pins
         # Set in workers only.
-        self.address = address
+        self.address: str | None = None
+        self.lead_to(address)
         # By process id. A forked child never drops its parent's, whose threads it does not have.
         self._receivers: dict[int, BatchReceiver] = {}
         self._counters: dict[int, Counters] = {}
         # The iterators whose workers may still send batches.
         self._users: weakref.WeakSet[object] = weakref.WeakSet()
+
+    def lead_to(self, address: str | None) -> None:
+        """With an address, this process is a worker that sends its batches there."""
+        self.address = address
+        if address is not None:
+            hook_fetcher()
 
     @property
     def receiver(self) -> BatchReceiver | None:
@@ -141,7 +149,10 @@ def _before_fork() -> None:
 
 def _in_child() -> None:
     for route, address in _FORKING.addresses.items():
-        route.address = address
+        route.lead_to(address)
+    if _FORKING.addresses:
+        # A full collection would write to every inherited container, and so copy the pages of the parent's modules.
+        gc.freeze()
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=lambda: _FORKING.addresses.clear(), after_in_child=_in_child)
