@@ -15,7 +15,7 @@ def stable_hash(key: Any) -> int | None:
         # A subclass may have an equality of its own, such as one that ignores case.
         return zlib.crc32(key.encode(errors="surrogatepass")) if own == str.__hash__(key) else None
     if isinstance(key, int | float | Number | UUID):
-        return own if key == key else None
+        return own if key == key else None  # noqa: PLR0124 (no copy of a NaN equals it)
     if isinstance(key, bytes):
         return zlib.crc32(key)
     if isinstance(key, PurePosixPath):

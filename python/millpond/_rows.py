@@ -63,12 +63,12 @@ class _RowPickler(pickle.Pickler):
 def _reduce_array(array: NDArray[Any]) -> Any:
     """NumPy's own way copies strided arrays and dates at each read, and takes longer over the type than the data."""
     item = array.dtype
-    if array.dtype.hasobject or not array.itemsize:
+    if item.hasobject or not item.itemsize:
         return NotImplemented
     is_transposed = array.flags.fnc
     data = (array.T if is_transposed else array).ravel().view("u1")
     name = item.str if item.kind in "biufcmMSU" and item.isbuiltin != 2 and not item.metadata else item
-    return _array, (pickle.PickleBuffer(data), name, array.shape, is_transposed)
+    return _array, (pickle.PickleBuffer(data.data), name, array.shape, is_transposed)
 
 
 def _array(data: memoryview, item: DTypeLike, shape: tuple[int, ...], is_transposed: bool) -> NDArray[Any]:
@@ -88,7 +88,7 @@ def _reduce_tensor(tensor: Tensor) -> Any:
     if is_plain and tensor.is_cpu:
         alone = tensor.clone()
         data = alone.as_strided((alone.numel(),), (1,)).view(torch.uint8).numpy()
-        return _tensor, (pickle.PickleBuffer(data), alone.dtype, tuple(alone.shape), alone.stride())
+        return _tensor, (pickle.PickleBuffer(data.data), alone.dtype, tuple(alone.shape), alone.stride())
     if tensor.untyped_storage().nbytes() <= tensor.nbytes:
         return NotImplemented
     alone = tensor.detach().clone().requires_grad_(tensor.requires_grad)

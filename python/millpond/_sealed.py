@@ -7,9 +7,12 @@ import mmap
 import os
 import pickle
 import weakref
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from . import _native
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 # Shorter writes are gathered, since a system call for each row would take longer than pickling it.
 _WRITE_SIZE = 256 << 10
@@ -49,7 +52,7 @@ class FileWriter:
         # Python's buffered files would not do: a child that is forked meanwhile could flush its copy of the buffer.
         self._pending = bytearray()
 
-    def __enter__(self) -> FileWriter:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -9,15 +9,17 @@ from array import array
 from bisect import bisect_left
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from functools import cached_property, partial
-from typing import Any, Protocol, SupportsIndex, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, TypeVar, overload
 
 from ._rows import read_row, write_row
 from ._sealed import FileWriter, SealedFile
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
 _Key = TypeVar("_Key")
 _Row = TypeVar("_Row")
 _Row_co = TypeVar("_Row_co", covariant=True)
-_Self = TypeVar("_Self")
 
 _WORD = 8
 
@@ -39,10 +41,10 @@ def _read_table(file: SealedFile, words: range) -> memoryview:
 
 
 class _Immutable:
-    def __copy__(self: _Self) -> _Self:
+    def __copy__(self) -> Self:
         return self
 
-    def __deepcopy__(self: _Self, memo: object) -> _Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
 

@@ -242,7 +242,11 @@ class Awkward(data.Dataset):
 
 
 @pytest.mark.parametrize(
-    "kind", "one buffer,one array,one record,changed later,twice,collates,stops,fails,shape,type,class".split(",")
+    "kind",
+    [
+        *("one buffer", "one array", "one record", "changed later", "twice", "collates"),
+        *("stops", "fails", "shape", "type", "class"),
+    ],
 )
 def test_awkward_samples_give_the_stock_outcome(kind):
     assert_same(outcome(DataLoader, Awkward(kind), 8), outcome(data.DataLoader, Awkward(kind), 8))

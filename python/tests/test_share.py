@@ -27,7 +27,8 @@ from support import MIB, apart, python
 import millpond
 
 repeatable = settings(max_examples=50, derandomize=True, database=None, deadline=None)
-atoms = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.binary() | st.sampled_from("aé\ud800")
+numbers = st.booleans() | st.integers() | st.floats(allow_nan=False)
+atoms = numbers | st.none() | st.binary() | st.sampled_from("aé\ud800")
 keys = st.recursive(atoms | st.dates(), lambda inner: st.tuples(inner, inner) | st.frozensets(inner), max_leaves=3)
 values = st.recursive(atoms, lambda inner: st.lists(inner) | st.dictionaries(atoms, inner), max_leaves=5)
 
@@ -120,8 +121,8 @@ def test_tensors_are_copies_and_a_view_stores_only_itself():
 
     whole, named = torch.rand(1000, 500), torch.ones(2)
     named.unit = "metre"
-    rows = [whole[1], whole[:3, :2].t().clone(), whole[2].as_subclass(Image), whole[3].requires_grad_(), whole[:0], named]
-    rows += [whole[4].bfloat16(), whole[5, 0], whole[6].cfloat().conj(), torch.eye(3).to_sparse(), whole[7] > 0.5]
+    rows = [whole[1], whole[:3, :2].t().clone(), whole[2].as_subclass(Image), whole[3].requires_grad_(), whole[:0]]
+    rows += [named, whole[4].bfloat16(), whole[5, 0], whole[6].cfloat().conj(), torch.eye(3).to_sparse(), whole[7] > 0]
     shared = millpond.share(rows)
     shared[0].zero_()
     assert_same(list(shared), rows)
@@ -272,7 +273,7 @@ def test_it_is_a_data_set():
 
 
 def be_a_rank():
-    import torch.distributed as distributed
+    from torch import distributed
 
     from millpond.torch import _ranks, share_across_ranks
 

@@ -16,6 +16,9 @@ def hook_fetcher() -> None:
     except ImportError:
         return
     stock = Fetcher.fetch
+    # Another library has put its own in, which has to go on seeing every batch.
+    if getattr(stock, "__globals__", {}).get("__name__") != Fetcher.__module__:
+        return
 
     def fetch(self: Any, indices: Any) -> Any:
         # The type is asked, since a `Collate` passes unknown names on to the user's function.
@@ -24,7 +27,7 @@ def hook_fetcher() -> None:
             return self.collate_fn._read_and_collate(self.dataset, list(indices))
         return stock(self, indices)  # type: ignore[no-untyped-call]
 
-    Fetcher.fetch = fetch  # type: ignore[method-assign, assignment]
+    Fetcher.fetch = fetch  # type: ignore[method-assign]
 
 
 def _reads_singly(dataset: Any) -> bool:

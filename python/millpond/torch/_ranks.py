@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
-import torch.distributed as distributed
+from torch import distributed
 
 from .._sealed import SealedFile
 from .._share import SharedMapping, SharedSequence, share
@@ -41,16 +41,16 @@ def share_across_ranks(load: Callable[[], Any], group: distributed.ProcessGroup 
     if group is not None:
         return _share_in(group, load)
     # NCCL would need each rank to have chosen its GPU, and would keep that busy for as long as the loading takes.
-    group = distributed.new_group(backend="gloo")
+    own: Any = distributed.new_group(backend="gloo")
     try:
-        return _share_in(group, load)
+        return _share_in(own, load)
     finally:
-        distributed.destroy_process_group(group)
+        distributed.destroy_process_group(own)
 
 
 def _share_in(group: Any, load: Callable[[], Any]) -> Any:
     def gather(value: object) -> list[Any]:
-        values = [None] * distributed.get_world_size(group)
+        values: list[Any] = [None] * distributed.get_world_size(group)
         distributed.all_gather_object(values, value, group)
         return values
 
@@ -103,5 +103,5 @@ def _follow(reference: bytes, load: Callable[[], Any]) -> Any:
     try:
         return pickle.loads(reference)
     except OSError as error:
-        warnings.warn(f"this rank loads its own copy of the rows, since it cannot open another's: {error}", stacklevel=1)
+        warnings.warn(f"this rank loads its own rows, since it cannot open another's: {error}", stacklevel=1)
         return share(load())

@@ -23,7 +23,7 @@ _LEAST_BYTES = 64 << 10
 # the consumer could drop a batch. So the first of this many parts of a batch is made without one.
 _PARTS = 4
 _MAX_DEPTH = 4
-_NUMBERS = frozenset(map(numpy.dtype, "? u1 i1 i2 i4 i8 f2 f4 f8 c8 c16".split()))
+_NUMBERS = frozenset(map(numpy.dtype, ["?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"]))
 _storage_users = getattr(torch._C, "_storage_Use_Count", None)
 
 
