@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import gc
 import inspect
 import math
 import os
@@ -186,6 +187,7 @@ class Fresh(data.Dataset):
         return image, {"masks": [mask], "name": str(index)}, held
 
 
+@pytest.mark.skipif(not hasattr(torch._C, "_storage_Use_Count"), reason="this PyTorch does not count a storage's users")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_worker_never_holds_a_batch_twice(method):
     samples = data.Subset(Fresh(), range(31, -1, -1))
@@ -256,6 +258,12 @@ def test_fresh_samples_arrive_when_the_budget_is_short():
     loader = DataLoader(Fresh(), 16, num_workers=1, memory_budget="2MiB")
     assert_same([batch[:2] for batch in loader], [batch[:2] for batch in data.DataLoader(Fresh(), 16)])
     assert loader.stats().fallbacks == 2
+
+
+def test_a_forked_worker_does_not_collect_what_it_inherited():
+    inherited = []
+    loader = DataLoader([0], num_workers=1, collate_fn=lambda _: any(each is inherited for each in gc.get_objects()))
+    assert list(loader) == [False] and any(each is inherited for each in gc.get_objects())
 
 
 def test_rare_dtypes():

@@ -282,15 +282,22 @@ def be_a_rank():
         distributed.all_gather_object(values, value)
         return values
 
-    distributed.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=int(sys.argv[2]), world_size=2)
-    rank = distributed.get_rank()
+    def meet(place):
+        distributed.init_process_group("gloo", init_method=f"file://{sys.argv[1]}{place}", rank=rank, world_size=2)
+
+    rank = int(sys.argv[2])
+    meet("first")
     shared = share_across_ranks(lambda: {"loaded by": rank})
     assert shared["loaded by"] == 0 and len(set(everyones(inode(shared)))) == 1
     with pytest.raises([ZeroDivisionError, RuntimeError][rank], match=["division", "rank 0 .*ZeroDivisionError"][rank]):
         share_across_ranks(lambda: 1 / 0)
+    ended = distributed.group.WORLD, *_ranks._GROUPS
+    distributed.destroy_process_group()
+    meet("second")
+    assert share_across_ranks(lambda: [rank]) == [0] and (len(ended), len(_ranks._GROUPS)) == (2, 2)
     _ranks._machine = lambda: rank
     assert share_across_ranks(lambda: [rank], distributed.group.WORLD) == [rank]
-    distributed.destroy_process_group()
+    distributed.barrier()
 
 
 def test_ranks_share_one_copy_on_each_machine(tmp_path, monkeypatch):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import pickle
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, overload
@@ -17,6 +19,8 @@ from .._share import SharedMapping, SharedSequence, share
 
 _Key = TypeVar("_Key")
 _Row = TypeVar("_Row")
+
+_GROUPS: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @overload
@@ -38,14 +42,21 @@ def share_across_ranks(load: Callable[[], Any], group: distributed.ProcessGroup 
         if os.environ.get("WORLD_SIZE", "1") != "1":
             warnings.warn("before init_process_group, each rank gets its own copy of the rows", stacklevel=2)
         return share(load())
-    if group is not None:
-        return _share_in(group, load)
-    # NCCL would need each rank to have chosen its GPU, and would keep that busy for as long as the loading takes.
-    own: Any = distributed.new_group(backend="gloo")
-    try:
-        return _share_in(own, load)
-    finally:
-        distributed.destroy_process_group(own)
+    return _share_in(_gloo_group() if group is None else group, load)
+
+
+def _gloo_group() -> Any:
+    """NCCL would need each rank to have chosen its GPU, and would keep that busy for as long as the loading takes.
+
+    The group is left to end with the default one. Dropping it right after a collective can deadlock in PyTorch 2.4.
+    """
+    for group in _GROUPS:
+        # It is refused if the program has destroyed its groups and made new ones.
+        with contextlib.suppress(ValueError):
+            distributed.get_rank(group)
+            return group
+    _GROUPS.add(group := distributed.new_group(backend="gloo"))
+    return group
 
 
 def _share_in(group: Any, load: Callable[[], Any]) -> Any:
