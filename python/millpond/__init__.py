@@ -12,6 +12,7 @@ from ._library import library_path
 from ._magic import load_ipython_extension
 from ._pool import DeviceArray, Pool, device_stats
 from ._report import Report, report
+from ._share import SharedMapping, SharedSequence, share
 from ._stats import ClassStats, PoolStats, Stats, Usage
 from ._track import Line, Tracked, track
 
@@ -23,6 +24,8 @@ __all__ = [
     "Pool",
     "PoolStats",
     "Report",
+    "SharedMapping",
+    "SharedSequence",
     "Stats",
     "Tracked",
     "Usage",
@@ -32,6 +35,7 @@ __all__ = [
     "load_ipython_extension",
     "mark",
     "report",
+    "share",
     "stats",
     "track",
     "trim",
