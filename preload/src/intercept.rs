@@ -90,7 +90,8 @@ macro_rules! hooked {
 
 hooked! {
     0 syscall plain, 1 mmap with_caller, 2 mmap64 with_caller, 3 mprotect plain, 4 pkey_mprotect plain, 5 madvise plain,
-    6 mlock plain, 7 mlock2 plain, 8 mlockall plain, 9 munlockall plain, 10 _exit plain, 11 _Exit plain
+    6 mlock plain, 7 mlock2 plain, 8 mlockall plain, 9 munlockall plain, 10 _exit plain, 11 _Exit plain,
+    12 _Fork plain, 13 clone plain
 }
 
 /// # Safety

@@ -125,8 +125,6 @@ pub enum Notice {
     LostData = 8,
     /// That a device may miss writes after a `fork`.
     Pinned = 16,
-    /// That threads which wait on spilled memory cannot be found.
-    HiddenWaiters = 32,
 }
 
 /// A heap's side of the board.

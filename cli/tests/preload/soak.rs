@@ -1,5 +1,6 @@
 //! Everything at once, with every byte checked. `SOAK_SECONDS` sets how long.
 
+use crate::spill_calls::compare_with_anonymous_memory;
 use crate::support::*;
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
@@ -84,6 +85,10 @@ impl Shelf {
                 refuse_here(call, error);
             }
             7 if has_faults => return self.visit_without_mmap(),
+            8 | 9 => {
+                let round = fastrand::u64(..1 << 40);
+                compare_with_anonymous_memory(round..round + 1);
+            }
             _ => {}
         }
         (0..1 << fastrand::u32(..11)).for_each(|_| self.change_one());

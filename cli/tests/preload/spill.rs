@@ -11,7 +11,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
 
 pub fn is_spilled(block: &Block) -> bool {
-    let (maps, address) = (Process::myself().unwrap().maps().unwrap(), block.start as u64);
+    lies_on_a_file(block.start)
+}
+
+pub fn lies_on_a_file(start: *mut std::ffi::c_void) -> bool {
+    let (maps, address) = (Process::myself().unwrap().maps().unwrap(), start as u64);
     let holder = maps.into_iter().find(|map| (map.address.0..map.address.1).contains(&address));
     matches!(holder.unwrap().pathname, MMapPath::Path(_))
 }

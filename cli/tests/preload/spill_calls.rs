@@ -1,6 +1,6 @@
 //! The program's own calls on spilled pages, beside the same calls on anonymous ones.
 
-use crate::spill::{count_up, disk_mib, spilled};
+use crate::spill::{count_up, disk_mib, lies_on_a_file, spilled};
 use crate::support::*;
 use procfs::process::{Process, VmFlags};
 use std::ffi::{c_int, c_void};
@@ -91,10 +91,11 @@ fn keep_forking(is_done: &AtomicBool) {
     }
 }
 
-fn compare_with_anonymous_memory(rounds: std::ops::Range<u64>) {
+pub fn compare_with_anonymous_memory(rounds: std::ops::Range<u64>) {
     for round in rounds {
         let len = UNITS * UNIT;
         let both = [c!(memalign(UNIT, len)), c!(mmap(null_mut(), len, READ_WRITE, ANONYMOUS, -1, 0))];
+        let is_on_a_file = lies_on_a_file(both[0]);
         let assert_alike = |what| assert_eq!(look(both[0]), look(both[1]), "{what} in round {round}");
         (0..UNITS).for_each(|index| {
             assert!(both.iter().all(|start| store(start.wrapping_byte_add(index * UNIT), round + 1)))
@@ -113,13 +114,102 @@ fn compare_with_anonymous_memory(rounds: std::ops::Range<u64>) {
             }
         }
         assert_eq!(flags(both[0]), flags(both[1]), "in round {round}");
+        if !is_on_a_file {
+            // As on glibc, these stay on pages in RAM that are reused.
+            c!(munlock(both[0].cast_const(), len));
+        }
         c!(free(both[0]));
         c!(munmap(both[1], len));
         drop([Block::zeroed(len), Block::new(len)]);
     }
 }
 
+/// Makes a child by a call that runs no `fork` handlers, and waits for it. `way` gets what the child has to run.
+fn in_bare_child(way: fn(&mut dyn FnMut() -> c_int) -> c_int, mut body: impl FnMut()) {
+    let child = way(&mut || std::panic::catch_unwind(std::panic::AssertUnwindSafe(&mut body)).is_err().into());
+    let mut status = 1;
+    assert_eq!((c!(waitpid(child, &raw mut status, 0)), status), (child, 0));
+}
+
+fn exit_if_child(id: c_int, body: &mut dyn FnMut() -> c_int) -> c_int {
+    if id == 0 {
+        c!(_exit(body()));
+    }
+    id
+}
+
+fn by_system_call(body: &mut dyn FnMut() -> c_int) -> c_int {
+    // SAFETY: with no stack and these flags, it is a fork.
+    exit_if_child(
+        unsafe { libc::syscall(libc::SYS_clone, libc::SIGCHLD as usize, 0usize, 0usize, 0usize, 0usize) } as _,
+        body,
+    )
+}
+
+fn by_clone(mut body: &mut dyn FnMut() -> c_int) -> c_int {
+    extern "C" fn run(body: *mut c_void) -> c_int {
+        // SAFETY: it points to the child's copy of `body`.
+        unsafe { (*body.cast::<&mut dyn FnMut() -> c_int>())() }
+    }
+    // A stack from the heap, as in the manual's example.
+    let mut stack = vec![0u128; MIB / 16];
+    // SAFETY: the child has its own copy of the stack and of the argument.
+    unsafe { libc::clone(run, stack.as_mut_ptr_range().end.cast(), libc::SIGCHLD, (&raw mut body).cast()) }
+}
+
+fn by_bare_fork(body: &mut dyn FnMut() -> c_int) -> c_int {
+    // SAFETY: that is its type.
+    let id = unsafe { symbol::<unsafe extern "C" fn() -> c_int>(c"_Fork")() };
+    if id == -1 && errno() == libc::ENOSYS {
+        skip("glibc has _Fork from 2.34");
+    }
+    exit_if_child(id, body)
+}
+
+/// After which a process may not read what calls its own threads are in.
+fn hide_threads() {
+    assert!(c!(geteuid()) != 0 || c!(setuid(65534)) == 0);
+    rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable).unwrap();
+}
+
 cases! {
+    #[set(MILLPOND_HELPER_THREAD = "off")]
+    fn a_fork_without_handlers_copies_the_blocks_too() {
+        for way in [by_system_call, by_clone, by_bare_fork] {
+            let mut blocks = SIZES.map(spilled);
+            in_bare_child(way, || {
+                // SAFETY: zero is a valid set, and the call only fills it.
+                let mut blocked = unsafe { std::mem::zeroed() };
+                c!(pthread_sigmask(libc::SIG_BLOCK, null(), &raw mut blocked));
+                assert_eq!(c!(sigismember(&raw const blocked, libc::SIGTERM)), 0);
+                blocks.iter_mut().for_each(|block| block.resize(block.len));
+                std::mem::forget(SIZES.map(spilled));
+            });
+            blocks.iter().for_each(Block::check);
+            drop(SIZES.map(Block::zeroed));
+        }
+    }
+
+    #[aborts_with("could leave another thread waiting for ever")]
+    fn a_fork_beside_threads_that_cannot_be_seen_ends_the_process() {
+        let _block = spilled(MIB);
+        thread::spawn(|| c!(pause()));
+        hide_threads();
+        in_child(|| ());
+    }
+
+    fn a_process_that_cannot_see_its_helper_may_lock_and_fork() {
+        let block = spilled(MIB);
+        hide_threads();
+        eventually("the helper has started", || {
+            std::mem::forget(Block::new(MIB));
+            status().threads == 2
+        });
+        eventually("it has its name", || Process::myself().unwrap().tasks().unwrap().any(|task| task.unwrap().stat().unwrap().comm == "millpond"));
+        assert_eq!(c!(mlock(block.pages().0.cast_const(), 1)), 0);
+        in_child(|| block.check());
+    }
+
     fn any_calls_do_what_they_do_on_anonymous_memory() {
         compare_with_anonymous_memory(0..150);
     }

@@ -15,9 +15,16 @@ use core::ffi::{CStr, c_int, c_long};
 
 /// Stands for `syscall`, whose first argument is the number.
 const ANY: c_long = -1;
+/// Stands for `clone`, whose child runs a function on a stack of its own.
+const CLONE_FUNCTION: c_long = -2;
+/// `_Fork` makes this call, or where there is none the `clone` that does the same.
+#[cfg(target_arch = "x86_64")]
+const FORK: c_long = libc::SYS_fork;
+#[cfg(not(target_arch = "x86_64"))]
+const FORK: c_long = -3;
 
 /// The C functions that the heap has to hear of, with their system calls.
-pub const HOOKED: [(&CStr, c_long); 12] = [
+pub const HOOKED: [(&CStr, c_long); 14] = [
     (c"syscall", ANY),
     (c"mmap", libc::SYS_mmap),
     (c"mmap64", libc::SYS_mmap),
@@ -30,7 +37,12 @@ pub const HOOKED: [(&CStr, c_long); 12] = [
     (c"munlockall", libc::SYS_munlockall),
     (c"_exit", libc::SYS_exit_group),
     (c"_Exit", libc::SYS_exit_group),
+    (c"_Fork", FORK),
+    (c"clone", CLONE_FUNCTION),
 ];
+
+/// Those that go to [`follow`].
+const FOLLOWED: core::ops::Range<usize> = 1..12;
 
 /// Each of those can be called as this, since they take and return only integers. A thread may be cancelled in one.
 type Function = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, usize) -> isize;
@@ -61,8 +73,14 @@ pub unsafe extern "C-unwind" fn hook<N: Next, const INDEX: usize>(
     // SAFETY: the promises of `N` and of our caller.
     unsafe {
         let next = core::mem::transmute::<usize, Function>(next);
+        let copies_memory = |flags: usize| flags & libc::CLONE_VM as usize == 0 && HEAP.store.files().spill.is_on();
         match HOOKED[INDEX].1 {
-            ANY if HOOKED[1..].iter().all(|&(_, number)| number != a as c_long) => next(a, b, c, d, e, f, g),
+            CLONE_FUNCTION if a != 0 && copies_memory(c) => clone(a, d, &|run, with| next(run, b, c, with, e, f, g)),
+            CLONE_FUNCTION => next(a, b, c, d, e, f, g),
+            FORK if copies_memory(0) => fork(&|| next(a, b, c, d, e, f, g)),
+            FORK => next(a, b, c, d, e, f, g),
+            ANY if flags_of_fork(a as c_long, b, c).is_some_and(copies_memory) => fork(&|| next(a, b, c, d, e, f, g)),
+            ANY if HOOKED[FOLLOWED].iter().all(|&(_, number)| number != a as c_long) => next(a, b, c, d, e, f, g),
             ANY => follow(a as c_long, [b, c, d, e], &|start, len| next(a, start, len, d, e, f, g)),
             number => follow(number, [a, b, c, d], &|start, len| next(start, len, c, d, e, f, g)),
         }
@@ -72,6 +90,62 @@ pub unsafe extern "C-unwind" fn hook<N: Next, const INDEX: usize>(
 fn to_c(result: Result<usize, Errno>) -> isize {
     // SAFETY: `errno` is this thread's own.
     result.inspect_err(|&error| unsafe { *libc::__errno_location() = error }).map_or(-1, usize::cast_signed)
+}
+
+/// The flags of a system call that makes a process or a thread.
+///
+/// # Safety
+/// `first` and `second` are valid arguments of that call.
+#[inline(always)]
+unsafe fn flags_of_fork(number: c_long, first: usize, second: usize) -> Option<usize> {
+    match number {
+        FORK if FORK > 0 => Some(0),
+        libc::SYS_clone => Some(first),
+        // SAFETY: the flags are the first word of the record. Programs pass none to learn whether the call exists.
+        libc::SYS_clone3 if first != 0 && second != 0 => Some(unsafe { *Span::at(first, 8).as_ptr() }),
+        _ => None,
+    }
+}
+
+/// For a call that returns 0 in a child, and runs no `fork` handlers.
+#[inline(never)]
+fn fork(call: &dyn Fn() -> isize) -> isize {
+    let (result, error) = HEAP.store.files().fork_without_handlers(&|| keeping_errno(call));
+    if result as c_int == -1 { to_c(Err(error)) } else { result }
+}
+
+/// What the child of `clone` finds in its copy of the caller's stack.
+struct Start {
+    function: unsafe extern "C-unwind" fn(usize) -> c_int,
+    argument: usize,
+    signals: libc::sigset_t,
+}
+
+/// `next` makes the call with another function and argument.
+///
+/// # Safety
+/// `function` and `argument` are those of a call to `clone` that copies the memory.
+#[inline(never)]
+unsafe fn clone(function: usize, argument: usize, next: &dyn Fn(usize, usize) -> isize) -> isize {
+    unsafe extern "C-unwind" fn in_child(start: &Start) -> c_int {
+        // SAFETY: this is the child of the call below, which would have run that function with those signals.
+        unsafe {
+            HEAP.store.files().leave_fork_as_child();
+            libc::pthread_sigmask(libc::SIG_SETMASK, &start.signals, core::ptr::null_mut());
+            (start.function)(start.argument)
+        }
+    }
+    // SAFETY: the caller's promise, and zero is a valid set of signals, which the call replaces.
+    let start = unsafe {
+        let mut signals = core::mem::zeroed();
+        libc::pthread_sigmask(libc::SIG_BLOCK, core::ptr::null(), &mut signals);
+        Start {
+            function: core::mem::transmute::<usize, unsafe extern "C-unwind" fn(usize) -> c_int>(function),
+            argument,
+            signals,
+        }
+    };
+    fork(&|| next(in_child as *const () as usize, core::ptr::from_ref(&start).expose_provenance()))
 }
 
 /// `next` makes the call with other values for its first two arguments.
@@ -152,7 +226,7 @@ pub(super) fn listen_for_spilling() {
     }
     process::at_exit(check_at_exit);
     if !process::is_the_malloc() {
-        let hooks: [Function; HOOKED.len()] = hooks!(0 1 2 3 4 5 6 7 8 9 10 11);
+        let hooks: [Function; HOOKED.len()] = hooks!(0 1 2 3 4 5 6 7 8 9 10 11 12 13);
         IMPORTED.iter().zip(HOOKED).for_each(|(next, (name, _))| next.store(imports::next_definition(name), Relaxed));
         let index_of = |name: &CStr| HOOKED.iter().position(|&(hooked, _)| hooked == name);
         let replacement = |name: &CStr| index_of(name).filter(|&index| Imported::address(index).is_some());

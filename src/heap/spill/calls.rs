@@ -204,12 +204,12 @@ impl Spiller<'_> {
         result.inspect(|_| self.spill.locks_new_memory.store(flags & libc::MCL_FUTURE != 0, Relaxed))
     }
 
-    /// Undoes what the program's calls have done to a part that it frees.
+    /// Undoes what the program's calls have done to a part that it frees. False if the kernel has refused some of that.
     ///
     /// # Safety
     /// Rule 1 (one owner): the part is the caller's, and holds nothing.
     #[inline]
-    pub(super) unsafe fn make_ordinary(&self, part: Span) {
+    pub(super) unsafe fn make_ordinary(&self, part: Span) -> bool {
         let changed = || runs(part.inner(memory::page_size())).filter(|run| run.traits != Traits::default());
         // SAFETY: the caller's promise.
         let restore = |run: Run| unsafe {
@@ -218,10 +218,11 @@ impl Spiller<'_> {
             } else if pages::make_anonymous(run.span, Traits::default(), false).is_ok() {
                 pages::unlock(run.span);
                 run.change(u8::MAX, Traits::REPLACED);
+            } else {
+                return false;
             }
+            true
         };
-        if changed().next().is_some() {
-            self.spill.exclusively(|| changed().for_each(restore));
-        }
+        changed().next().is_none() || self.spill.exclusively(|| changed().all(restore))
     }
 }

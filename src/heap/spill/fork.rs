@@ -6,22 +6,78 @@ use crate::heap::map::{MAP, SEALED};
 use crate::limit::Notice;
 use crate::os::raw::read_numbers;
 use crate::os::spill::waiters;
-use crate::os::{self, Span, fatal, memory};
+use crate::os::{self, Errno, Span, fatal, memory, thread};
 use crate::space::{Extent, State};
 use crate::sync::Relaxed;
+use core::ffi::c_int;
+use core::time::Duration;
 
 /// How often the waiters are looked for after a change of mappings. A look misses a thread that is just entering its call.
 const LOOKS_FOR_WAITERS: u8 = 4;
 /// From this version, Linux refuses to pin a shared file's pages for long.
 const REFUSES_PINS_FROM: [u32; 2] = [6, 5];
+/// A thread that has not found the files' table free in so many milliseconds holds it itself, below a signal's handler.
+const WAITS_FOR_TABLE: usize = 5000;
+
+fn pinned_kib() -> usize {
+    read_numbers(c"/proc/self/status", ["VmPin:"])[0].unwrap_or(0)
+}
 
 impl Spiller<'_> {
     /// # Safety
-    /// This thread has frozen the heap.
+    /// This thread has frozen the space and the changes.
     pub(in crate::heap) unsafe fn prepare_fork(&self) {
         if self.spill.has_files() {
             // SAFETY: the caller's promise.
             self.spill.children.expect(unsafe { self.seal() });
+        }
+    }
+
+    /// Gives the child of `call` its own copy of the spilled memory, as the handlers of `fork` would. Signals' handlers may
+    /// fork like this, so it takes none of the heap's other locks. `call` returns 0 in the child, or does not return there.
+    pub(in crate::heap) fn fork_without_handlers(&self, call: &dyn Fn() -> (isize, Errno)) -> (isize, Errno) {
+        let space = &self.spill.space;
+        let is_free = |_| space.try_lock().map(drop).ok_or_else(|| thread::nap(Duration::from_millis(1))).is_ok();
+        if space.is_frozen_here() || !(0..WAITS_FOR_TABLE).any(is_free) {
+            fatal(format_args!("_Fork or clone was called inside malloc or fork, where it cannot copy spilled memory"));
+        }
+        let outcome = thread::without_signals(|| {
+            self.spill.changes.freeze();
+            space.freeze();
+            // SAFETY: this thread has just frozen both locks. Where the call returns 0, it is the child's only thread.
+            unsafe {
+                self.prepare_fork();
+                let outcome = call();
+                if outcome.0 as c_int == 0 {
+                    self.leave_fork_as_child()
+                } else {
+                    self.thaw_both()
+                }
+                outcome
+            }
+        });
+        self.wake_waiters();
+        outcome
+    }
+
+    /// # Safety
+    /// The caller is the child of a call in [`Self::fork_without_handlers`], which has not returned.
+    pub(in crate::heap) unsafe fn leave_fork_as_child(&self) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.thaw_both();
+            self.inherit_spill_files();
+            self.limit.restart();
+        }
+    }
+
+    /// # Safety
+    /// This thread has frozen the space and the changes.
+    unsafe fn thaw_both(&self) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.spill.space.thaw();
+            self.spill.changes.thaw();
         }
     }
 
@@ -73,7 +129,7 @@ impl Spiller<'_> {
         }
         if has_sealed {
             self.wake_waiters_from_now();
-            self.warn_of_pins();
+            self.check_pins();
         }
         fork
     }
@@ -81,11 +137,20 @@ impl Spiller<'_> {
     /// Follows a change from a shared view to another mapping.
     pub(super) fn wake_waiters_from_now(&self) {
         self.spill.looks_for_waiters.store(LOOKS_FOR_WAITERS, Relaxed);
-        self.wake_waiters();
+        if self.look_for_waiters() == Err(libc::EACCES) {
+            fatal(format_args!(
+                "fork, mlock or madvise on spilled memory could leave another thread waiting for ever, since this process \
+                 may not read /proc/self/task/*/syscall. After a change of user, prctl(PR_SET_DUMPABLE, 1) allows it."
+            ));
+        }
     }
 
     /// Wakes the threads that may still wait on a file's page, so that they wait again on the one that has taken its place.
     pub(in crate::heap) fn wake_waiters(&self) {
+        let _ = self.look_for_waiters();
+    }
+
+    fn look_for_waiters(&self) -> Result<(), Errno> {
         let wake = &mut |address| {
             let is_moved = runs(Span::at(address, 1)).any(|run| matches!(run.view, View::Private | View::Replaced));
             let file = is_moved.then(|| self.file_at(address)).filter(|file| !file.is_inherited);
@@ -96,26 +161,39 @@ impl Spiller<'_> {
             }
         };
         let left = self.spill.looks_for_waiters.load(Relaxed);
-        match (left > 0).then(|| self.spill.exclusively(|| waiters::for_each(wake))) {
-            Some(Ok(())) => _ = self.spill.looks_for_waiters.compare_exchange(left, left - 1, Relaxed, Relaxed),
-            Some(Err(libc::EACCES)) if self.limit.gauge().is_first(Notice::HiddenWaiters) => os::report(format_args!(
-                "warning: this process may not read /proc/self/task/*/syscall, so a thread that waited on a shared futex \
-                 in spilled memory may miss its wake-up"
-            )),
-            _ => {}
+        if left == 0 {
+            return Ok(());
         }
+        let looked = self.spill.exclusively(|| waiters::for_each(wake));
+        if matches!(looked, Ok(()) | Err(libc::EACCES)) {
+            let _ = self.spill.looks_for_waiters.compare_exchange(left, left - 1, Relaxed, Relaxed);
+        }
+        looked
     }
 
+    /// Before the first file is made. What is pinned by then is no spilled page.
+    pub(super) fn note_earlier_pins(&self) {
+        self.spill.earlier_pins.store(pinned_kib(), Relaxed);
+    }
+
+    /// A device goes on using the file's page, while the program's writes go to a copy from now on.
     #[inline(never)]
-    fn warn_of_pins(&self) {
-        // NVIDIA's driver does not count its pins.
-        let may_be_pinned =
-            || read_numbers(c"/proc/self/status", ["VmPin:"]) > [Some(0)] || os::exists(c"/dev/nvidiactl");
-        let is_old = memory::kernel_version().is_some_and(|version| version < REFUSES_PINS_FROM);
-        if is_old && may_be_pinned() && self.limit.gauge().is_first(Notice::Pinned) {
+    fn check_pins(&self) {
+        if memory::kernel_version().is_none_or(|version| version >= REFUSES_PINS_FROM) {
+            return;
+        }
+        // io_uring counts its pins too, but refused files' pages even then.
+        if os::exists(c"/dev/infiniband") && pinned_kib() > self.spill.earlier_pins.load(Relaxed) {
+            fatal(format_args!(
+                "memory was registered for RDMA after spilling began, and before Linux 6.5 the device could use stale pages \
+                 after this fork or mlockall. Register memory before the job nears its limit."
+            ));
+        }
+        // NVIDIA's driver does not count its pins, and most programs that use it register no block of the heap.
+        if os::exists(c"/dev/nvidiactl") && self.limit.gauge().is_first(Notice::Pinned) {
             os::report(format_args!(
-                "warning: before Linux 6.5 a device can pin spilled pages, and after this fork it would use stale ones. \
-                 Take memory for RDMA, io_uring or cudaHostRegister from a pool or from mmap."
+                "warning: before Linux 6.5 cudaHostRegister can pin spilled pages, and after this fork the GPU would use \
+                 stale ones. Take such memory from a pool or from cudaHostAlloc."
             ));
         }
     }

@@ -44,6 +44,8 @@ pub(super) struct Spill {
     locks_new_memory: AtomicBool,
     is_folder_tried: AtomicBool,
     looks_for_waiters: AtomicU8,
+    /// The KiB that devices had pinned before there was a file.
+    earlier_pins: AtomicUsize,
     /// After a refusal of so many bytes, no more than that is asked of the disk until then.
     refused: AtomicUsize,
     retry_at_ns: AtomicU64,
@@ -89,6 +91,7 @@ impl Spill {
                 locks_new_memory: AtomicBool::new(false),
                 is_folder_tried: AtomicBool::new(false),
                 looks_for_waiters: AtomicU8::new(0),
+                earlier_pins: AtomicUsize::new(0),
                 refused: AtomicUsize::new(0),
                 retry_at_ns: AtomicU64::new(0),
                 check_at_ns: AtomicU64::new(0),

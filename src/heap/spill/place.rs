@@ -163,6 +163,9 @@ impl Spiller<'_> {
         }
         self.expect_failures(folder);
         self.spill.pager.note_other_files(!self.spill.has_files());
+        if total == 0 {
+            self.note_earlier_pins();
+        }
         let mut len = policy::file_len(total, addresses).max(2 * needed).min(most);
         let mut disk = loop {
             match SpillFile::create(folder, len) {

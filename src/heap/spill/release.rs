@@ -19,9 +19,10 @@ impl Spiller<'_> {
     #[inline(never)]
     pub(in crate::heap) unsafe fn free_spilled(&self, part: Span, is_whole: bool, leave: &dyn Fn(&mut Space)) {
         // SAFETY: the caller's promise.
-        unsafe {
-            self.make_ordinary(part);
-            MAP.is_sealed(part.start).then(|| pages::unmap(part));
+        let is_ordinary = unsafe { self.make_ordinary(part) };
+        if MAP.is_sealed(part.start) {
+            // SAFETY: the caller's promise.
+            unsafe { pages::unmap(part) };
         }
         // The rest of a block takes a record that was not kept for it.
         let has_record = is_whole || self.add_spill_records().is_some();
@@ -29,7 +30,7 @@ impl Spiller<'_> {
             space.spans_out -= usize::from(is_whole);
             if has_record {
                 leave(space);
-                space.put_idle(part, self.upkeep().now());
+                if is_ordinary { space.put_idle(part, self.upkeep().now()) } else { space.retire(part) }
             }
             space.open.bytes(State::Idle)
         });

@@ -28,6 +28,8 @@ pub(in crate::heap) struct Space {
     /// The bytes of large blocks, and the least that they have been since [`Self::take_dip`].
     large: usize,
     least_large: usize,
+    /// The bytes that are never used again.
+    retired: usize,
     /// How many forks have sealed the files.
     forks: u32,
     pub(super) trends: Trends,
@@ -68,6 +70,7 @@ impl Space {
             spans_out: 0,
             large: 0,
             least_large: 0,
+            retired: 0,
             forks: 0,
             trends: Trends::new(),
             hand: Hand::new(),
@@ -89,7 +92,7 @@ impl Space {
     }
 
     pub(in crate::heap) fn idle(&self) -> usize {
-        self.open.bytes(State::Idle) + self.waiting.bytes(State::Idle)
+        self.open.bytes(State::Idle) + self.waiting.bytes(State::Idle) + self.retired
     }
 
     pub(in crate::heap) fn footprint(&self) -> usize {
@@ -171,6 +174,11 @@ impl Space {
             MAP.note_fork(span, true, self.forks);
             if span.start < file.sealed_to { &mut self.waiting } else { &mut self.open }.put(span, State::Idle);
         }
+    }
+
+    /// Takes back a span that keeps a protection or a mapping of the program's, with which a new block would fault or read junk.
+    pub(super) fn retire(&mut self, span: Span) {
+        self.retired += span.len();
     }
 
     /// Takes back a span that has been punched out. A sealed one is forgotten.

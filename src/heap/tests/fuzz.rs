@@ -1,5 +1,6 @@
 //! A fuzzer's bytes as calls on a heap.
 
+use super::twin::{ACTS, UNITS};
 use super::world::{self, Call};
 use crate::heap::policy::AGE;
 
@@ -11,7 +12,7 @@ fn magnitude(bits: u8, fraction: u8, most_bits: u8) -> usize {
 
 fn call([kind, a, b, c]: [u8; 4], with_children: bool) -> (usize, Call) {
     let size = magnitude(a, b, if a == u8::MAX { 30 } else { 24 }).max(usize::from(a == u8::MAX) << (24 + c % 7));
-    let call = match kind / 3 % 20 {
+    let call = match kind / 3 % 25 {
         0..=3 => Call::Alloc { size, align: 1 << if c < 128 { 4 } else { c / 2 % 31 }, zeroed: c % 2 == 1 },
         4 => {
             let (size, keep) = (magnitude(a, b, 14) * 16, 4 << (c % 7));
@@ -29,6 +30,11 @@ fn call([kind, a, b, c]: [u8; 4], with_children: bool) -> (usize, Call) {
         17 if c % 2 == 0 => Call::SwitchHelper,
         17 => Call::Pace(1 << (c / 2 % 24)),
         18 => Call::Limit([0, 1, magnitude(a, b, 8) << 20][usize::from(c % 3)]),
+        19..=22 => {
+            let [first, units] = [a, b].map(|byte| usize::from(byte) % UNITS);
+            Call::Change { first, units: units + 1, act: ACTS[usize::from(c) % ACTS.len()] }
+        }
+        23 => Call::FreeChanged,
         _ if with_children && c % 2 == 1 => Call::ForkAsChild,
         _ => Call::ForkAsParent,
     };

@@ -7,6 +7,8 @@ mod models;
 #[cfg(all(test, not(loom)))]
 mod sequences;
 #[cfg(not(loom))]
+mod twin;
+#[cfg(not(loom))]
 mod world;
 
 use super::pages::ZoneId;

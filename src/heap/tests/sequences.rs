@@ -1,6 +1,7 @@
 //! Seeded random sequences of calls, and some chosen ones.
 
 use super::Held;
+use super::twin::{ACTS, UNITS};
 use super::world::{self, Call, World};
 use crate::heap::pages::{ZoneId, ZoneKind};
 use crate::heap::policy::{AGE, HELPER_FROM};
@@ -39,11 +40,18 @@ fn calls(with_children: bool) -> impl Strategy<Value = Vec<(usize, Call)>> {
     prop::collection::vec((0..3usize, call(with_children)), 1..80)
 }
 
-/// The same with a limit from the start, which changes now and then.
+/// The same with a limit from the start, which changes now and then, and with the program's own calls on a spilled block.
 fn calls_near_a_limit(with_children: bool) -> impl Strategy<Value = Vec<(usize, Call)>> {
     let limit = || prop_oneof![2 => Just(1), 3 => magnitude(22..=27), 1 => Just(0)].prop_map(Call::Limit);
-    let call = prop_oneof![20 => call(with_children), 2 => limit(), 1 => Just(Call::ForkAsParent)];
-    let rest = prop::collection::vec((0..3usize, call), 1..60);
+    let change = (0..UNITS, 1..=UNITS, prop::sample::select(&ACTS[..]));
+    let call = prop_oneof![
+        20 => call(with_children),
+        2 => limit(),
+        2 => Just(Call::ForkAsParent),
+        20 => change.prop_map(|(first, units, act)| Call::Change { first, units, act }),
+        2 => Just(Call::FreeChanged),
+    ];
+    let rest = prop::collection::vec((0..3usize, call), 1..120);
     (limit(), rest).prop_map(|(first, rest)| [vec![(0, first)], rest].concat())
 }
 

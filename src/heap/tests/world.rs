@@ -2,12 +2,13 @@
 //! lock fails the test.
 
 use super::Held;
+use super::twin::{Act, Twin};
 use crate::heap::policy::UNMAP_FROM;
 use crate::heap::{Block, Heap, OwnCache, Reclaimer};
 use crate::limit::{Level, Notice};
 use crate::os::backing::CHUNK;
 use crate::os::spill::Folder;
-use crate::os::{faults, memory, schedule};
+use crate::os::{Span, faults, memory, schedule};
 use crate::space::classes;
 use crate::sync::Relaxed;
 use std::os::unix::ffi::OsStrExt;
@@ -44,6 +45,14 @@ pub(super) enum Call {
     SwitchHelper,
     /// States a limit of this many bytes, or with 0 none, and lets the heap spill.
     Limit(usize),
+    /// Makes a call of the program's own on some units of a spilled block, and the same call on anonymous memory.
+    Change {
+        first: usize,
+        units: usize,
+        act: Act,
+    },
+    /// Frees that block, with whatever those calls have left on it.
+    FreeChanged,
     WorkAhead,
     Trim,
     ThreadExit,
@@ -56,6 +65,8 @@ pub(super) struct World {
     pub(super) heap: Box<Heap>,
     caches: [Option<OwnCache>; 3],
     pub(super) live: Vec<Held>,
+    /// Its block is in no list.
+    twin: Option<Twin>,
     refusals: usize,
 }
 
@@ -65,7 +76,7 @@ impl World {
         faults::forbid_calls_under_locks();
         schedule::simulate_cpu(0);
         let heap = Heap::for_test();
-        Self { caches: [heap.new_cache(), heap.new_cache(), None], heap, live: Vec::new(), refusals: 0 }
+        Self { caches: [heap.new_cache(), heap.new_cache(), None], heap, live: Vec::new(), twin: None, refusals: 0 }
     }
 
     pub(super) fn alloc(&mut self, thread: usize, size: usize, align: usize, zeroed: bool) -> Option<Held> {
@@ -167,6 +178,12 @@ impl World {
                     .limit()
                     .set_level(Level { limit, resident: size, promised: size, is_stated: true }, size);
             }
+            // A call that cannot be carried out ends the process.
+            Call::Change { first, units, act } => faults::with(0, 0, || {
+                self.twin = self.twin.take().or_else(|| Twin::new(&self.heap));
+                self.twin.as_ref().inspect(|twin| twin.change(&self.heap, first, units, act));
+            }),
+            Call::FreeChanged => self.twin.take().into_iter().for_each(|twin| twin.free(&self.heap)),
             Call::Wait(ticks) => self.heap.tick(ticks),
             Call::WorkAhead => self.heap.pages().work_ahead(),
             Call::Trim => _ = self.heap.trim(self.caches[thread], UNMAP_FROM),
@@ -194,8 +211,17 @@ impl World {
         }
     }
 
-    fn scan_with_residency(&self) {
-        for span in self.heap.scan(&self.live) {
+    /// Returns the spans that the heap holds to be not resident.
+    fn scan(&mut self) -> Vec<Span> {
+        let count = self.live.len();
+        self.live.extend(self.twin.as_ref().map(Twin::checked_block));
+        let released = self.heap.scan(&self.live);
+        self.live.truncate(count);
+        released
+    }
+
+    fn scan_with_residency(&mut self) {
+        for span in self.scan() {
             let mut pieces = span.inner(memory::page_size()).pieces(CHUNK).take(64);
             assert!(pieces.all(|piece| memory::resident_bytes(piece) == Ok(0)), "{span:x?} is resident");
         }
@@ -209,6 +235,7 @@ pub(super) fn run(calls: &[(usize, Call)]) {
         world.apply(*thread, call);
         world.scan_with_residency();
     }
+    world.apply(0, &Call::FreeChanged);
     assert_eq!(world.refusals, 0);
     assert_eq!(world.heap.wind_up(world.live), 0);
 }
@@ -218,8 +245,9 @@ pub(super) fn run_with_faults(calls: &[(usize, Call)], seed: u64, percent: u32) 
     let mut world = World::new();
     for (step, (thread, call)) in (0..).zip(calls) {
         faults::with(seed ^ step, percent, || world.apply(*thread, call));
-        world.heap.scan(&world.live);
+        world.scan();
     }
+    world.apply(0, &Call::FreeChanged);
     let later = [100, 100_000, 10_000_000].map(|size| world.alloc(0, size, 16, true).expect("later calls succeed"));
     world.live.extend(later);
     world.heap.wind_up(world.live);

@@ -28,6 +28,7 @@ pub(crate) fn for_each(visit: &mut dyn FnMut(usize)) -> Result<(), Errno> {
             if let Some(thread) = name.parse().ok().filter(|&thread: &usize| thread != own) {
                 match waits_at(threads.0, thread) {
                     Err(libc::ENOENT | libc::ESRCH) => {}
+                    Err(libc::EACCES) if is_helper(threads.0, thread) => {}
                     address => address?.into_iter().for_each(&mut *visit),
                 }
             }
@@ -39,11 +40,23 @@ pub(crate) fn for_each(visit: &mut dyn FnMut(usize)) -> Result<(), Errno> {
     }
 }
 
+/// Reads the start of a thread's file, and returns how many bytes that is.
+fn read(threads: usize, thread: usize, name: &str, text: &mut [u8]) -> Result<usize, Errno> {
+    let mut path = [0; 32];
+    let _ = write!(&mut path[..31], "{thread}/{name}");
+    open_at(threads as _, CStr::from_bytes_until_nul(&path).unwrap_or_default(), libc::O_RDONLY)?.read(text)
+}
+
+/// The heap's own thread waits on no block. Its name can be read even where its call cannot.
+fn is_helper(threads: usize, thread: usize) -> bool {
+    let mut name = [0; 16];
+    thread != std::process::id() as usize
+        && read(threads, thread, "comm", &mut name).is_ok_and(|len| &name[..len] == b"millpond\n")
+}
+
 fn waits_at(threads: usize, thread: usize) -> Result<Option<usize>, Errno> {
-    let (mut path, mut text) = ([0; 32], [0; 64]);
-    let _ = write!(&mut path[..31], "{thread}/syscall");
-    let file = open_at(threads as _, CStr::from_bytes_until_nul(&path).unwrap_or_default(), libc::O_RDONLY)?;
-    let len = file.read(&mut text)?;
+    let mut text = [0; 64];
+    let len = read(threads, thread, "syscall", &mut text)?;
     let mut fields = str::from_utf8(&text[..len]).unwrap_or_default().split(' ');
     // A call that goes on after a stop has another number, and its old arguments.
     let is_futex = matches!(fields.next().map(str::parse), Some(Ok(libc::SYS_futex | libc::SYS_restart_syscall)));
