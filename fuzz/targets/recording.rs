@@ -15,7 +15,7 @@ mod verdict;
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Ok(recording) = recording::read(bytes) {
         let report = report::Report::new(&recording);
-        assert!(!report.lines().is_empty() && !report.html().contains("<script"));
+        assert!(!report.lines().is_empty() && report.html().matches("<script").count() == 1);
         serde_json::from_str::<serde_json::Value>(&report.json()).unwrap();
     }
 });

@@ -1,4 +1,6 @@
 //! Charts over time. The shapes are SVG that stretches, and the labels are HTML, which stays legible on a phone.
+//!
+//! `page.js` reads the values back from the shapes, and zooms by stretching them.
 
 use super::Label;
 use crate::verdict::words;
@@ -52,11 +54,12 @@ pub(super) fn stacked(
         heights.iter().chain(line.map(|line| &line.values)).flatten().chain(events.iter().map(|event| &event.bytes));
     let (top, end) = (ceiling(all.copied().fold(0.0, f64::max)), times.last().map_or(1.0, |end| end.max(0.001)));
     let points = |values: &[f64]| -> Vec<String> {
-        let point = |(time, value): (&f64, &f64)| format!("{:.1},{:.0}", SIDE * time / end, SIDE * (1.0 - value / top));
+        let point = |(time, value): (&f64, &f64)| format!("{:.2},{:.3}", SIDE * time / end, SIDE * (1.0 - value / top));
         times.iter().zip(values).map(point).collect()
     };
-    let area =
-        |pair: &[Vec<f64>]| points(&pair[1]).into_iter().chain(points(&pair[0]).into_iter().rev()).collect::<Vec<_>>();
+    // Each reaches down to the floor, and the layers below it are drawn later.
+    let corner = |time: Option<&f64>| format!("{:.2},{SIDE}", SIDE * time.unwrap_or(&0.0) / end);
+    let area = |edge: &[f64]| format!("{} {} {}", corner(times.first()), points(edge).join(" "), corner(times.last()));
     let mut flags = [None; STRIPS];
     for mark in marks {
         flags[((STRIPS as f64 * mark.seconds / end) as usize).min(STRIPS - 1)].get_or_insert(mark);
@@ -70,44 +73,49 @@ pub(super) fn stacked(
         let rows = line.into_iter().chain(layers.iter().rev()).filter(|series| series.values[index] > 0.0);
         let rows = rows.map(|series| format!("\n{}: {}", series.name, words::size(series.values[index])));
         let flag = flags[strip].map(|mark| format!(" · {}", mark.label)).unwrap_or_default();
-        words::duration(times[index]) + &flag + &rows.collect::<String>()
+        let text = flag + &rows.collect::<String>();
+        (!text.is_empty()).then(|| words::duration(times[index]) + &text)
     };
     let shares = || (0..=GRID_LINES).map(|step| step as f64 / GRID_LINES as f64);
     let swatches = layers.iter().rev().map(|layer| (layer, format!("c{}", layer.colour)));
     let keys = line.map(|line| (line, "dashed".to_owned())).into_iter().chain(swatches);
     html! {
-        figure {
+        figure data-seconds=(end) data-bytes=(top) {
             @if !events.is_empty() {
                 .events {
                     @for event in events {
                         @let share = 100.0 * (event.seconds / end).clamp(0.0, 1.0);
                         @let side = if share < 50.0 { format!("margin-left: {share:.1}%") } else { format!("margin-right: {:.1}%; text-align: right", 100.0 - share) };
-                        div .(event.class) style=(side) { (event.label) }
+                        div .(event.class) style=(side) data-seconds=(event.seconds) data-bytes=(event.bytes) { (event.label) }
                     }
                 }
             }
             .sizes { @for share in shares().rev() { span { (words::size(top * share)) } } }
             svg role="img" aria-label=(label) viewBox="0 0 1000 1000" preserveAspectRatio="none" {
                 @for share in shares() { line .grid x1="0" x2=(SIDE) y1=(SIDE * share) y2=(SIDE * share) {} }
-                @for (layer, pair) in layers.iter().zip(heights.windows(2)) {
-                    polygon class={ "c" (layer.colour) } points=(area(pair).join(" ")) {}
+                g .shapes {
+                    @for (layer, edge) in layers.iter().zip(&heights[1..]).rev() {
+                        polygon class={ "c" (layer.colour) } points=(area(edge)) {}
+                    }
+                    @if let Some(line) = line { polyline points=(points(&line.values).join(" ")) {} }
+                    @for event in events {
+                        @let x = format!("{:.2}", SIDE * (event.seconds / end).clamp(0.0, 1.0));
+                        @let y = format!("{:.2}", SIDE * (1.0 - event.bytes / top));
+                        line .event.(event.class) x1=(x) x2=(x) y1="0" y2=(SIDE) {}
+                        line .dot.(event.class) x1=(x) x2=(x) y1=(y) y2=(y) {}
+                    }
                 }
-                @if let Some(line) = line { polyline points=(points(&line.values).join(" ")) {} }
                 @for x in flags.into_iter().flatten().map(|mark| format!("{:.1}", SIDE * place(mark))) {
                     line .mark x1=(x) x2=(x) y1="0" y2=(SIDE) {}
                 }
-                @for event in events {
-                    @let x = format!("{:.1}", SIDE * (event.seconds / end).clamp(0.0, 1.0));
-                    @let y = format!("{:.0}", SIDE * (1.0 - event.bytes / top));
-                    line .event.(event.class) x1=(x) x2=(x) y1="0" y2=(SIDE) {}
-                    line .dot.(event.class) x1=(x) x2=(x) y1=(y) y2=(y) {}
-                }
                 @for strip in (0..STRIPS).filter(|_| !times.is_empty()) {
                     @let width = SIDE / STRIPS as f64;
-                    rect x=(width * strip as f64) width=(width) height=(SIDE) { title { (tooltip(strip)) } }
+                    @if let Some(text) = tooltip(strip) {
+                        rect .strip x=(width * strip as f64) width=(width) height=(SIDE) { title { (text) } }
+                    }
                 }
             }
-            @if !captions.is_empty() {
+            @if !marks.is_empty() {
                 .marks {
                     @for mark in &captions {
                         @let style = format!("left: {:.1}%; width: {:.0}%", 100.0 * place(mark), 100.0 * CAPTION);

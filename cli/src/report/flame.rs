@@ -1,5 +1,6 @@
 //! Flame graphs, drawn by `inferno`.
 
+use super::dispatch;
 use super::profile::Sample;
 use super::text::function;
 use crate::recording::{Place, authors};
@@ -11,8 +12,8 @@ use maud::{Markup, PreEscaped, html};
 const WIDTH: usize = 928;
 const ROW_HEIGHT: usize = 20;
 const FONT_SIZE: usize = 13;
-/// A stack's outer frames are cut off above this depth, where they are not the user's.
-const MAX_DEPTH: usize = 28;
+/// Of more frames below the user's line, the middle ones are left out.
+const MOST_CALLED: usize = 20;
 /// For the user's code, other Python code, and other native code.
 const COLOURS: [Color; 3] = [Color::new(244, 180, 80), Color::new(150, 205, 195), Color::new(175, 195, 225)];
 
@@ -23,17 +24,16 @@ fn label(place: &Place) -> String {
     label.replace(|one: char| one == ';' || one.is_control(), " ").trim_start_matches([' ', '#']).to_owned()
 }
 
-/// The user's frames and those next to them, and the innermost ones.
-fn shortened(frames: &[Place]) -> impl Iterator<Item = &Place> {
-    let line = frames.iter().position(authors::is_users).unwrap_or(frames.len());
-    let (inner, outer) = frames.split_at(line);
-    let outer: Vec<_> = outer.iter().filter(|place| authors::is_users(place)).take(MAX_DEPTH / 2).collect();
-    let room = MAX_DEPTH - outer.len();
-    let is_kept = move |index: usize| index < room / 2 || index + room / 2 >= inner.len();
-    outer
-        .into_iter()
-        .rev()
-        .chain(inner.iter().enumerate().rev().filter(move |&(index, _)| is_kept(index)).map(|(_, place)| place))
+/// Outermost first: all the user's frames, and what the innermost of them has called.
+fn shortened(frames: &[Place]) -> Vec<Place> {
+    let (called, outer) = frames.split_at(frames.iter().position(authors::is_users).unwrap_or(frames.len()));
+    let mut kept = dispatch::fold(called);
+    if kept.len() > MOST_CALLED {
+        kept.drain(MOST_CALLED / 2..kept.len() - MOST_CALLED / 2);
+    }
+    kept.extend(outer.iter().filter(|place| authors::is_users(place)).cloned());
+    kept.reverse();
+    kept
 }
 
 /// `None` if there is nothing to draw.
@@ -42,7 +42,7 @@ pub(super) fn graph(title: &str, samples: &[Sample]) -> Option<Markup> {
     palette.insert("", COLOURS[2]);
     for (frames, bytes) in samples {
         let mut labels = Vec::new();
-        for place in shortened(frames) {
+        for place in &shortened(frames) {
             let kind = if authors::is_users(place) { 0 } else { 1 + usize::from(place.address.is_some()) };
             palette.insert(label(place), COLOURS[kind]);
             labels.push(label(place));
@@ -69,4 +69,18 @@ pub(super) fn graph(title: &str, samples: &[Sample]) -> Option<Markup> {
             }
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_deep_stack_keeps_every_frame_of_the_users() {
+        let place = |file: &str, line| Place { file: Some(file.into()), line: Some(line), ..Place::default() };
+        let library = (0..40).map(|line| place("/v/site-packages/lib/a.py", line));
+        let frames: Vec<_> = library.chain((100..150).map(|line| place("/job/net.py", line))).collect();
+        let lines: Vec<_> = shortened(&frames).iter().rev().filter_map(|place| place.line).collect();
+        assert_eq!(lines, (0..10).chain(30..40).chain(100..150).collect::<Vec<_>>());
+    }
 }

@@ -1,9 +1,12 @@
 //! One result, as text, as JSON and as a page.
 
 mod chart;
+mod dispatch;
 mod flame;
 mod page;
+mod processes;
 pub mod profile;
+mod script;
 mod text;
 
 use crate::recording::{Class, End, Gauge, Mark, Recording};

@@ -1,8 +1,8 @@
-//! The report as one page, with no script and nothing to fetch. `maud` escapes all text.
+//! The report as one page, which has nothing to fetch and is complete without its script. `maud` escapes all text.
 
 use super::Report;
 use super::chart::{self, Event, Series};
-use super::{flame, text};
+use super::{flame, script, text};
 use crate::recording::{Class, Frame, Gauge, Place};
 use crate::terminal;
 use crate::verdict::lines::Holder;
@@ -26,7 +26,7 @@ impl Report<'_> {
                 head {
                     meta charset="utf-8";
                     meta name="viewport" content="width=device-width, initial-scale=1";
-                    meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                    meta http-equiv="Content-Security-Policy" content=(script::policy());
                     title { "millpond: " (verdict.first.kind) }
                     style { (PreEscaped(include_str!("page.css"))) }
                 }
@@ -51,12 +51,14 @@ impl Report<'_> {
                             @if let Some(ending) = self.ending() { " · " (ending) }
                         }
                     }
+                    (script::tools(&self.marks))
                     (self.charts_and_sites())
                     section #classes { h2 { "Fragmentation by size class" } (classes(self.classes)) }
+                    (script::element())
                 }
             }
         };
-        // No markup has such characters, and the style sheet only newlines, so all others are the user's.
+        // No markup has such characters, and the style sheet and the script only newlines, so all others are the user's.
         page.into_string().split('\n').map(terminal::plain).collect::<Vec<_>>().join("\n")
     }
 
@@ -120,6 +122,7 @@ impl Report<'_> {
             section #processes {
                 h2 { "Memory by process" }
                 (chart::stacked("Memory over time, by process", &times, &self.marks, &[], &self.processes(), None))
+                (self.each_process())
             }
             @if has_values(&device[0]) {
                 section #device {

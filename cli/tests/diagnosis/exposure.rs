@@ -21,7 +21,8 @@ fn hostile_run(bench: &Bench) -> crate::support::Said {
         .arg(bench.path("causes"))
         .status();
     assert!(status.unwrap().success());
-    let mut command = bench.millpond("run --keep-arguments --json out.json --html page.html ./causes 4 fragment");
+    let mut command =
+        bench.millpond("run --keep-arguments --json out.json --html page.html --record out.jsonl ./causes 4 fragment");
     // Sites are ranked by estimates, so this one has to be far ahead of the one that fragments.
     command.args(["leak"; 6]);
     bench.finish(command.arg(OsStr::from_bytes(HOSTILE)))
@@ -70,9 +71,46 @@ pub fn a_file_that_is_no_report_is_not_overwritten() {
     assert!(fs::read(bench.path("job.py")).unwrap() == b"print('a week of work')" && !bench.path("ran").exists());
 }
 
+/// What `probe.html` saw when it zoomed and searched.
+fn check_zoom_and_search(used: &Value) {
+    let number = |value: &Value| value.as_f64().unwrap();
+    let end = number(&used["whole"]["times"][0][4]);
+    for (step, stretch, shares) in
+        [("dragged", 4.0, [0.5, 0.75]), ("closer", 8.0, [0.5625, 0.6875]), ("again", 1.0, [0.0, 1.0])]
+    {
+        let (times, stretches) = (&used[step]["times"], used[step]["stretch"].as_array().unwrap());
+        assert!(
+            stretches.len() == 2 && stretches.iter().all(|seen| (number(seen) / stretch - 1.0).abs() < 0.01),
+            "{used}"
+        );
+        let is_right = |(place, share): (usize, f64)| (number(&times[0][place]) - share * end).abs() < 0.1;
+        assert!(times[0] == times[1] && [0, 4].into_iter().zip(shares).all(is_right), "{used}");
+    }
+    assert!(used["pointed"].as_str().unwrap().contains(" MiB at "), "{used}");
+    let flame = ["before", "after", "hidden"].map(|name| number(&used["flame"][name]));
+    assert!(flame[0] < 500.0 && flame[1] > 900.0 && flame[2] > 0.0, "{used}");
+
+    let counts = |search: &str| ["sites", "frames", "processes"].map(|name| used[search][name].as_u64().unwrap());
+    let [sites, frames, processes] = counts("name");
+    assert!((1..counts("cleared")[0]).contains(&sites) && frames >= 1 && processes == 1, "{used}");
+    assert!(counts("nothing") == [0; 3] && used["nothing"]["share"].as_str().unwrap().contains(" 0% "), "{used}");
+    assert_eq!(used["mark"]["marks"], serde_json::json!(["epoch 2 <img src=x>"]));
+    assert_eq!(used["cleared"]["marks"].as_array().unwrap().len(), 3);
+}
+
 pub fn the_page_works_in_a_browser(browser: &Path) {
     let bench = Bench::new();
     hostile_run(&bench);
+    let mark =
+        |epoch: u32| format!(r#"{{"mark":{{"ms":{},"pid":1,"label":"epoch {epoch} <img src=x>"}}}}"#, 900 * epoch);
+    let recording = fs::read_to_string(bench.path("out.jsonl")).unwrap();
+    fs::write(bench.path("out.jsonl"), recording + &[1, 2, 3].map(|epoch| mark(epoch) + "\n").concat()).unwrap();
+    assert!(bench.say("report out.jsonl --html page.html").output.status.success());
+    // As if the escaping had failed.
+    let slipped = r#"<script class=slipped>document.title = "ran"</script>
+                     <img class=slipped src=x onerror="document.title = 'ran'"></body>"#;
+    let page = fs::read_to_string(bench.path("page.html")).unwrap();
+    fs::write(bench.path("tampered.html"), page.replace("</body>", slipped)).unwrap();
     fs::copy(fixture("probe.html"), bench.path("probe.html")).unwrap();
     for (scheme, is_dark) in [(0, true), (1, false)] {
         let mut command = Command::new(browser);
@@ -90,7 +128,13 @@ pub fn the_page_works_in_a_browser(browser: &Path) {
             .arg(bench.path("probe.html"));
         let page = String::from_utf8(command.output().unwrap().stdout).unwrap();
         let found = page.split_once("<xmp>").unwrap().1.split_once("</xmp>").unwrap().0;
-        for seen in serde_json::from_str::<[Value; 2]>(found).unwrap() {
+        let found: Value = serde_json::from_str(found).unwrap();
+        assert_eq!(found["slipped"], serde_json::json!({"title": "millpond: leak", "count": 2}));
+        check_zoom_and_search(&found["used"]);
+        for (index, has_script) in [true, true, false].into_iter().enumerate() {
+            let seen = &found["looks"][index];
+            assert!(seen["scripts"] == 1 && seen["tools"] == has_script, "{seen}");
+            assert!(seen["process"].as_str().unwrap().contains("<script>x</script>"), "{seen}");
             assert_eq!((&seen["active"], &seen["overflow"], &seen["dark"]), (&0.into(), &0.into(), &is_dark.into()));
             assert!(
                 seen["contrast"].as_f64().unwrap() > 4.5 && seen["smallestFont"].as_f64().unwrap() > 12.0,
