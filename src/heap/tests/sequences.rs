@@ -1,13 +1,13 @@
 //! Seeded random sequences of calls, and some chosen ones.
 
 use super::Held;
-use super::twin::{ACTS, UNITS};
+use super::twin::{ACTS, Act, UNITS};
 use super::world::{self, Call, World};
 use crate::heap::pages::{ZoneId, ZoneKind};
 use crate::heap::policy::{AGE, HELPER_FROM};
 use crate::heap::{Block, Heap};
 use crate::os::backing::CHUNK;
-use crate::os::memory;
+use crate::os::{faults, memory};
 use crate::space::classes;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -81,6 +81,31 @@ proptest! {
     fn any_system_call_may_fail_while_spilling(calls in calls_near_a_limit(true), seed: u64, percent in 1..30u32) {
         world::run_with_faults(&calls, seed, percent);
     }
+}
+
+#[test]
+fn spilled_pages_that_keep_a_protection_are_not_handed_out_again() {
+    let mut world = World::new();
+    world.apply(0, &Call::Limit(1));
+    world.apply(0, &Call::Change { first: 0, units: UNITS, act: Act::Protect(libc::PROT_NONE) });
+    faults::with(0, 100, || world.apply(0, &Call::FreeChanged));
+    world.apply(0, &Call::Burst { size: 100 << 10, count: 30, keep: 2 });
+    assert!(world.heap.wind_up(world.live) > 0, "the block was not spilled, or its pages were reused");
+}
+
+#[test]
+fn a_lock_does_not_spread_to_the_pages_that_leave_a_file_with_it() {
+    let change = |first, units, act| Call::Change { first, units, act };
+    let [wipe, drop] = [libc::MADV_WIPEONFORK, libc::MADV_DONTNEED].map(Act::Advise);
+    let calls = [
+        Call::Limit(1),
+        change(2, 1, Act::Lock),
+        Call::ForkAsParent,
+        change(1, 1, Act::Lock),
+        change(1, 1, Act::Unlock),
+    ];
+    let later = [change(0, UNITS, wipe)].into_iter().chain((0..UNITS).map(|unit| change(unit, 1, drop)));
+    world::run(&calls.into_iter().chain(later).map(|call| (0, call)).collect::<Vec<_>>());
 }
 
 #[test]

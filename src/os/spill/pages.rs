@@ -102,13 +102,32 @@ pub(crate) fn is_advice(advice: c_int) -> bool {
 ///
 /// # Safety
 /// The span is whole pages, whose contents the caller may give up or else may keep from being written.
-pub(crate) unsafe fn make_anonymous(span: Span, traits: Traits, keeps_contents: bool) -> Result<(), Errno> {
+pub(crate) unsafe fn make_anonymous(mut span: Span, traits: Traits, keeps_contents: bool) -> Result<(), Errno> {
+    // The kernel tells only whether any page of a span is locked.
+    while has_locked_page(span) {
+        let mut pages = span.pieces(memory::page_size());
+        let is_locked = pages.next().is_some_and(has_locked_page);
+        let end = pages.find(|&page| has_locked_page(page) != is_locked).map_or(span.end, |page| page.start);
+        // SAFETY: the caller's promise.
+        unsafe { replace(Span { end, ..span }, traits, keeps_contents, is_locked) }?;
+        span.start = end;
+    }
+    // SAFETY: the caller's promise.
+    if span.is_empty() { Ok(()) } else { unsafe { replace(span, traits, keeps_contents, false) } }
+}
+
+fn has_locked_page(span: Span) -> bool {
+    // SAFETY: this way to sync only asks that.
+    !span.is_empty() && unsafe { on_pages(libc::SYS_msync, span, libc::MS_INVALIDATE) } == Err(libc::EBUSY)
+}
+
+/// # Safety
+/// As for [`make_anonymous`].
+unsafe fn replace(span: Span, traits: Traits, keeps_contents: bool, is_locked: bool) -> Result<(), Errno> {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-    // SAFETY: without `MAP_FIXED` nothing is replaced, and this way to sync only asks whether a page is locked.
-    let (new, is_locked) = unsafe {
-        let start = call(libc::SYS_mmap, [0, span.len(), READ_WRITE as _, flags as _, usize::MAX])?;
-        (Span::at(start, span.len()), on_pages(libc::SYS_msync, span, libc::MS_INVALIDATE) == Err(libc::EBUSY))
-    };
+    // SAFETY: without `MAP_FIXED` nothing is replaced.
+    let start = unsafe { call(libc::SYS_mmap, [0, span.len(), READ_WRITE as _, flags as _, usize::MAX]) }?;
+    let new = Span::at(start, span.len());
     let replace = || {
         if keeps_contents {
             protect(span, libc::PROT_READ)?;
