@@ -193,7 +193,7 @@ cases! {
     #[aborts_with("could leave another thread waiting for ever")]
     fn a_fork_beside_threads_that_cannot_be_seen_ends_the_process() {
         let _block = spilled(MIB);
-        thread::spawn(|| c!(pause()));
+        thread::spawn(|| while c!(pause()) != 0 {});
         hide_threads();
         in_child(|| ());
     }

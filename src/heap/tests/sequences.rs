@@ -94,7 +94,7 @@ fn spilled_pages_that_keep_a_protection_are_not_handed_out_again() {
 }
 
 #[test]
-fn a_lock_does_not_spread_to_the_pages_that_leave_a_file_with_it() {
+fn a_lock_does_not_spread_when_spilled_pages_are_copied_to_ram() {
     let change = |first, units, act| Call::Change { first, units, act };
     let [wipe, drop] = [libc::MADV_WIPEONFORK, libc::MADV_DONTNEED].map(Act::Advise);
     let calls = [
