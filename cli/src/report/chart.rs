@@ -45,6 +45,23 @@ pub(super) fn stacked(
     layers: &[Series],
     line: Option<&Series>,
 ) -> Markup {
+    draw(label, times, marks, events, layers, line, true)
+}
+
+/// One of many, which leaves marks and tooltips to the script.
+pub(super) fn plain(label: &str, times: &[f64], layers: &[Series], line: &Series) -> Markup {
+    draw(label, times, &[], &[], layers, Some(line), false)
+}
+
+fn draw(
+    label: &str,
+    times: &[f64],
+    marks: &[Label],
+    events: &[Event],
+    layers: &[Series],
+    line: Option<&Series>,
+    has_tooltips: bool,
+) -> Markup {
     let heights: Vec<Vec<f64>> = (0..=layers.len())
         .map(|count| {
             (0..times.len()).map(|index| layers[..count].iter().map(|layer| layer.values[index]).sum()).collect()
@@ -108,7 +125,7 @@ pub(super) fn stacked(
                 @for x in flags.into_iter().flatten().map(|mark| format!("{:.1}", SIDE * place(mark))) {
                     line .mark x1=(x) x2=(x) y1="0" y2=(SIDE) {}
                 }
-                @for strip in (0..STRIPS).filter(|_| !times.is_empty()) {
+                @for strip in (0..STRIPS).filter(|_| has_tooltips && !times.is_empty()) {
                     @let width = SIDE / STRIPS as f64;
                     @if let Some(text) = tooltip(strip) {
                         rect .strip x=(width * strip as f64) width=(width) height=(SIDE) { title { (text) } }

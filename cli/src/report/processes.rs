@@ -11,6 +11,8 @@ use std::collections::BTreeMap;
 
 /// A loader that starts new workers for each epoch has thousands.
 const MOST_LISTED: usize = 200;
+/// About how many times all their charts have together, which keeps the page small.
+const MOST_POINTS: usize = 2400;
 /// The palette's grey.
 const GREY: usize = 8;
 
@@ -49,6 +51,8 @@ fn lives(frames: &[Frame]) -> Vec<Life> {
 impl Report<'_> {
     pub(super) fn each_process(&self) -> Markup {
         let (frames, lives) = (&self.recording.frames, lives(&self.recording.frames));
+        let lengths = lives.iter().take(MOST_LISTED).map(|life| life.frames[1] - life.frames[0] + 1);
+        let step = lengths.sum::<usize>().div_ceil(MOST_POINTS);
         html! {
             @for life in lives.iter().take(MOST_LISTED) {
                 @let process = Process::new(self.recording, life.id, life.program);
@@ -60,7 +64,7 @@ impl Report<'_> {
                             "peak " (ByteSize(life.peak_bytes)) " · last " (ByteSize(life.last_bytes)) " · from " (from) " to " (to)
                         }
                     }
-                    (self.terms_of(life, &process.title()))
+                    (self.terms_of(life, &process.title(), step))
                 }
             }
             @if lives.len() > MOST_LISTED {
@@ -69,11 +73,15 @@ impl Report<'_> {
         }
     }
 
-    fn terms_of(&self, life: &Life, title: &str) -> Markup {
-        // The run's last frame gives the chart the same times as all others.
+    /// Of each `step` frames, the one in which the process was largest is drawn.
+    fn terms_of(&self, life: &Life, title: &str, step: usize) -> Markup {
         let (all, [first, last]) = (&self.recording.frames, life.frames);
-        let is_drawn = |index: usize| (first.saturating_sub(1)..=last + 1).contains(&index) || index == all.len() - 1;
-        let frames: Vec<_> = (0..all.len()).filter(|&index| is_drawn(index)).map(|index| &all[index]).collect();
+        let resident = |frame: &&Frame| frame.row(life.id).map(|row| row.2.get(Gauge::Resident));
+        let largest = all[first..=last].chunks(step).filter_map(|frames| frames.iter().max_by_key(resident));
+        // The run's last frame gives the chart the same times as all others.
+        let (before, after) = (&all[first.saturating_sub(1)..=first], all[last..].iter().take(2).chain(all.last()));
+        let mut frames: Vec<_> = before.iter().chain(largest).chain(after).collect();
+        frames.dedup_by_key(|frame| frame.ms);
         let series = |colour, (gauge, name, about): (Gauge, &str, &str)| {
             let values = frames.iter().map(|frame| frame.row(life.id).map_or(0.0, |row| row.2.get(gauge) as f64));
             Series { name: name.to_owned(), about: about.to_owned(), colour, values: values.collect() }
@@ -87,6 +95,6 @@ impl Report<'_> {
         let terms: Vec<_> = terms.filter(|term| term.values.iter().any(|&value| value > 0.0)).collect();
         let resident = series(GREY, (Gauge::Resident, "resident", "as the kernel counts it"));
         let times: Vec<_> = frames.iter().map(|frame| frame.seconds()).collect();
-        chart::stacked(&format!("Memory of {title} over time"), &times, &self.marks, &[], &terms, Some(&resident))
+        chart::plain(&format!("Memory of {title} over time"), &times, &terms, &resident)
     }
 }
