@@ -2,10 +2,13 @@
 
 pub mod changes;
 mod chart;
+mod dispatch;
 mod flame;
 mod page;
+mod processes;
 pub mod profile;
 pub mod stretch;
+mod script;
 mod text;
 
 use crate::recording::{Class, End, Gauge, Mark, Recording};

@@ -1,12 +1,13 @@
 //! Seeded random sequences of calls, and some chosen ones.
 
 use super::Held;
+use super::twin::{ACTS, Act, UNITS};
 use super::world::{self, Call, World};
 use crate::heap::pages::{ZoneId, ZoneKind};
 use crate::heap::policy::{AGE, HELPER_FROM};
 use crate::heap::{Block, Heap};
 use crate::os::backing::CHUNK;
-use crate::os::memory;
+use crate::os::{faults, memory};
 use crate::space::classes;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -39,11 +40,18 @@ fn calls(with_children: bool) -> impl Strategy<Value = Vec<(usize, Call)>> {
     prop::collection::vec((0..3usize, call(with_children)), 1..80)
 }
 
-/// The same with a limit from the start, which changes now and then.
+/// The same with a limit from the start, which changes now and then, and with the program's own calls on a spilled block.
 fn calls_near_a_limit(with_children: bool) -> impl Strategy<Value = Vec<(usize, Call)>> {
     let limit = || prop_oneof![2 => Just(1), 3 => magnitude(22..=27), 1 => Just(0)].prop_map(Call::Limit);
-    let call = prop_oneof![20 => call(with_children), 2 => limit(), 1 => Just(Call::ForkAsParent)];
-    let rest = prop::collection::vec((0..3usize, call), 1..60);
+    let change = (0..UNITS, 1..=UNITS, prop::sample::select(&ACTS[..]));
+    let call = prop_oneof![
+        20 => call(with_children),
+        2 => limit(),
+        2 => Just(Call::ForkAsParent),
+        20 => change.prop_map(|(first, units, act)| Call::Change { first, units, act }),
+        2 => Just(Call::FreeChanged),
+    ];
+    let rest = prop::collection::vec((0..3usize, call), 1..120);
     (limit(), rest).prop_map(|(first, rest)| [vec![(0, first)], rest].concat())
 }
 
@@ -73,6 +81,31 @@ proptest! {
     fn any_system_call_may_fail_while_spilling(calls in calls_near_a_limit(true), seed: u64, percent in 1..30u32) {
         world::run_with_faults(&calls, seed, percent);
     }
+}
+
+#[test]
+fn spilled_pages_that_keep_a_protection_are_not_handed_out_again() {
+    let mut world = World::new();
+    world.apply(0, &Call::Limit(1));
+    world.apply(0, &Call::Change { first: 0, units: UNITS, act: Act::Protect(libc::PROT_NONE) });
+    faults::with(0, 100, || world.apply(0, &Call::FreeChanged));
+    world.apply(0, &Call::Burst { size: 100 << 10, count: 30, keep: 2 });
+    assert!(world.heap.wind_up(world.live) > 0, "the block was not spilled, or its pages were reused");
+}
+
+#[test]
+fn a_lock_does_not_spread_when_spilled_pages_are_copied_to_ram() {
+    let change = |first, units, act| Call::Change { first, units, act };
+    let [wipe, drop] = [libc::MADV_WIPEONFORK, libc::MADV_DONTNEED].map(Act::Advise);
+    let calls = [
+        Call::Limit(1),
+        change(2, 1, Act::Lock),
+        Call::ForkAsParent,
+        change(1, 1, Act::Lock),
+        change(1, 1, Act::Unlock),
+    ];
+    let later = [change(0, UNITS, wipe)].into_iter().chain((0..UNITS).map(|unit| change(unit, 1, drop)));
+    world::run(&calls.into_iter().chain(later).map(|call| (0, call)).collect::<Vec<_>>());
 }
 
 #[test]
