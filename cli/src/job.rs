@@ -139,7 +139,11 @@ impl Prepared {
         let Self { staged, keeps_arguments, projects, .. } = self;
         let job = Job { root, started, boards, spill, staged, keeps_arguments, projects };
         let warnings = warns.then(|| warner(governor.link.clone()));
-        let warn = move |recording| _ = warnings.as_ref().map(|warnings| warnings.try_send(recording));
+        let warn = move |recording| {
+            if let Some(warnings) = &warnings {
+                let _ = warnings.try_send(recording);
+            }
+        };
         let latest = self.listener.is_some().then(Default::default);
         let observer =
             Observer::start(job, recorder, governor.link.clone(), calls, latest.clone(), Box::new(warn.clone()));

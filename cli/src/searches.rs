@@ -59,10 +59,14 @@ fn weight(targets: &[Target]) -> u64 {
 
 /// A parent's blocks, each weighed by the copies that its children have made.
 fn copied(process: &SampledProcess) -> Vec<Target> {
-    let children: Vec<_> = process.forked_children.iter().filter_map(|&child| Residency::open(child)).collect();
-    let weighed = process.blocks.iter().map(target).map(|target| {
+    let open = |&(child, forked_ns): &(i32, u64)| Some((Residency::open(child)?, forked_ns));
+    let children: Vec<_> = process.forked_children.iter().filter_map(open).collect();
+    let weighed = process.blocks.iter().map(|block| {
+        // A child has blocks of its own at the addresses of its parent's later ones.
+        let (target, children) = (target(block), children.iter().filter(|child| block.0.born_ns < child.1));
         let places = (0..COPY_PROBES).map(|probe| target.address + target.size / COPY_PROBES * probe);
-        let copies: usize = places.map(|place| children.iter().filter(|child| child.is_exclusive(place)).count()).sum();
+        let copies: usize =
+            places.map(|place| children.clone().filter(|child| child.0.is_exclusive(place)).count()).sum();
         Target { weight: target.weight / COPY_PROBES * copies as u64, ..target }
     });
     weighed.filter(|target| target.weight > 0).collect()

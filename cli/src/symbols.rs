@@ -59,8 +59,32 @@ fn resolve(recording: &Recording, sites: impl Iterator<Item = u32>) -> Vec<Recor
             places.insert((number, offset), frames);
         }
     }
-    let frames = |site| calls(site).iter().flat_map(|call| places[call].clone()).collect();
+    let frames = |site| name_our_own(calls(site).iter().flat_map(|call| places[call].clone()).collect());
     unnamed.into_iter().map(|site| Record::Names { site, frames: frames(site) }).collect()
+}
+
+/// Line tables alone give functions no crate, and a path dependency's files look like the user's. Every sampled stack of a Rust
+/// program passes through one of two files of ours, which tell where the others are.
+fn name_our_own(mut frames: Vec<Place>) -> Vec<Place> {
+    let folder_of = |place: &Place| {
+        let file = place.file.as_deref()?;
+        let folder = ["heap/process/global.rs", "sampling.rs"].iter().find_map(|ours| file.strip_suffix(ours))?;
+        Some(folder.to_owned()).filter(|folder| folder.ends_with("src/"))
+    };
+    // The user may have a `src/sampling.rs` too, but ours has `note_buffer`.
+    let is_entry = |place: &&Place| {
+        place.file.as_ref().is_some_and(|file| file.ends_with("/global.rs"))
+            || place.function.as_ref().is_some_and(|name| name.contains("note_buffer"))
+    };
+    if let Some(folder) = frames.iter().filter(is_entry).find_map(folder_of) {
+        for place in frames.iter_mut().filter(|place| place.file.as_ref().is_some_and(|file| file.starts_with(&folder)))
+        {
+            let name = place.function.take().unwrap_or_default();
+            (place.function, place.source) =
+                (Some(if name.contains("millpond::") { name } else { format!("millpond::{name}") }), None);
+        }
+    }
+    frames
 }
 
 fn map(path: &Path) -> Option<Mmap> {
@@ -126,4 +150,33 @@ fn inlined(debug: &Loader, address: u64) -> Option<Vec<Place>> {
         });
     }
     Some(places)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn our_own_source_is_never_the_users_line() {
+        let line = |frames: &[(&str, &str)]| {
+            let place = |&(function, file): &(&str, &str)| {
+                let [function, file, address] = [function, file, "/job/app+0x10"].map(|text| Some(text.to_owned()));
+                Place { function, file, address, line: Some(1), ..Place::default() }
+            };
+            name_our_own(frames.iter().map(place).collect())
+                .into_iter()
+                .find(authors::is_users)
+                .and_then(|place| place.function)
+        };
+        let pool = [
+            ("note_buffer<F>", "/m/src/sampling.rs"),
+            ("take", "/m/src/pool/handle/mod.rs"),
+            ("load", "/job/src/main.rs"),
+        ];
+        let heap = [("record", "/m/src/heap/process/sampled.rs"), ("alloc", "/m/src/heap/process/global.rs"), pool[2]];
+        assert_eq!(
+            [line(&pool), line(&heap), line(&[("load", "/job/src/sampling.rs")])],
+            ["load"; 3].map(|name| Some(name.to_owned()))
+        );
+    }
 }

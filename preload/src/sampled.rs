@@ -13,6 +13,10 @@ const FRAMES: NativeFrames = NativeFrames { under_python: 20, is_ours };
 /// For a Python object, unwinding would cost most of the sample, and find the interpreter.
 const FRAMES_OF_OBJECT: NativeFrames = NativeFrames { under_python: 0, ..FRAMES };
 
+/// A sample weighs at most one part in this many of the live bytes, unless it is light or its block is that large.
+const HEAVIEST_SHARE: u64 = 16;
+const LIGHT_BYTES: u64 = 4 << 20;
+
 /// For the other copies of the crate in this process: a Rust program's `Millpond`, and pools.
 #[unsafe(export_name = "millpond_sampler_2")]
 static SAMPLER: Sampler = {
@@ -52,7 +56,13 @@ struct Own(NativeFrames);
 
 impl Samples for Own {
     fn record(&self, block: usize, pick: Pick) {
-        sampler::record(countdown(), block, pick, Resource::Private, self.0);
+        // A sample of a size that is thinned much can stand for more than the whole heap. If it is a temporary, it would be
+        // taken for the peak.
+        let (size, weight) = (countdown().picked_size() as u64, pick.weight);
+        let is_heavy = weight > LIGHT_BYTES.max(2 * size);
+        let most =
+            if is_heavy { (raw::live_bytes() as u64 / HEAVIEST_SHARE).max(LIGHT_BYTES).max(2 * size) } else { weight };
+        sampler::record(countdown(), block, Pick { weight: weight.min(most), ..pick }, Resource::Private, self.0);
     }
 
     #[inline(always)]

@@ -33,7 +33,8 @@ class Report:
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles and the notebook's apart.
         style = "width: 100%; height: 44rem; border: 0"
-        return f'<iframe sandbox title="millpond report" style="{style}" srcdoc="{html.escape(self.html)}"></iframe>'
+        options = f'sandbox="allow-scripts" title="millpond report" style="{style}"'
+        return f'<iframe {options} srcdoc="{html.escape(self.html)}"></iframe>'
 
 
 def _cells() -> dict[str, tuple[str, str]]:

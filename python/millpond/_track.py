@@ -58,7 +58,7 @@ class Tracked:
         answer, sizes = self._ask(), dict[tuple[Any, ...], list[int]]()
         for column, sites in enumerate([answer["at_peak"], answer["kept"]]):
             for site in sites:
-                place = site["line"] or next(iter(site["frames"]), {})
+                place: dict[str, Any] = site["line"] or next(iter(site["frames"]), {})
                 key = tuple(place.get(field) for field in ("file", "line", "function", "source"))
                 sizes.setdefault(key, [0, 0])[column] += site["bytes"]
         lines = (Line(key[0], key[1], key[2], key[3], peak, kept) for key, (peak, kept) in sizes.items())

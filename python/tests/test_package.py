@@ -105,7 +105,7 @@ def test_marks_reach_the_verdict_the_recording_and_the_page(tmp_path):
     assert [mark["label"] for mark in marks] == [HOSTILE, *(f"epoch {epoch}" for epoch in range(6)), "é" * 100]
     assert 4.4 < marks[6]["seconds"] - marks[1]["seconds"] < result["seconds"]
     assert result["verdict"]["kind"] == "leak" and 'from one mark "epoch N" to the next' in said
-    assert "epoch 3" in page.read_text() and "<script" not in page.read_text()
+    assert "epoch 3" in page.read_text() and page.read_text().count("<script") == 1
 
 
 RANKS = """

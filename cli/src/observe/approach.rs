@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 /// A job is near its limit with this share of it left, or with the second share if that lasts only `HURRY_SECONDS`.
 const NEAR_SHARES: [f64; 2] = [0.1, 0.2];
+/// All growth spills when a twentieth is left, so a job that may spill is near only with less.
+const SPILLING_NEAR_SHARE: f64 = 0.04;
 const HURRY_SECONDS: f64 = 0.5;
 /// A job that has less than this share of what is in use is not the reason why the limit is near.
 const LEAST_OWN_SHARE: f64 = 0.2;
@@ -70,8 +72,11 @@ impl Approach {
     /// The limit, if the job is about to reach it. A job whose growth `is_paused` shows no rate.
     pub fn near(&self, is_paused: bool) -> Option<Limit> {
         // A job that spills is expected to come closer, and to allocate more than fits.
-        let is_left_room =
-            |limit: &Limit| self.disk.is_some() && limit.free_bytes as f64 >= NEAR_SHARES[0] * limit.bytes as f64;
+        let is_left_room = |limit: &Limit| {
+            let share =
+                |disk: Limit| if disk.free_bytes > limit.free_bytes { SPILLING_NEAR_SHARE } else { NEAR_SHARES[0] };
+            self.disk().is_some_and(|disk| limit.free_bytes as f64 >= share(disk) * limit.bytes as f64)
+        };
         self.nearest().filter(|limit| !is_left_room(limit) && is_near(*limit, &self.recent, is_paused).unwrap_or(false))
     }
 }

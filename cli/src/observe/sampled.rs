@@ -14,7 +14,8 @@ pub struct SampledProcess {
     pub python: Option<Python>,
     pub heaps: Vec<HeapPlaces>,
     pub resident_bytes: u64,
-    pub forked_children: Vec<i32>,
+    /// Each with a time by which it had been forked.
+    pub forked_children: Vec<(i32, u64)>,
     /// The live ones, each with the site of its line if that has been recorded.
     pub blocks: Vec<(Sampled, Option<u32>)>,
 }
@@ -52,13 +53,14 @@ impl Sampler {
             self.blocks_of(id, false).into_iter().map(|(block, stack)| (block, self.sites.of(&stack))).collect();
         let readings = self.boards.as_ref()?.readings();
         let heaps = readings.filter(|(board, reading)| board.process == id && reading.origin == Origin::Heap);
+        let tick_ns = 1_000_000_000 / procfs::ticks_per_second();
         let children = self.tree.members.iter().filter(|(_, member)| member.parent == id && member.is_forked);
         Some(SampledProcess {
             id,
             python: self.readers.iter().filter(|reader| reader.board.process == id).find_map(|reader| reader.python),
             heaps: heaps.map(|(_, reading)| reading.places).collect(),
             resident_bytes: self.tree.members.get(&id)?.resident(),
-            forked_children: children.map(|(&child, _)| child).collect(),
+            forked_children: children.map(|(&child, member)| (child, (member.start_time + 1) * tick_ns)).collect(),
             blocks,
         })
     }

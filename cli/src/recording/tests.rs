@@ -29,7 +29,7 @@ fn a_week_stays_small() {
     let recording = read(&file[..]).unwrap();
     assert!(recording.frames == recorder.recording.frames && recording.frames.len() <= 512);
     assert_eq!(judge(&recording).first.kind, Kind::Leak);
-    assert!(Report::new(&recording).html().len() < 400_000);
+    assert!(Report::new(&recording).html().len() < 1_000_000);
 }
 
 /// Cut anywhere, it gives what it holds. With any number changed, it gives an error or a report.

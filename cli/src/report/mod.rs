@@ -7,8 +7,8 @@ mod flame;
 mod page;
 mod processes;
 pub mod profile;
-pub mod stretch;
 mod script;
+pub mod stretch;
 mod text;
 
 use crate::recording::{Class, End, Gauge, Mark, Recording};

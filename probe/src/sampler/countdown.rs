@@ -68,6 +68,11 @@ impl Countdown {
         self.pick(size, align)
     }
 
+    /// The size of the block that was picked last.
+    pub fn picked_size(&self) -> usize {
+        self.size.get()
+    }
+
     /// Every new thread is a candidate.
     pub fn pick_thread(&self) -> Option<Pick> {
         self.size.set(0);
