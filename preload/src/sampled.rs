@@ -14,8 +14,8 @@ const FRAMES: NativeFrames = NativeFrames { under_python: 20, is_ours };
 const FRAMES_OF_OBJECT: NativeFrames = NativeFrames { under_python: 0, ..FRAMES };
 
 /// A sample weighs at most one part in this many of the live bytes, unless it is light or its block is that large.
-const HEAVIEST_SHARE: u64 = 16;
-const LIGHT_BYTES: u64 = 4 << 20;
+const HEAVIEST_SHARE: u64 = 4;
+const LIGHT_BYTES: u64 = 32 << 20;
 
 /// For the other copies of the crate in this process: a Rust program's `Millpond`, and pools.
 #[unsafe(export_name = "millpond_sampler_2")]

@@ -143,6 +143,13 @@ impl Search<'_> {
         if is_interpreter && object.is_none() && holder.entry.first().is_some_and(is_recycled) {
             return None;
         }
+        // An old pointer has led into the items of a container that itself has another holder.
+        let path = pile.hits[0].hops;
+        let natives = path.iter().take(pile.depth).zip(path.iter().skip(1));
+        let mut with_objects = natives.filter(|(hop, next)| hop.class == 0 && next.class != 0);
+        if self.describer.objects.is_some_and(|objects| with_objects.any(|(hop, _)| objects.is_storage(hop.address))) {
+            return None;
+        }
         let (hops, targets) =
             (pile.hits[0].hops[..pile.depth].to_vec(), pile.hits.iter().map(|hit| hit.target).collect());
         Some(Found { holder, root: root.clone(), hops, object, targets })

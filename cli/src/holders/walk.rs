@@ -97,11 +97,21 @@ struct Source {
     is_indirect: bool,
     /// Whether its native blocks are names and documentation, with old contents after them.
     has_only_text: bool,
+    /// Whether its native blocks are not read at all.
+    has_only_buffers: bool,
 }
 
 impl Source {
     fn root(root: usize, is_python: bool, is_indirect: bool) -> Self {
-        Self { entry: None, node: None, root: root as u32, is_python, is_indirect, has_only_text: false }
+        Self {
+            entry: None,
+            node: None,
+            root: root as u32,
+            is_python,
+            is_indirect,
+            has_only_text: false,
+            has_only_buffers: false,
+        }
     }
 
     fn node(&mut self) -> Option<Rc<Node>> {
@@ -302,6 +312,9 @@ impl<'a> Walk<'a> {
         if !block.is_in_slab {
             self.claim(source, block.start, Some(hop));
         }
+        if object.is_none() && source.has_only_buffers {
+            return;
+        }
         let is_capsule = object.as_ref().is_some_and(|(_, object)| object.class.kind == Kind::Capsule);
         let is_inside = block.is_in_slab && value - block.start > NEAR_START;
         let is_doubtful =
@@ -400,10 +413,17 @@ impl<'a> Walk<'a> {
         };
         let object = self.objects.and_then(|objects| Some((objects, objects.in_block(block)?)));
         let (root, is_indirect) = (entry.root, entry.is_indirect);
-        let has_only_text =
-            object.as_ref().is_some_and(|(_, object)| matches!(object.class.kind, Kind::Class | Kind::Str));
-        let mut source =
-            Source { entry: Some(entry), node: None, root, is_python: object.is_some(), is_indirect, has_only_text };
+        let has_only_text = object.as_ref().is_some_and(|(_, object)| object.class.kind == Kind::Class);
+        let has_only_buffers = object.as_ref().is_some_and(|(objects, object)| objects.has_only_buffers(object));
+        let mut source = Source {
+            entry: Some(entry),
+            node: None,
+            root,
+            is_python: object.is_some(),
+            is_indirect,
+            has_only_text,
+            has_only_buffers,
+        };
         match object {
             Some((objects, object)) => self.read_object(objects, &object, &mut source, false, queue),
             None => self.read_block(block, &mut source, queue),

@@ -23,6 +23,8 @@ mod mappers;
 mod outside;
 mod sites;
 
+mod main_thread;
+
 mod sampler;
 
 mod sampled;

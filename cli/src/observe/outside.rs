@@ -75,7 +75,8 @@ impl Process {
         }
     }
 
-    fn read_stack(&mut self, projects: &mut Projects) -> Option<Arc<Stack>> {
+    /// `thread` is the address of a thread's state, or 0 for the one that most likely does the work.
+    fn read_stack(&mut self, thread: usize, projects: &mut Projects) -> Option<Arc<Stack>> {
         if self.frames.len() > MAX_FRAMES {
             (self.frames, self.places) = Default::default();
         }
@@ -84,7 +85,7 @@ impl Process {
             self.places.push(python_place(description.line, description.text(), projects)?);
             Some((self.places.len() as u32 - 1, description.author()))
         };
-        let stack = self.python.capture(0, |frame| *self.frames.entry(frame).or_insert_with(|| name(frame)));
+        let stack = self.python.capture(thread, |frame| *self.frames.entry(frame).or_insert_with(|| name(frame)));
         let python: Vec<_> = stack.frames().iter().map(|&number| self.places[number as usize].clone()).collect();
         (!python.is_empty()).then(|| Arc::new(Stack::new(Memory::OutsideHeap, Vec::new(), python, 0)))
     }
@@ -95,7 +96,7 @@ impl Process {
         let (time, before, earlier) = self.last_poll.take().unwrap_or((Instant::now(), bytes, None));
         let (is_prompt, has_grown) = (time.elapsed() < SURE_WITHIN, bytes > before);
         let stack =
-            has_grown.then(|| self.read_stack(projects)).flatten().filter(|_| tree::is_running(self.python.process));
+            has_grown.then(|| self.read_stack(0, projects)).flatten().filter(|_| tree::is_running(self.python.process));
         // A process that has gone to sleep since finished what it was doing first.
         let earlier = earlier.map(|earlier| {
             (
@@ -143,12 +144,22 @@ impl Outside {
 
     /// Takes in the bytes that a Python process has outside its heap.
     pub fn update(&mut self, python: Python, bytes: u64) {
-        self.processes.entry(python.process).or_insert_with(|| Process::new(python, bytes)).update(bytes);
+        let process = self.processes.entry(python.process).or_insert_with(|| Process::new(python, bytes));
+        // After `exec` the same process has another interpreter.
+        if process.python.to_words() != python.to_words() {
+            *process = Process::new(python, bytes);
+        }
+        process.update(bytes);
     }
 
     /// What a Python process is running now, or else waiting in.
     pub fn stack(&mut self, process: i32, projects: &mut Projects) -> Option<Arc<Stack>> {
-        self.processes.get_mut(&process)?.read_stack(projects)
+        self.processes.get_mut(&process)?.read_stack(0, projects)
+    }
+
+    pub fn main_stack(&mut self, process: i32, projects: &mut Projects) -> Option<Arc<Stack>> {
+        let process = self.processes.get_mut(&process)?;
+        process.read_stack(process.python.main_thread, projects)
     }
 
     pub fn forget_ended(&mut self, tree: &Tree) {

@@ -5,6 +5,7 @@ use super::boards::Boards;
 use super::code::Code;
 use super::device::Devices;
 use super::interpreters::Interpreters;
+use super::main_thread::MainThread;
 use super::outside::Outside;
 use super::owners::Owners;
 use super::peak::Peaks;
@@ -38,7 +39,6 @@ const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const USUAL_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const PAUSE_IN_COSTS: f64 = 50.0;
-const MAX_FALSE_EXITS: u32 = 3;
 
 /// What is known of a job when it starts.
 pub struct Job {
@@ -92,8 +92,7 @@ pub struct Sampler {
     interpreters: Interpreters,
     outside: Outside,
     waits: Waits,
-    has_run_python: bool,
-    false_exits: u32,
+    main_thread: MainThread,
     pub(super) sites: Sites,
     peaks: Peaks,
     most_stranded: u64,
@@ -135,8 +134,7 @@ impl Sampler {
             interpreters: Interpreters::default(),
             outside: Outside::new(),
             waits: Waits::default(),
-            has_run_python: false,
-            false_exits: 0,
+            main_thread: MainThread::default(),
             sites: Sites::default(),
             peaks: Peaks::default(),
             most_stranded: 0,
@@ -239,7 +237,7 @@ impl Sampler {
         }
         dear += thread_seconds() - began;
         self.keep_waits(ms);
-        self.keep_exit(ms);
+        self.follow_main_thread(ms, allocated);
         self.keep_classes(now.get(Gauge::Stranded));
         self.publish(now, || rows(0));
         self.recorder.sample(Frame {
@@ -305,17 +303,12 @@ impl Sampler {
         self.outside.holdings()
     }
 
-    /// A program that embeds Python goes in and out of it, so a few false alarms end this.
-    fn keep_exit(&mut self, ms: u64) {
-        let reader = self.readers.iter().find(|reader| reader.board.process == self.tree.root);
-        let Some(reader) = reader.filter(|_| self.false_exits < MAX_FALSE_EXITS) else { return };
+    fn follow_main_thread(&mut self, ms: u64, live: u64) {
+        let root = self.tree.root;
         // The interpreter is no longer published once it has gone.
-        let is_outside = reader.python.is_none_or(|python| python.is_outside_python());
-        self.has_run_python |= !is_outside;
-        if self.has_run_python && is_outside != self.recorder.recording.exiting_ms.is_some() {
-            self.false_exits += u32::from(!is_outside);
-            self.recorder.push(Record::Exiting(is_outside.then_some(ms)));
-        }
+        let python = self.readers.iter().filter(|reader| reader.board.process == root).find_map(|reader| reader.python);
+        let stack = python.and_then(|_| self.outside.main_stack(root, &mut self.projects));
+        self.main_thread.update(ms, live, stack, &mut self.sites, &mut self.recorder);
     }
 
     fn keep_waits(&mut self, ms: u64) {

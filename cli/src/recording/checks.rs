@@ -101,6 +101,7 @@ impl Checks {
                     .chain([&search.sites])
                     .try_for_each(|rows| check_sites(rows))?;
             }
+            Record::Call(call) => ensure!(is_known(call.site, recording.sites.len()), "it names no site"),
             Record::Wait(wait) => {
                 ensure!(is_known(wait.program, recording.programs.len()), "it names no program");
                 ensure!(wait.site.is_none_or(|site| is_known(site, recording.sites.len())), "it names no site");

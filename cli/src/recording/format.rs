@@ -65,12 +65,23 @@ pub enum Record {
         limit: Limit,
     },
     /// When the first process's Python code had ended, and its interpreter began to free everything. The last counts, and null
-    /// takes one back. This and the next two are from version 5.
+    /// takes one back. This and the next three are from version 5.
     Exiting(Option<u64>),
     Search(Search),
+    /// The last with one beginning counts.
+    Call(LongCall),
     /// The last counts.
     Wait(Wait),
     End(End),
+}
+
+/// A time in which memory grew, and the main thread of the first process had the same Python stack at every sample.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct LongCall {
+    pub from_ms: u64,
+    /// `None` while it goes on.
+    pub until_ms: Option<u64>,
+    pub site: u32,
 }
 
 /// Requests that a pool's budget has kept waiting, while the pool served none.

@@ -35,6 +35,7 @@ pub struct Recording {
     pub parts: HashMap<u32, Parts>,
     pub earlier_parts: HashMap<u32, Parts>,
     pub searches: Vec<Search>,
+    pub calls: Vec<LongCall>,
     pub wait: Option<Wait>,
     pub exiting_ms: Option<u64>,
     pub names: HashMap<u32, Vec<Place>>,
@@ -63,6 +64,7 @@ impl Recording {
             parts: HashMap::new(),
             earlier_parts: HashMap::new(),
             searches: Vec::new(),
+            calls: Vec::new(),
             wait: None,
             exiting_ms: None,
             names: HashMap::new(),
@@ -92,6 +94,10 @@ impl Recording {
             Record::Parts { site, kib, parts } => {
                 self.earlier_parts.extend(self.parts.insert(site, (kib, parts)).map(|earlier| (site, earlier)));
             }
+            Record::Call(call) => {
+                self.calls.pop_if(|last| last.from_ms == call.from_ms);
+                self.calls.push(call);
+            }
             Record::Exiting(ms) => self.exiting_ms = ms,
             Record::Search(search) => self.searches.push(search),
             Record::Wait(wait) => self.wait = Some(wait).filter(|wait| wait.requests > 0),
@@ -109,6 +115,7 @@ impl Recording {
         records.extend(self.sites.into_iter().map(Record::Site));
         records.extend(self.searches.into_iter().map(Record::Search));
         records.push(Record::Exiting(self.exiting_ms));
+        records.extend(self.calls.into_iter().map(Record::Call));
         records.extend(self.wait.map(Record::Wait));
         records.extend(self.earlier_parts.into_iter().chain(self.parts).map(|(site, (kib, parts))| Record::Parts {
             site,

@@ -101,13 +101,11 @@ impl Holder {
             self.entry.iter().rposition(|step| !step.is_native).map_or(&self.entry[..], |last| &self.entry[..=last]);
         let is_named = |step: &Step| step.access.starts_with('.') || step.access.starts_with("['");
         let class = |step: &Step| Some(short(&step.class).to_owned()).filter(|class| !class.is_empty());
-        let named = typed
-            .iter()
-            .rposition(is_named)
-            .filter(|&index| index > 0 && !(typed[index].access == ".base" && index == 1));
-        let named =
-            named.map(|last| if typed[last].access == ".base" && is_named(&typed[last - 1]) { last - 1 } else { last });
-        let Some(index) = named.filter(|&index| index > 0) else {
+        // An array's base is a detail of the array, and a collection's first step is only its entry.
+        let is_shown = |(index, step): (usize, &Step)| {
+            is_named(step) && step.access != ".base" && (index > 0 || step.access.starts_with('.'))
+        };
+        let Some(index) = typed.iter().enumerate().rposition(is_shown) else {
             let first = typed.iter().find_map(class)?;
             let inner = typed.iter().rev().find_map(class).filter(|inner| *inner != first);
             return Some(format!(
@@ -118,8 +116,10 @@ impl Holder {
         };
         let items = typed.get(index + 1).filter(|_| typed[index].length.is_some()).and_then(class);
         let items = items.map(|items| format!(" of {items}")).unwrap_or_default();
-        let (owner, step) = (class(&typed[index - 1]).unwrap_or_default(), &typed[index]);
-        let outermost = class(&typed[0]).filter(|first| !self.is_chain && *first != owner && first != "method");
+        let parent = index.checked_sub(1).map_or(self.path.last(), |before| typed.get(before));
+        let (owner, step) = (parent.and_then(class).unwrap_or_default(), &typed[index]);
+        let outermost =
+            class(&typed[0]).filter(|first| index > 0 && !self.is_chain && *first != owner && first != "method");
         let subject = outermost.map_or(subject.to_owned(), |first| format!("each {first}"));
         Some(format!("{subject} → {owner}{}, {}{items}", step.access, with_article(&class(step)?)))
     }

@@ -1,12 +1,13 @@
 //! Whether growth would go on. A leak does, and the working memory of one step of a job does not, however evenly it grew.
 
 use super::causes::{Cause, Evidence};
+use super::finding::Finding;
 use super::holders::Held;
-use super::lines::{Line, Lines};
+use super::lines::{self, Line, Lines};
 use super::phases::Phases;
 use super::series;
 use super::trend::{self, Point};
-use crate::recording::{Frame, Gauge, Hold, authors};
+use crate::recording::{Frame, Gauge, Hold, LongCall, Recording, authors};
 
 /// Growth that has gone on for longer is no rush, and a line that grew for longer is no single stage.
 const RUSH_SECONDS: f64 = 30.0;
@@ -18,8 +19,10 @@ pub enum Manner {
     Lasting,
     /// The job was level for most of its run, and then reached its limit within seconds.
     Rush,
-    /// A call into a library holds it, and has not returned.
-    OneCall,
+    /// It is the working memory of one call into a library.
+    OneCall {
+        has_returned: bool,
+    },
     /// One line after another added its part, as in a script with no loop.
     Stages,
 }
@@ -48,6 +51,16 @@ fn is_in_one_call(line: &Line, Held { holder, share }: &Held) -> bool {
     is_held_by_call && *share > 0.5 && !is_program
 }
 
+/// The call of the line in which most of the rise took place. It has to do where there was no time to find a holder.
+fn long_call(recording: &Recording, line: &Line, rise: &[Point]) -> Option<LongCall> {
+    let (from, until, place) = (rise.first()?.0, rise.last()?.0, line.line.as_ref()?);
+    let covers = |call: &&LongCall| {
+        let ended = call.until_ms.map_or(until, |ms| ms as f64 / 1000.0);
+        ended.min(until) - from.max(call.from_ms as f64 / 1000.0) >= 0.7 * (until - from)
+    };
+    recording.calls.iter().filter(covers).find(|call| lines::python_line(recording, call.site) == Some(place)).copied()
+}
+
 /// Whether most of the growth is that of several lines, each of which rose during a small part of it.
 fn is_in_stages(total: &[Point], frames: &[Frame], all_lines: &Lines) -> bool {
     let rise = |points: &[Point]| {
@@ -70,16 +83,30 @@ fn is_in_variables(held_by: &[Held]) -> bool {
         .is_some_and(|first| is_namespace(first) || held_by.iter().filter(is_variable).count() == held_by.len().max(3))
 }
 
-/// `lines` and `held_by` are the cause's.
-pub fn of(cause: &Cause, phases: &Phases, all_lines: &Lines, lines: &[Line], held_by: &[Held]) -> Manner {
+/// `finding` is the cause's. `is_freed` if the job has freed the memory since.
+pub fn of(
+    cause: &Cause,
+    finding: &Finding,
+    is_freed: bool,
+    recording: &Recording,
+    phases: &Phases,
+    all_lines: &Lines,
+) -> Manner {
     let points = series::total(cause.frames, cause.term);
-    let rise_seconds = trend::last_rise(trend::before_last_fall(&points)).map_or(0.0, trend::seconds);
-    let is_one_call = || lines.first().zip(held_by.first()).is_some_and(|(line, held)| is_in_one_call(line, held));
-    match cause.term {
-        Gauge::Live | Gauge::OutsideHeap if is_rush(cause, phases) == Some(true) => Manner::Rush,
-        Gauge::Live if cause.evidence != Evidence::Total => Manner::Lasting,
-        Gauge::Live if rise_seconds < CALL_SECONDS && is_one_call() => Manner::OneCall,
-        Gauge::Live if is_in_stages(&points, cause.frames, all_lines) || is_in_variables(held_by) => Manner::Stages,
+    let rise = trend::last_rise(trend::before_last_fall(&points)).unwrap_or_default();
+    let line = finding.lines.first().filter(|_| trend::seconds(rise) < CALL_SECONDS);
+    let has_returned = line.and_then(|line| match finding.held_by.first() {
+        Some(held) => is_in_one_call(line, held)
+            .then_some(is_freed || long_call(recording, line, rise).is_some_and(|call| call.until_ms.is_some())),
+        None => Some(long_call(recording, line, rise)?.until_ms.is_some()),
+    });
+    match (cause.term, has_returned) {
+        (Gauge::Live | Gauge::OutsideHeap, _) if is_rush(cause, phases) == Some(true) => Manner::Rush,
+        (Gauge::Live, _) if cause.evidence != Evidence::Total => Manner::Lasting,
+        (Gauge::Live, Some(has_returned)) => Manner::OneCall { has_returned },
+        (Gauge::Live, None) if is_in_stages(&points, cause.frames, all_lines) || is_in_variables(&finding.held_by) => {
+            Manner::Stages
+        }
         _ => Manner::Lasting,
     }
 }

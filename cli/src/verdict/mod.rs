@@ -19,13 +19,13 @@ mod causes;
 pub mod holders;
 
 mod holder_words;
-mod manner;
 pub mod words;
 
 mod fate;
 mod finding;
 mod spilling;
 
+mod manner;
 mod notes;
 
 #[cfg(test)]
@@ -89,13 +89,13 @@ enum Explanation {
 }
 
 /// The one place that tells a leak from a spike. `is_over_limit` also holds for a job that only spilling kept alive.
-fn explain(manner: Manner, is_over_limit: bool, is_freed: bool) -> Explanation {
+fn explain(manner: Manner, is_over_limit: bool) -> Explanation {
     match (manner, is_over_limit) {
         (Manner::Lasting, _) => Explanation::Cause,
         (Manner::Rush, _) => Explanation::Spike(""),
         // A call that is still running far from a limit may be the whole program.
-        (Manner::OneCall, false) if !is_freed => Explanation::Cause,
-        (Manner::OneCall, _) => Explanation::Spike("One call needs all of that while it runs."),
+        (Manner::OneCall { has_returned: false }, false) => Explanation::Cause,
+        (Manner::OneCall { .. }, _) => Explanation::Spike("One call needs all of that while it runs."),
         (Manner::Stages, true) => Explanation::Spike("Each of several lines added its part, and none keeps growing."),
         (Manner::Stages, false) => Explanation::Unsettled,
     }
@@ -155,8 +155,8 @@ pub fn judge(recording: &Recording) -> Verdict {
     let (mut causes, mut findings, mut passing) = (Vec::new(), Vec::new(), None);
     for cause in &all_causes {
         let finding = Finding::of(cause, recording, &lines);
-        let manner = manner::of(cause, &phases, &lines, &finding.lines, &finding.held_by);
-        match explain(manner, is_over_limit, is_released(cause, &phases)) {
+        let manner = manner::of(cause, &finding, is_released(cause, &phases), recording, &phases, &lines);
+        match explain(manner, is_over_limit) {
             Explanation::Cause => (causes.push(cause), findings.push(finding)).0,
             other => passing = passing.or(Some(other)),
         }

@@ -4,7 +4,6 @@
 use super::series;
 use super::trend::{self, Point};
 use crate::recording::{Frame, Gauge, Memory, Recording, Sought, authors};
-use std::collections::BTreeSet;
 
 const MIB: f64 = (1 << 20) as f64;
 const LEAST_GAIN: f64 = 4.0 * MIB;
@@ -29,12 +28,23 @@ pub struct Question {
     pub process: Option<i32>,
 }
 
-/// How much the floor moved from the first third to the last, if it went one way in both steps, by more than sampling errs.
-fn change(points: &[Point]) -> Option<f64> {
-    let floor = |third: f64| trend::lowest(trend::part(points, third / 3.0, (third + 1.0) / 3.0));
+fn third(points: &[Point], index: f64) -> &[Point] {
+    trend::part(points, index / 3.0, (index + 1.0) / 3.0)
+}
+
+/// How much the floor rose from the first third to the last, if it rose in both steps and by more than sampling errs.
+fn gain(points: &[Point]) -> Option<f64> {
+    let floor = |index| trend::lowest(third(points, index));
     let (first, middle, last) = (floor(0.0)?, floor(1.0)?, floor(2.0)?);
-    let keeps_pace = (last - middle) / (middle - first) >= 0.25 && middle != first;
-    (keeps_pace && (last - first).abs() >= 4.0 * (first.min(last) * SAMPLE_BYTES).sqrt()).then_some(last - first)
+    let keeps_pace = middle > first && last - middle >= (middle - first) / 4.0;
+    (keeps_pace && last - first >= 4.0 * (first * SAMPLE_BYTES).sqrt()).then_some(last - first)
+}
+
+/// The same for a series that is falling at the end, without rising again. It may have been built in the first third.
+fn loss(points: &[Point]) -> Option<f64> {
+    let (middle, last) = (trend::highest(third(points, 1.0))?, trend::highest(third(points, 2.0))?);
+    let is_falling = trend::part(points, 1.0 / 3.0, 1.0).windows(2).all(|pair| pair[1].1 <= pair[0].1 + SAMPLE_BYTES);
+    is_falling.then_some(2.0 * (middle - last).max(0.0))
 }
 
 /// Nearly the whole run, for growth in a few large steps, and its later half, for growth that began late.
@@ -61,11 +71,12 @@ fn of_sites(sought: Sought, mut sites: Vec<(u32, f64)>, from_ms: u64, last: &Fra
 fn growth(recording: &Recording, least_seconds: f64) -> Option<Question> {
     let last = recording.frames.last()?;
     let each = stretches(&recording.frames, least_seconds).filter_map(|frames| {
-        let change = |site| Some((site, change(&series::of(frames, |frame| u64::from(frame.site_kib(site)) * 1024))?));
-        let sites: BTreeSet<_> = frames[0].sites.iter().chain(&last.sites).map(|row| row.0).collect();
-        let changes = sites.into_iter().filter_map(change).filter(|&(site, _)| has_holders(recording, site));
-        let (gains, losses): (Vec<_>, Vec<_>) = changes.partition(|change| change.1 > 0.0);
-        let [sum, lost] = [&gains, &losses].map(|changes| changes.iter().map(|change| change.1.abs()).sum::<f64>());
+        let points = |site| series::of(frames, |frame| u64::from(frame.site_kib(site)) * 1024);
+        let gains = last.sites.iter().filter_map(|row| Some((row.0, gain(&points(row.0))?)));
+        let gains: Vec<_> = gains.filter(|&(site, _)| has_holders(recording, site)).collect();
+        let sum: f64 = gains.iter().map(|gain| gain.1).sum();
+        let earlier = frames[frames.len() / 2].sites.iter().filter(|_| sum >= LEAST_GAIN);
+        let lost: f64 = earlier.filter_map(|row| loss(&points(row.0))).sum();
         // A job may turn one thing into another.
         if sum < LEAST_GAIN + 1.5 * lost {
             return None;
@@ -97,7 +108,7 @@ pub fn open(recording: &Recording, is_urgent: bool) -> Vec<Question> {
     let least_seconds = LEAST_SECONDS[usize::from(is_urgent || is_closing_in(&recording.frames) == Some(true))];
     let whole = |sought, bytes, process| Question { sought, sites: Vec::new(), from_ms: 0, bytes, process };
     let (copied, shared) = (last.low.get(Gauge::CopyOnWrite), last.low.get(Gauge::SharedMemory));
-    let has_grown = |frames| change(&series::total(frames, Gauge::SharedMemory)).is_some_and(|gain| gain >= LEAST_GAIN);
+    let has_grown = |frames| gain(&series::total(frames, Gauge::SharedMemory)).is_some_and(|gain| gain >= LEAST_GAIN);
     let sharer = last.processes.iter().max_by_key(|row| row.2.get(Gauge::SharedMemory)).map(|row| row.0);
     let questions = [
         recording.wait.as_ref().map(|wait| whole(Sought::Buffers, wait.budget_bytes, Some(wait.pid))),

@@ -18,6 +18,8 @@ const LEAST_USUAL_SHARE: f64 = 0.4;
 const USUAL_BAND: f64 = 0.2;
 /// Visits come evenly if no gap is this many times the usual one.
 const EVEN_GAPS: f64 = 2.5;
+/// A job is filling its blocks if its resident size has risen within this time.
+const FILL_MS: u64 = 300;
 const LEAST_SECONDS: f64 = 1.0;
 
 pub struct Spike {
@@ -58,15 +60,30 @@ fn is_even(starts: &[f64], run: [f64; 2]) -> bool {
             && gaps.into_iter().chain([first - run[0], run[1] - last]).all(|gap| gap <= EVEN_GAPS * usual))
 }
 
+/// The frames at even steps of time, less those in which a job that later came back down was only filling blocks that it had
+/// already allocated. How long that takes depends on the machine, and on a busy one it can be most of the run.
+fn settled(frames: &[Frame], peak: f64) -> Vec<&Frame> {
+    let all: Vec<_> = series::evenly(frames).collect();
+    let is_filling = |frame: &Frame| {
+        let earlier = frames[..frames.partition_point(|other| other.ms + FILL_MS <= frame.ms)].last();
+        frame.low.held() as f64 > highest(frame) + 0.05 * peak
+            && earlier.is_some_and(|earlier| highest(frame) > highest(earlier) + 0.002 * peak)
+    };
+    let rest: Vec<_> = all.iter().copied().filter(|frame| !is_filling(frame)).collect();
+    let has_come_down = frames.last().is_some_and(|last| (last.low.held() as f64) < peak / 2.0);
+    if has_come_down && 5 * rest.len() >= all.len() { rest } else { all }
+}
+
 /// `frames` give the usual size, and `all` the visits to the peak.
 fn stands_out(all: &[Frame], frames: &[Frame], peak: &Height, most_share: [f64; 2]) -> Option<Spike> {
-    let (rate, until) = peak.growth;
+    let ((rate, until), settled) = (peak.growth, settled(frames, peak.bytes));
+    let evenly = || settled.iter().copied();
     let level = |frame: &Frame| highest(frame) + rate * (until - frame.seconds()).max(0.0);
-    let usual = trend::median(series::evenly(frames).map(level).collect())?;
+    let usual = trend::median(evenly().map(level).collect())?;
     let (times, bytes) = LEAST_RISE[usize::from(peak.is_fatal)];
     (series::seconds(frames) >= LEAST_SECONDS && peak.bytes >= (times * usual).max(usual + bytes)).then_some(())?;
 
-    let levels = || series::evenly(frames).map(level);
+    let levels = || evenly().map(level);
     let usual_share = levels().filter(|level| (level - usual).abs() <= USUAL_BAND * (peak.bytes - usual)).count()
         as f64
         / levels().count() as f64;
@@ -82,7 +99,7 @@ fn stands_out(all: &[Frame], frames: &[Frame], peak: &Height, most_share: [f64; 
     let is_busy_high = |frame: &&Frame| {
         (frame.mean.get(Gauge::Resident) + on_disk(frame)).saturating_sub(frame.mean.get(Gauge::Idle)) as f64 > high
     };
-    let share = series::evenly(frames).filter(is_busy_high).count() as f64 / series::evenly(frames).count() as f64;
+    let share = evenly().filter(is_busy_high).count() as f64 / evenly().count() as f64;
     let run = [frames.first()?.seconds(), frames.last()?.seconds()];
     (share <= most_share[usize::from(starts.len() > 1)] && !is_even(&starts, run))
         .then_some(Spike { usual_bytes: usual as u64 })

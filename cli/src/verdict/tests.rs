@@ -290,6 +290,16 @@ fn a_spike_names_what_came_and_not_what_was_always_there() {
 }
 
 #[test]
+fn a_spike_that_is_slow_to_fill_is_still_one() {
+    let mut recording = with_lines(17, |time| vec![during(time, 4.0, 13.5, 1200.0)]);
+    for frame in recording.frames.iter_mut().filter(|frame| (4.0..13.0).contains(&frame.seconds())) {
+        frame.peak_kib = (1024.0 * (30.0 + 1200.0 * (frame.seconds() - 4.0) / 9.0)) as u32;
+        frame.mean.set(Gauge::Resident, u64::from(frame.peak_kib) * 1024);
+    }
+    assert_eq!(kind_and_line(&recording), (Kind::Spike, Some(1)));
+}
+
+#[test]
 fn even_swings_and_small_bumps_are_no_spike() {
     for (period, duty) in [(0.8, 0.6), (4.0, 0.1), (6.0, 0.2), (9.0, 0.5)] {
         let recording = with_lines(20, |time| vec![during(time % period, 0.0, duty * period, 900.0)]);
@@ -395,6 +405,16 @@ fn what_one_call_holds_is_a_spike_and_what_its_caller_holds_is_a_leak() {
         judge(&killed(held(recording, holder, &["list"], &[]))).first.kind
     };
     assert_eq!([kind("merge", false), kind("serve", false), kind("main", true)], [Kind::Spike, Kind::Leak, Kind::Leak]);
+}
+
+#[test]
+fn growth_under_one_unchanging_stack_is_a_spike_once_the_call_has_returned() {
+    let kind = |from_ms, until_ms| {
+        let mut recording = with_lines(10, |time| vec![20.0 * time]);
+        recording.calls.push(crate::recording::LongCall { from_ms, until_ms, site: 0 });
+        judge(&recording).first.kind
+    };
+    assert_eq!([kind(0, Some(9800)), kind(0, None), kind(6000, Some(9800))], [Kind::Spike, Kind::Leak, Kind::Leak]);
 }
 
 #[test]

@@ -199,11 +199,6 @@ impl Python {
         core::iter::from_fn(step).take(most).filter(|frame| frame.code != 0).fuse()
     }
 
-    /// Whether the main thread is in no Python function, as before the program starts and after it has ended.
-    pub fn is_outside_python(&self) -> bool {
-        self.frames(self.main_thread, 2).next().is_none()
-    }
-
     /// The names of some frames, in their order. One system call reads the files of those that are not recent.
     fn name_batch(
         &self,

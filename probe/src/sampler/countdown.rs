@@ -14,6 +14,11 @@ use millpond::__private::system::now_ms;
 /// The mean bytes between candidates.
 const INTERVAL: usize = 512 << 10;
 
+/// A thread can allocate only a few gigabytes a second in blocks up to this size. So those are thinned less, and none of
+/// their samples stands for more than 32 MiB.
+const TINY: usize = 512;
+const MAX_TINY_LEVEL: u8 = 6;
+
 /// Whether each thread's first block of each row is sampled for certain.
 static IS_EAGER: AtomicBool = AtomicBool::new(false);
 
@@ -94,7 +99,8 @@ impl Countdown {
             self.restart(row);
         }
         let least = budget::least_level().saturating_sub((size / INTERVAL + 1).ilog2() as u8);
-        let level = self.thin(budget::level(row).max(least))?;
+        let level =
+            self.thin(budget::level(row).min(if size <= TINY { MAX_TINY_LEVEL } else { u8::MAX }).max(least))?;
         self.size.set(size);
         let weight = size as f64 / chance_of_a_hit(size as f64 / INTERVAL as f64);
         Some(Pick { weight: (weight as u64).min(1 << 48) << level, row })

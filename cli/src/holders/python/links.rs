@@ -112,6 +112,30 @@ impl Objects<'_> {
         }
     }
 
+    /// Whether its native blocks are buffers. Their unused parts have old pointers, and their contents may look like some.
+    pub fn has_only_buffers(&self, Object { address, class, .. }: &Object) -> bool {
+        const BUFFERS: [&str; 5] = ["_io.", "bytearray", "array.array", "memoryview", "mmap.mmap"];
+        match class.kind {
+            // An array of objects, or of records that may have some.
+            Kind::Array => !b"OV".contains(&self.memory.byte(self.memory.field(*address, 56).wrapping_add(24))),
+            Kind::Other => BUFFERS.iter().any(|start| class.name.starts_with(start)),
+            kind => kind == Kind::Str,
+        }
+    }
+
+    /// Whether some live container keeps its items in this block.
+    pub fn is_storage(&self, block: u64) -> bool {
+        self.blocks.all().filter_map(|other| self.in_block(other)).any(|Object { address, class, .. }| {
+            let offset = match class.kind {
+                Kind::List => 24,
+                Kind::Dict => 32,
+                Kind::Set => 40,
+                _ => return false,
+            };
+            self.memory.field(address, offset) == block && self.references(address) > 0
+        })
+    }
+
     pub fn each_link(&self, object: &Object, visit: Visit) {
         let &Object { address, ref class, block } = object;
         match class.kind {
