@@ -173,7 +173,7 @@ import torch
 torch.set_num_threads(1)
 layer = torch.nn.Conv1d(16, 16, 5)
 with torch.no_grad():
-    for step in range(700):
+    for step in range(1000):
         layer(torch.rand(2, 16, 200 + step))  # here
         time.sleep(0.008)
 """,
@@ -208,7 +208,7 @@ def main():
             print(f"{name}: skipped, as {module} is not installed")
             continue
         (said, before), (_, after) = run(command, PRELUDE + source), run(command, PRELUDE + source, "fixed")
-        line = before["verdict"]["line"] or {}
+        line = before["verdict"]["line"] or before["peak"]["sites"][0]["line"] or {}
         is_named = "# here" in line.get("source", "") and words in said
         helps = after["peak_bytes"] + LEAST_SAVING < before["peak_bytes"]
         peaks = " MiB, and with the remedy ".join(str(report["peak_bytes"] >> 20) for report in (before, after))

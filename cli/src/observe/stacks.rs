@@ -68,7 +68,7 @@ impl Stack {
                 let first = calls.iter().position(|call| !authors::is_installed(&call.0.path)).unwrap_or(0);
                 hash((memory, &calls[first..calls.len().min(first + TELLING_CALLS)]))
             },
-            |index| hash((memory, &frames[index].file, frames[index].line)),
+            |index| hash((memory, is_import, &frames[index].file, frames[index].line)),
         );
         Self { id: hash((memory, &calls, &python)), line, memory, calls, python, waiting, is_import }
     }

@@ -158,11 +158,6 @@ impl<'a> Lines<'a> {
             let line = line.map(|place| Place { file: place.file.clone(), line: place.line, ..Place::default() });
             let key = line.map_or_else(|| telling(&native).cloned().collect(), |line| vec![line]);
             let is_import = authors::is_import(&recording.python(site));
-            let memory = if is_import && memory == Memory::OutsideHeap && !recording.header.attached {
-                Memory::Heap
-            } else {
-                memory
-            };
             let index = *indices.entry((memory, Some(key).filter(|_| !is_import))).or_insert(lines.len());
             lines.extend((index == lines.len()).then_some(Group { memory, is_import, sites: Vec::new() }));
             lines[index].sites.push(site);
@@ -211,8 +206,12 @@ impl<'a> Lines<'a> {
         };
         let lines = self.lines.iter().filter(|line| line.memory.is_on_host());
         let sizes = lines.map(|line| (line, line.bytes(&peak.sites).saturating_sub(usual_of(line)) as f64));
+        // All that imports hold is one row, on the heap or outside it.
+        let (mut imports, mut sizes): (Vec<_>, Vec<_>) = sizes.partition(|(line, _)| line.is_import);
+        imports.sort_by_key(|(line, _)| line.memory != Memory::Heap);
+        sizes.extend(imports.first().map(|(line, _)| (*line, imports.iter().map(|import| import.1).sum())));
         let whole = peak.bytes.saturating_sub(usual) as f64;
-        self.largest(sizes.collect(), &peak.sites, [whole, 0.0])
+        self.largest(sizes, &peak.sites, [whole, 0.0])
     }
 
     /// `wholes` are the bytes and the threads that shares are shares of. `rows` say how a line is divided between its sites.

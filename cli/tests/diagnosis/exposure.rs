@@ -50,12 +50,7 @@ pub fn no_secret_leaves_the_job() {
     said.is("leak").has("(job)").has("postgres://***@db");
     assert_eq!(said.json["command"], serde_json::json!(["sh", "start.sh"]));
     let (_job, address) = serve(&bench, &["sh", "start.sh", "--token=hunter2"]);
-    let metrics = eventually(|| {
-        fetch(&address, "/metrics")
-            .split_once("\r\n\r\n")
-            .map(|(_, page)| page.to_owned())
-            .filter(|page| page.contains(r#"command="job""#))
-    });
+    let metrics = eventually(|| Some(fetch(&address, "/metrics")).filter(|page| page.contains(r#"command="job""#)));
     let files = ["out.json", "out.jsonl", "out.html"].map(|name| fs::read_to_string(bench.path(name)).unwrap());
     for text in files.iter().chain([&said.text, &metrics]) {
         assert!(!text.contains("hunter2"), "{text}");
@@ -203,7 +198,7 @@ pub fn metrics_cover_the_tree_on_loopback() {
     );
     assert!(sum(&page, "millpond_limit_bytes") > 50e6 && sum(&page, "millpond_verdict") >= 1.0);
     eventually(|| {
-        Some(fetch(&address, "/metrics")).filter(|page| {
+        fetch(&address, "/metrics").split_once("\r\n\r\n").map(|(_, page)| page.to_owned()).filter(|page| {
             sum(page, "millpond_growth_bytes_per_second") > 5e6 && sum(page, "millpond_seconds_to_limit").is_finite()
         })
     });

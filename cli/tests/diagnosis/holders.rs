@@ -71,7 +71,7 @@ pub fn a_plain_run_searches_a_job_that_grows_and_no_other(python: &Path) {
         Background(command.arg(python).args(["-c", &script]).stderr(Stdio::null()).spawn().unwrap())
     };
     let _jobs = [
-        start("level", "rows = rows[1:] + [bytes(1 << 20)]"),
+        start("level", "rows[:] = [bytes(1 << 20) for _ in range(50)]"),
         start("growing", "rows.append({'row': bytes(1 << 20)})"),
     ];
     let has = |name: &str, part: &str| fs::read_to_string(bench.path(name)).is_ok_and(|text| text.contains(part));

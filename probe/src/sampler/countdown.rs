@@ -4,10 +4,11 @@
 //! weights of a site add up to its live bytes. Each row of sizes has its own count.
 
 use super::budget::{self, CLASS_ROWS, ROWS, THREAD_ROW};
+use super::growth::GROWTH;
 use crate::board::THREAD_WEIGHT;
 use core::cell::Cell;
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use millpond::__private::heap::index_for;
+use millpond::__private::heap::{index_for, live_bytes};
 use millpond::__private::sampling::Pick;
 use millpond::__private::system::now_ms;
 
@@ -37,6 +38,8 @@ pub struct Countdown {
     pub(super) worked_ns: Cell<u64>,
     /// Of the block that was picked last.
     pub(super) size: Cell<usize>,
+    /// Whether it was picked on the allowance for growth.
+    pub(super) is_for_growth: Cell<bool>,
     /// Set during a sample, which may allocate.
     pub(super) is_busy: Cell<bool>,
 }
@@ -99,8 +102,13 @@ impl Countdown {
             self.restart(row);
         }
         let least = budget::least_level().saturating_sub((size / INTERVAL + 1).ilog2() as u8);
+        let (usual, live) = (budget::level(row), || live_bytes() as u64);
+        let for_growth =
+            (usual > 0 && !self.is_busy.get()).then(|| GROWTH.most_level(size.max(INTERVAL) as u64, now_ms(), live));
+        let for_growth = for_growth.flatten().filter(|&most| most < usual);
         let level =
-            self.thin(budget::level(row).min(if size <= TINY { MAX_TINY_LEVEL } else { u8::MAX }).max(least))?;
+            self.thin(for_growth.unwrap_or(usual).min(if size <= TINY { MAX_TINY_LEVEL } else { u8::MAX }).max(least))?;
+        self.is_for_growth.set(for_growth.is_some());
         self.size.set(size);
         let weight = size as f64 / chance_of_a_hit(size as f64 / INTERVAL as f64);
         Some(Pick { weight: (weight as u64).min(1 << 48) << level, row })

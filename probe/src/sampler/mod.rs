@@ -5,6 +5,8 @@
 
 // The layers, bottom up. Each imports only from those before it.
 mod budget;
+mod growth;
+
 mod countdown;
 mod scratch;
 pub mod tracking;
@@ -22,7 +24,7 @@ use crate::cpython::Stack;
 use crate::unwind::{Registers, Unwinder};
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use millpond::__private::sampling::{Pick, Resource};
-use millpond::__private::system::keeping_errno;
+use millpond::__private::system::{keeping_errno, now_ms};
 use std::time::Instant;
 
 /// How many threads are inside `fork`. A child has its parent's board until its handler has run, so no sample is taken then.
@@ -66,7 +68,11 @@ pub fn record(countdown: &Countdown, block: usize, pick: Pick, resource: Resourc
         countdown.is_busy.set(false);
         let (took_ns, worked) = (began.elapsed().as_nanos() as u64, budget::worked_ns());
         let worked_ns = worked.saturating_sub(countdown.worked_ns.replace(worked));
-        budget::charge(&budget::Sample { row: pick.row, size, took_ns, worked_ns });
+        if countdown.is_for_growth.take() {
+            growth::GROWTH.charge(took_ns, now_ms());
+        } else {
+            budget::charge(&budget::Sample { row: pick.row, size, took_ns, worked_ns });
+        }
     });
 }
 
