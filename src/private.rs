@@ -54,7 +54,7 @@ pub mod lending {
     pub use crate::os::thread::{set_name as set_thread_name, spawn as spawn_thread};
     pub use crate::os::{Generation, process::on_fork};
     pub use crate::pool::raw::{DeviceTuning, DeviceWork, PER_THREAD, Pinner, Quota, RawBlock, RawDevice, Unfinished};
-    pub use crate::pool::raw::{add_stats, error, pinned_in_place, take_polled};
+    pub use crate::pool::raw::{add_stats, error, pinned_in_place};
     pub use crate::sync::Mutex;
 }
 

@@ -6,7 +6,7 @@ use crate::memory::Memory;
 use core::pin::pin;
 use core::task::{Context, Poll, Waker};
 use core::time::Duration;
-use millpond::Token;
+use millpond::{ErrorKind, Token};
 use pyo3::exceptions::{PyTimeoutError, PyValueError};
 use pyo3::prelude::*;
 use std::sync::Arc;
@@ -92,9 +92,14 @@ impl Pool {
             }
         };
         // A request that has been holding out for a better place takes any at the end.
-        let result = py.detach(wait)?.or_else(|| py.detach(|| self.0.try_take(size)).ok().map(Ok));
-        let late = || PyTimeoutError::new_err(format!("the pool had no room for {size} bytes within {limit:?}"));
-        result.ok_or_else(late)?.map(Memory::from).map_err(exception)
+        match py.detach(wait)?.unwrap_or_else(|| py.detach(|| self.0.take_overdue(size))) {
+            Err(error) if error.kind() == ErrorKind::TimedOut => {
+                // Only an owner that has answered tells its budget.
+                let cause = if error.budget().is_some() { "had no room for" } else { "did not answer a request for" };
+                Err(PyTimeoutError::new_err(format!("the pool {cause} {size} bytes within {limit:?}")))
+            }
+            result => result.map(Memory::from).map_err(exception),
+        }
     }
 
     fn try_take(&self, py: Python<'_>, size: usize) -> Option<Memory> {

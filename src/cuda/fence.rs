@@ -2,8 +2,9 @@
 
 use super::{Guarded, Scope, failed};
 use crate::error::Error;
+use crate::os::Span;
 use core::marker::PhantomData;
-use cudarc::driver::result::{event, stream};
+use cudarc::driver::result::{self, event, stream};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, sys};
 use std::sync::Arc;
 
@@ -25,6 +26,18 @@ impl<'a> Stream<'a> {
     /// `handle` stays that of a stream for `'a`.
     pub unsafe fn foreign(handle: usize) -> Self {
         Self(handle as sys::CUstream, PhantomData)
+    }
+
+    /// Queues the zeroing of device memory. The scope is that of the stream's context.
+    ///
+    /// # Safety
+    /// The span is mapped, and is the caller's in this stream's order.
+    pub(crate) unsafe fn clear(self, _: &Scope, span: Span) -> Result<(), Error> {
+        if span.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: rule 1 (in scope), and the caller's promise.
+        unsafe { result::memset_d8_async(span.start as u64, 0, span.len(), self.0) }.map_err(failed("clear memory"))
     }
 }
 

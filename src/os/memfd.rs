@@ -1,5 +1,6 @@
 //! A file of shared pages that has no name, and goes with its last holder.
 
+use super::raw::resource_limit;
 use super::{Descriptor, Errno, Span, checked, memory, restarting};
 
 pub(crate) fn create() -> Result<Descriptor, Errno> {
@@ -12,7 +13,11 @@ pub(crate) fn create() -> Result<Descriptor, Errno> {
     Ok(file)
 }
 
+/// Fails with `EFBIG` above `ulimit -f`, where the kernel would raise `SIGXFSZ`.
 pub(crate) fn lengthen(file: &Descriptor, len: usize) -> Result<(), Errno> {
+    if resource_limit(libc::RLIMIT_FSIZE as _).is_ok_and(|limit| len as u64 > limit) {
+        return Err(libc::EFBIG);
+    }
     // SAFETY: the call takes no pointers.
     restarting(|| unsafe { libc::ftruncate(file.number, len as libc::off_t) } as isize).map(drop)
 }

@@ -68,7 +68,7 @@ impl Socket {
     }
 
     /// Sends without blocking, and without `SIGPIPE`.
-    pub(crate) fn send(&self, bytes: &[u8], descriptors: Option<[&Descriptor; 2]>) -> Result<(), Errno> {
+    pub(crate) fn send(&self, bytes: &[u8], descriptors: Option<[&Descriptor; 3]>) -> Result<(), Errno> {
         let mut part = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
         let mut rights = descriptors.map(|descriptors| Rights::new(descriptors.map(|descriptor| descriptor.number)));
         let message = message(&mut part, rights.as_mut());
@@ -84,10 +84,10 @@ impl Socket {
         Ok(&room[..len])
     }
 
-    /// Takes a message that has arrived, fills `room` and carries two descriptors.
-    pub(crate) fn receive_descriptors(&self, room: &mut [u8]) -> Result<[Descriptor; 2], Errno> {
+    /// Takes a message that has arrived, fills `room` and carries three descriptors.
+    pub(crate) fn receive_descriptors(&self, room: &mut [u8]) -> Result<[Descriptor; 3], Errno> {
         let mut part = libc::iovec { iov_base: room.as_mut_ptr().cast(), iov_len: room.len() };
-        let mut rights = Rights::new([-1; 2]);
+        let mut rights = Rights::new([-1; 3]);
         Descriptor::open(|| {
             let mut message = message(&mut part, Some(&mut rights));
             let flags = libc::MSG_DONTWAIT | libc::MSG_CMSG_CLOEXEC;
@@ -112,6 +112,11 @@ impl Socket {
 
     pub(crate) fn watch(&self) -> Watch {
         Watch(libc::pollfd { fd: self.0.number, events: libc::POLLIN, revents: 0 })
+    }
+
+    /// Ready when there is room to send, or the other end has gone.
+    pub(crate) fn watch_for_room(&self) -> Watch {
+        Watch(libc::pollfd { fd: self.0.number, events: libc::POLLOUT, revents: 0 })
     }
 }
 

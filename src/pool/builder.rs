@@ -22,13 +22,14 @@ use {
 pub struct Builder {
     budget: usize,
     idle_time: Duration,
+    is_zeroing: bool,
 }
 
 impl Pool {
-    /// Starts with no budget, and with the idle time of `MILLPOND_IDLE_MS`, one second by default.
+    /// Starts with no budget, with zeroing, and with the idle time of `MILLPOND_IDLE_MS`, one second by default.
     pub fn builder() -> Builder {
         super::setup::set_up_process();
-        Builder { budget: UNLIMITED, idle_time: Duration::from_millis(settings::idle_ms().into()) }
+        Builder { budget: UNLIMITED, idle_time: Duration::from_millis(settings::idle_ms().into()), is_zeroing: true }
     }
 }
 
@@ -43,10 +44,25 @@ impl Builder {
         Self { idle_time, ..self }
     }
 
+    /// Whether new buffers, and the bytes that [`resize`](crate::Buffer::resize) adds, are zeros. They are by default.
+    ///
+    /// Pass `false` only if you overwrite every byte before anything reads or sends it. That saves clearing memory which
+    /// is reused, but **a buffer then shows whatever earlier buffers left there**. A shared pool's workers follow its owner.
+    ///
+    /// ```
+    /// let pool = millpond::Pool::builder().zeroing(false).host()?;
+    /// let mut batch = pool.take(1 << 20)?;
+    /// batch.fill(7);
+    /// # Ok::<(), millpond::Error>(())
+    /// ```
+    pub fn zeroing(self, is_zeroing: bool) -> Self {
+        Self { is_zeroing, ..self }
+    }
+
     pub(super) fn config(self) -> Result<Config, Error> {
         match self {
             Self { budget: 0, .. } => Err(Error::invalid("a pool's budget cannot be 0 bytes")),
-            Self { budget, idle_time } => Ok(Config::new(budget, idle_time)),
+            Self { budget, idle_time, is_zeroing } => Ok(Config::new(budget, idle_time, is_zeroing)),
         }
     }
 
@@ -80,7 +96,8 @@ impl Builder {
     /// A device's own memory, on its default stream. See [`Pool::on`] for other streams.
     pub fn device(self, ordinal: usize) -> Result<Pool<Device>, Error> {
         let source = DeviceSource::new(Context::open(ordinal)?)?;
-        let memory = Device::new(source.fences.clone())?;
-        Ok(Pool { handle: Handle::new(Link::open(source, self.config()?)?, AfterFork::Refuse), memory })
+        // The device clears its own memory, in a buffer's stream.
+        let memory = Device::new(source.fences.clone(), self.is_zeroing)?;
+        Ok(Pool { handle: Handle::new(Link::open(source, self.zeroing(false).config()?)?, AfterFork::Refuse), memory })
     }
 }

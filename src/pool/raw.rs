@@ -56,11 +56,6 @@ impl RawBlock {
     }
 }
 
-/// [`Pool::take_async`] for a thread that may block. In a worker it saves the hand-over to another thread.
-pub async fn take_polled<M: Memory>(pool: &Pool<M>, len: usize) -> Result<M::Buffer, Error> {
-    pool.take_polled(len).await
-}
-
 /// Like [`Builder::pinned`], but a block's own address is the pinned one.
 ///
 /// # Safety
@@ -127,7 +122,7 @@ impl RawDevice {
         tuning: &DeviceTuning,
     ) -> Result<Pool<Self>, Error> {
         let source = DeviceSource::with(work, quota, tuning.page, tuning.slack)?;
-        let usual = Pool::builder().config()?;
+        let usual = Pool::builder().zeroing(false).config()?;
         let link = Link::open(source, Config { idle_time: usual.idle_time * tuning.idle_factor, ..usual })?;
         Ok(Pool { handle: Handle::new(link, AfterFork::Refuse), memory: Self })
     }

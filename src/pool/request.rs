@@ -4,6 +4,7 @@ use super::block::{Block, Supplier};
 use super::engine::{Engine, MakeWaker, Resize, Ticket};
 #[cfg(native)]
 use super::remote::{Answer, Deferred, Demand, Worker};
+use super::stock::Stale;
 use crate::error::{Error, ErrorKind};
 use crate::os::Span;
 use crate::sync::Signal;
@@ -15,6 +16,10 @@ use std::time::Instant;
 
 /// The kernel takes no timeout beyond a few hundred years.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1 << 30);
+/// The least that a worker's request with a timeout waits for each answer of the pool's owner.
+const TIMED_PATIENCE: Duration = Duration::from_millis(250);
+/// The same for a request that does not wait for room. Its caller has set no limit, and the owner may be committing pages.
+const UNTIMED_PATIENCE: Duration = Duration::from_secs(1);
 
 /// What a request is for.
 pub(super) trait Goal {
@@ -37,37 +42,49 @@ pub(super) trait Goal {
 /// `None` while there is no room.
 type Attempt<G> = Result<Option<<G as Goal>::Output>, Error>;
 
-/// A block for this many bytes.
-pub(super) struct NewBlock(usize);
+/// A block for `len` bytes. A zeroing pool clears the first `shown` of them.
+pub(super) struct NewBlock {
+    len: usize,
+    shown: usize,
+}
+
+impl NewBlock {
+    fn clear(&self, block: Block, stale: &Stale) -> Block {
+        // SAFETY: rule 1 (one holder), and only host memory has stale parts.
+        unsafe { stale.clear(Span::at(block.span().start, self.shown.min(block.span().len()))) };
+        block
+    }
+}
 
 impl Goal for NewBlock {
     type Output = Block;
 
     fn bytes(&self) -> usize {
-        self.0
+        self.len
     }
 
     fn attempt(&mut self, engine: &Arc<Engine>, ticket: &mut Ticket, waker: MakeWaker<'_>) -> Attempt<Self> {
+        let Some(span) = engine.attempt(ticket, self.len, waker)? else { return Ok(None) };
         // SAFETY: the engine has just handed the span to us.
-        Ok(engine.attempt(ticket, self.0, waker)?.map(|span| unsafe { Block::local(engine, span) }))
+        Ok(Some(self.clear(unsafe { Block::local(engine, span) }, &engine.begin_use(span))))
     }
 
     #[cfg(native)]
     fn demand(&mut self) -> Demand {
-        Demand::Take(self.0)
+        Demand::Take(self.len)
     }
 
     #[cfg(native)]
     fn accept(&mut self, worker: &Arc<Worker>, answer: Answer) -> Attempt<Self> {
         match answer {
-            Answer::Granted(grant) => worker.accept(&grant).map(Block::leased).map(Some),
+            Answer::Granted(grant) => Ok(Some(self.clear(Block::leased(worker.accept(&grant)?), &grant.stale))),
             Answer::NoRoom => Ok(None),
             Answer::Refused(error) | Answer::Lost(error) => Err(error),
         }
     }
 }
 
-/// That a block be longer.
+/// That a block be longer. The result is the offset from which a zeroing pool's block is all zeros.
 ///
 /// The owner moves a worker's block while the worker is not looking. So the block is empty until this is dropped, in
 /// case it never is, and stays empty if the worker cannot learn or map its new place.
@@ -79,7 +96,7 @@ pub(super) struct LongerBlock<'a> {
 }
 
 impl Goal for LongerBlock<'_> {
-    type Output = ();
+    type Output = usize;
 
     fn bytes(&self) -> usize {
         self.resize.len - self.old.len()
@@ -87,27 +104,34 @@ impl Goal for LongerBlock<'_> {
 
     fn attempt(&mut self, engine: &Arc<Engine>, ticket: &mut Ticket, waker: MakeWaker<'_>) -> Attempt<Self> {
         // SAFETY: rule 1 (one holder), and the block gets the new span when this is dropped.
-        Ok(unsafe { engine.attempt_resize(ticket, self.resize, waker) }?.map(|longer| self.resize.block = longer))
+        let Some(longer) = unsafe { engine.attempt_resize(ticket, self.resize, waker) }? else { return Ok(None) };
+        self.resize.block = longer;
+        Ok(Some(engine.begin_use(longer).end().max(self.resize.kept)))
     }
 
     #[cfg(native)]
     fn demand(&mut self) -> Demand {
-        let key = self.block.current_lease().map_or(0, |lease| lease.key);
+        let (key, slot) = self.block.current_lease_mut().map_or((0, None), |lease| (lease.key, lease.begin_resize()));
         // SAFETY: the span is empty.
         unsafe { self.block.replace_span(Span::at(self.resize.block.start, 0)) };
-        Demand::Resize { key, len: self.resize.len, kept: self.resize.kept }
+        Demand::Resize { key, len: self.resize.len, kept: self.resize.kept, slot }
     }
 
     #[cfg(native)]
     fn accept(&mut self, worker: &Arc<Worker>, answer: Answer) -> Attempt<Self> {
-        let longer = match answer {
+        let granted = match answer {
             Answer::NoRoom => return Ok(None),
             Answer::Refused(error) => return Err(error),
-            Answer::Granted(grant) => worker.map(&grant),
+            Answer::Granted(grant) => worker.map(&grant).map(|longer| (longer, grant)),
             Answer::Lost(error) => Err(error),
         };
-        self.resize.block = *longer.as_ref().unwrap_or(&Span::at(self.resize.block.start, 0));
-        longer.map(|_| Some(()))
+        self.resize.block = Span::at(self.resize.block.start, 0);
+        let (longer, grant) = granted?;
+        self.resize.block = longer;
+        if let Some(lease) = self.block.current_lease_mut() {
+            lease.finish_resize(&grant);
+        }
+        Ok(Some(grant.stale.end().max(self.resize.kept)))
     }
 }
 
@@ -130,8 +154,8 @@ pub(super) struct Request<'a, G: Goal = NewBlock> {
 }
 
 impl<'a> Request<'a> {
-    pub(super) fn new(supplier: &'a Supplier, len: usize) -> Self {
-        Self::for_goal(supplier, NewBlock(len))
+    pub(super) fn new(supplier: &'a Supplier, len: usize, shown: usize) -> Self {
+        Self::for_goal(supplier, NewBlock { len, shown })
     }
 }
 
@@ -156,53 +180,60 @@ impl<'a, G: Goal> Request<'a, G> {
         }
     }
 
-    fn attempt(&mut self, waker: MakeWaker<'_>) -> Attempt<G> {
+    /// A worker waits for the owner's answer for `patience`, or without a limit. After that it fails with `TimedOut`.
+    #[cfg_attr(not(native), allow(unused_variables))]
+    fn attempt(&mut self, waker: MakeWaker<'_>, patience: Option<Duration>) -> Attempt<G> {
         match self.supplier {
             Supplier::Local(engine) => self.goal.attempt(engine, &mut self.ticket, waker),
             #[cfg(native)]
             Supplier::Remote(worker) => {
-                let answer = worker.attempt(&mut self.ticket, self.goal.demand(), waker);
+                let deadline = patience.and_then(|patience| Instant::now().checked_add(patience));
+                let answer = worker.attempt(&mut self.ticket, self.goal.demand(), waker, deadline);
                 self.goal.accept(worker, answer)
             }
         }
     }
 
     /// The last try. `when` ends the message of its refusal.
-    fn finish(mut self, kind: ErrorKind, when: impl core::fmt::Display) -> Result<G::Output, Error> {
-        self.attempt(None)?.ok_or_else(|| {
-            let message = format_args!("the pool has no room for {} more bytes {when}", self.goal.bytes());
-            Error::new(kind, message).with_budget(self.supplier.budget())
-        })
+    fn finish(mut self, patience: Duration, kind: ErrorKind, when: impl core::fmt::Display) -> Result<G::Output, Error> {
+        match self.attempt(None, Some(patience)) {
+            Ok(Some(output)) => Ok(output),
+            Ok(None) => {
+                let message = format_args!("the pool has no room for {} more bytes {when}", self.goal.bytes());
+                Err(Error::new(kind, message).with_budget(self.supplier.budget(Some(Instant::now() + patience))))
+            }
+            Err(error) if error.kind() == ErrorKind::TimedOut => Err(Error::new(kind, error)),
+            Err(error) => Err(error),
+        }
     }
 
     pub(super) fn now(self) -> Result<G::Output, Error> {
-        self.finish(ErrorKind::Full, "now")
+        self.finish(UNTIMED_PATIENCE, ErrorKind::Full, "now")
     }
 
     pub(super) fn wait(mut self, limit: Option<Duration>) -> Result<G::Output, Error> {
         let signal = LazyCell::new(|| Arc::new(Signal::new()));
-        let started = LazyCell::new(Instant::now);
+        let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
+        let time_left = || deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let mut left = limit;
         while left != Some(Duration::ZERO) {
-            if let Some(output) = self.attempt(Some(&|| signal.clone().into()))? {
+            let patience = left.map(|left| left.max(TIMED_PATIENCE));
+            if let Some(output) = self.attempt(Some(&|| signal.clone().into()), patience)? {
                 return Ok(output);
             }
-            let time_left = || limit.map(|limit| limit.saturating_sub(started.elapsed()));
             signal.wait(time_left().map(|left| left.min(LONGEST_SLEEP)));
             left = time_left();
         }
-        self.finish(ErrorKind::TimedOut, format_args!("after {:?}", limit.unwrap_or_default()))
-    }
-
-    /// In a worker this waits for the owner's answer, though not for room.
-    pub(super) fn poll_here(&mut self, context: &mut Context<'_>) -> Poll<Result<G::Output, Error>> {
-        self.attempt(Some(&|| context.waker().clone())).transpose().map_or(Poll::Pending, Poll::Ready)
+        self.finish(TIMED_PATIENCE, ErrorKind::TimedOut, format_args!("after {:?}", limit.unwrap_or_default()))
     }
 
     /// Never waits for another process.
     pub(super) fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<G::Output, Error>> {
         match self.supplier {
-            Supplier::Local(_) => self.poll_here(context),
+            Supplier::Local(engine) => {
+                let attempt = self.goal.attempt(engine, &mut self.ticket, Some(&|| context.waker().clone()));
+                attempt.transpose().map_or(Poll::Pending, Poll::Ready)
+            }
             #[cfg(native)]
             Supplier::Remote(worker) => self.poll_owner(worker, context),
         }
@@ -227,9 +258,7 @@ impl<G: Goal> Drop for Request<'_, G> {
             }
             #[cfg(native)]
             Supplier::Remote(worker) if worker.generation.is_current() => {
-                if self.ticket.is_some() {
-                    worker.cancel(self.ticket);
-                }
+                worker.cancel(self.ticket);
                 if let Some(answer) = self.deferred.take().and_then(|deferred| deferred.end(worker)) {
                     // Nobody is left to hear of a failure.
                     let _ = self.goal.accept(worker, answer);

@@ -2,7 +2,8 @@
 
 use super::all_devices::AllDevicesFence;
 use super::{Loan, children};
-use millpond::__private::lending::{Pinner, RawBlock, error, pinned_in_place, take_polled};
+use core::time::Duration;
+use millpond::__private::lending::{Pinner, RawBlock, error, pinned_in_place};
 use millpond::{Builder, Device, Error, ErrorKind, Pool, PoolStats, Token};
 
 /// The memory of a [`Lender`]. A number is that of a device.
@@ -37,7 +38,8 @@ pub struct Lender {
 impl Lender {
     pub fn new(builder: Builder, kind: Kind) -> Result<Self, Error> {
         children::watch_forks();
-        let mut pinner = None;
+        // `empty` has NumPy's meaning, and the loader overwrites all that it sends.
+        let (builder, mut pinner) = (builder.zeroing(false), None);
         let pool = match kind {
             Kind::Host => AnyPool::Host(builder.host()?),
             Kind::Shared => AnyPool::Host(builder.shared()?),
@@ -90,8 +92,17 @@ impl Lender {
     /// A device's memory comes with no work pending on it, so any stream may use it at once.
     pub async fn take_async(&self, len: usize) -> Result<Loan, Error> {
         Ok(match &self.pool {
-            AnyPool::Host(pool) => self.lend(RawBlock::of_host(take_polled(pool, len).await?), len, self.is_pinned),
-            AnyPool::Device(pool) => self.lend(RawBlock::of_device(take_polled(pool, len).await?), len, true),
+            AnyPool::Host(pool) => self.lend(RawBlock::of_host(pool.take_async(len).await?), len, self.is_pinned),
+            AnyPool::Device(pool) => self.lend(RawBlock::of_device(pool.take_async(len).await?), len, true),
+        })
+    }
+
+    /// The last try of a request whose time is up.
+    pub fn take_overdue(&self, len: usize) -> Result<Loan, Error> {
+        let zero = Duration::ZERO;
+        Ok(match &self.pool {
+            AnyPool::Host(pool) => self.lend(RawBlock::of_host(pool.take_timeout(len, zero)?), len, self.is_pinned),
+            AnyPool::Device(pool) => self.lend(RawBlock::of_device(pool.take_timeout(len, zero)?), len, true),
         })
     }
 

@@ -7,6 +7,7 @@ use crate::pool::engine::{Engine, Holder, shortened};
 use crate::pool::remote::Lease;
 use crate::pool::token::Token;
 use crate::sampling;
+use crate::space::GRANULE;
 use core::ptr::NonNull;
 
 /// A block is `Send` and `Sync`, so its lease has to be.
@@ -55,10 +56,26 @@ impl Block {
         unsafe { self.lease()?.as_ref() }.filter(|lease| lease.worker.generation.is_current())
     }
 
+    pub(in crate::pool) fn current_lease_mut(&mut self) -> Option<&mut Lease> {
+        // SAFETY: the box is the block's.
+        unsafe { self.lease()?.as_mut() }.filter(|lease| lease.worker.generation.is_current())
+    }
+
+    /// Lengthens a worker's block to hold `len` bytes, more than it does, if the owner has lent it a spare that long.
+    pub(in crate::pool) fn grow_into_lent_spare(&mut self, len: usize) -> bool {
+        let (old, size) = (self.span(), len.checked_next_multiple_of(GRANULE).unwrap_or(usize::MAX));
+        let has_grown = self.current_lease().is_some_and(|lease| lease.claim_spare(size - old.len()));
+        if has_grown {
+            self.size = size;
+            self.note_change(old);
+        }
+        has_grown
+    }
+
     /// Does nothing for a block that is not this worker's.
     pub(super) fn shorten_lease(&mut self, len: usize) {
-        let kept = shortened(self.span(), len).len();
-        if let Some(lease) = self.current_lease().filter(|_| kept < self.size) {
+        let (kept, size) = (shortened(self.span(), len).len(), self.size);
+        if let Some(lease) = self.current_lease_mut().filter(|lease| kept < size || lease.may_have_spare()) {
             lease.shorten(len);
             self.size = kept;
         }
@@ -69,6 +86,7 @@ impl Block {
     pub(in crate::pool) fn offer(self, len: usize) -> Option<Token> {
         self.lease()?;
         let lease = self.into_parts().1?;
+        lease.wait_until_shortened().ok()?;
         let token = Token::new(lease.key, len);
         lease.offer();
         Some(token)
@@ -82,6 +100,7 @@ impl Block {
     ) -> Result<T, E> {
         let Supplier::Local(engine) = self.supplier()? else {
             let lease = self.into_parts().1.expect("a worker's block is leased");
+            lease.wait_until_shortened()?;
             return deliver(Token::new(lease.key, len)).inspect(|_| lease.mark_delivered());
         };
         // SAFETY: rule 1 (one holder), and the block is gone.

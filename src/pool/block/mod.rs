@@ -13,6 +13,7 @@ use core::mem::ManuallyDrop;
 use core::num::NonZero;
 use core::ptr::NonNull;
 use std::sync::Arc;
+use std::time::Instant;
 
 #[derive(Clone)]
 pub(super) enum Supplier {
@@ -40,11 +41,13 @@ unsafe impl Send for Block where Engine: Sync {}
 unsafe impl Sync for Block where Engine: Sync {}
 
 impl Supplier {
-    pub(super) fn budget(&self) -> Option<Budget> {
+    /// A worker waits for the owner's answer until `deadline`.
+    #[cfg_attr(not(native), allow(unused_variables))]
+    pub(super) fn budget(&self, deadline: Option<Instant>) -> Option<Budget> {
         match self {
             Self::Local(engine) => engine.budget(),
             #[cfg(native)]
-            Self::Remote(worker) => worker.budget(),
+            Self::Remote(worker) => worker.budget(deadline),
         }
     }
 }
@@ -114,6 +117,14 @@ impl Block {
         #[cfg(native)]
         let supplier = supplier.or_else(|| Some(Supplier::Remote(self.current_lease()?.worker.clone())));
         supplier.ok_or_else(|| Error::invalid("the buffer belongs to the process that this one was forked from"))
+    }
+
+    /// Whether its pool clears what buffers show of earlier ones. One that was inherited through `fork` may.
+    pub(super) fn is_zeroing(&self) -> bool {
+        let is_zeroing = self.engine().map(|engine| engine.config.is_zeroing);
+        #[cfg(native)]
+        let is_zeroing = is_zeroing.or_else(|| Some(self.current_lease()?.is_zeroing));
+        is_zeroing.unwrap_or(true)
     }
 
     /// Gives back the whole granules beyond `len` bytes, unless the block was inherited through `fork`.

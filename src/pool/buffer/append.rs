@@ -40,7 +40,7 @@ impl Buffer {
     /// ```
     pub fn clear(&mut self) {
         self.wait_for_copies();
-        self.len = 0;
+        self.cut_to(0);
     }
 
     /// Makes room for `additional` more bytes, and waits for as long as the budget has none.
@@ -70,9 +70,15 @@ impl Buffer {
     /// thread when there is no room. Dropping the future loses nothing. A move is made inside the poll.
     pub async fn reserve_async(&mut self, additional: usize) -> Result<(), Error> {
         let Some(len) = self.needed_capacity(additional) else { return Ok(()) };
-        let (supplier, growing) = (self.block.supplier()?, self.begin_growing());
-        let mut request = Request::lengthen(&supplier, growing.block, len, growing.old_len);
-        core::future::poll_fn(|context| request.poll(context)).await
+        if self.grow_without_asking(len) {
+            return Ok(());
+        }
+        self.zeros_from = {
+            let (supplier, growing) = (self.block.supplier()?, self.begin_growing());
+            let mut request = Request::lengthen(&supplier, growing.block, len, growing.old_len);
+            core::future::poll_fn(|context| request.poll(context)).await?
+        };
+        Ok(())
     }
 
     /// Appends `bytes`. It waits and fails like [`Self::reserve`].
@@ -84,7 +90,7 @@ impl Buffer {
         Ok(())
     }
 
-    /// Changes the length, and keeps the contents. Added bytes are like those of a new buffer.
+    /// Changes the length, and keeps the contents. Added bytes are zeros, if a new buffer's are.
     ///
     /// It shrinks like [`Self::truncate`], and waits and fails like [`Self::reserve`]. After any form of `reserve` for
     /// the added bytes it does neither.
@@ -94,6 +100,10 @@ impl Buffer {
             None => self.truncate(len),
         }
         self.wait_for_copies();
+        let stale = len.min(self.zeros_from).saturating_sub(self.len);
+        if stale > 0 && self.block.is_zeroing() {
+            self.spare_capacity()[..stale].fill(0);
+        }
         self.len = len;
         Ok(())
     }
@@ -113,8 +123,19 @@ impl Buffer {
         Some(self.len.saturating_add(additional)).filter(|&len| len > self.capacity())
     }
 
+    /// Whether a worker's block has grown to hold `len` bytes with no call to the pool's owner.
+    #[cfg_attr(not(native), allow(unused_variables))]
+    fn grow_without_asking(&mut self, len: usize) -> bool {
+        #[cfg(native)]
+        return self.block.grow_into_lent_spare(len);
+        #[cfg(not(native))]
+        false
+    }
+
     fn begin_growing(&mut self) -> Growing<'_> {
         self.wait_for_copies();
+        // The block may change although the request is given up.
+        self.zeros_from = usize::MAX;
         Growing { block: &mut self.block, old_len: core::mem::take(&mut self.len), len: &mut self.len }
     }
 
@@ -125,15 +146,21 @@ impl Buffer {
 
     #[cold]
     fn grow(&mut self, len: usize, wait: impl Wait) -> Result<(), Error> {
-        let (supplier, growing) = (self.block.supplier()?, self.begin_growing());
-        wait(Request::lengthen(&supplier, growing.block, len, growing.old_len))
+        if self.grow_without_asking(len) {
+            return Ok(());
+        }
+        self.zeros_from = {
+            let (supplier, growing) = (self.block.supplier()?, self.begin_growing());
+            wait(Request::lengthen(&supplier, growing.block, len, growing.old_len))?
+        };
+        Ok(())
     }
 }
 
 /// One of the ways of waiting for a longer block.
-trait Wait: for<'a> FnOnce(Request<'a, LongerBlock<'a>>) -> Result<(), Error> {}
+trait Wait: for<'a> FnOnce(Request<'a, LongerBlock<'a>>) -> Result<usize, Error> {}
 
-impl<F: for<'a> FnOnce(Request<'a, LongerBlock<'a>>) -> Result<(), Error>> Wait for F {}
+impl<F: for<'a> FnOnce(Request<'a, LongerBlock<'a>>) -> Result<usize, Error>> Wait for F {}
 
 /// Appends, like [`Buffer::extend_from_slice`]. A buffer from `take(len)` has `len` bytes already: [`Buffer::clear`] it
 /// first, or take 0.

@@ -122,6 +122,8 @@ mod shared_bytes {
                     self.reserve_or_panic(1);
                 }
             }
+            // The caller may write more than it then advances by.
+            self.zeros_from = self.zeros_from.max(self.capacity());
             UninitSlice::new(self.spare_capacity())
         }
 

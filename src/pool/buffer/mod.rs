@@ -21,12 +21,14 @@ use core::panic::{RefUnwindSafe, UnwindSafe};
 /// and may outlive every handle to it.
 ///
 /// It is a `[u8]` that starts at a multiple of 64, or of 4096 if it was taken with at least that length. A new buffer
-/// holds whatever the pool's earlier buffers left there, or zeros, but never uninitialised memory. To
-/// show none of those, [`clear`](Self::clear) it and append to it, as to a `Vec<u8>`.
+/// holds zeros. If its pool was built without [zeroing](crate::Builder::zeroing), it holds whatever earlier buffers left
+/// there, but never uninitialised memory.
 pub struct Buffer {
     /// Taken only when the buffer ends.
     block: ManuallyDrop<Block>,
     len: usize,
+    /// In a zeroing pool, the bytes that lie beyond both this offset and the length are known to be zeros.
+    zeros_from: usize,
     #[cfg(feature = "cuda")]
     copies: copies::Copies,
 }
@@ -38,6 +40,7 @@ impl Buffer {
         Self {
             block: ManuallyDrop::new(block),
             len,
+            zeros_from: usize::MAX,
             #[cfg(feature = "cuda")]
             copies: Default::default(),
         }
@@ -58,8 +61,17 @@ impl Buffer {
     /// Cuts it to at most `len` bytes, and gives the pages beyond them back to the pool.
     pub fn truncate(&mut self, len: usize) {
         self.wait_for_copies();
-        self.len = self.len.min(len);
+        self.cut_to(self.len.min(len));
         self.block.shorten(self.len);
+    }
+
+    /// Lowers the length. The bytes that it leaves behind may have been written.
+    fn cut_to(&mut self, len: usize) {
+        (self.zeros_from, self.len) = (self.zeros_from.max(self.len), len);
+    }
+
+    pub(super) fn is_from_zeroing_pool(&self) -> bool {
+        self.block.is_zeroing()
     }
 
     #[cfg(native)]

@@ -4,7 +4,7 @@ use super::state::State;
 use super::{Engine, dropped};
 use crate::error::{Error, ErrorKind};
 use crate::os::Span;
-use crate::pool::source::{Refusal, Source};
+use crate::pool::source::{CHUNK, Refusal, Source};
 use crate::pool::stock::{Growth, Release};
 
 /// # Safety
@@ -84,6 +84,9 @@ impl Engine {
         });
         let mut state = self.state.lock();
         state.note_activity();
+        for (span, donors) in &growth.fresh {
+            self.note_commit(&mut state, *span, donors, outcome.is_ok() && source.commits_zeros());
+        }
         if let Err((failed, Refusal { error, is_lost })) = outcome {
             state.stock.pages.undo(growth, failed, is_lost);
             state.stock.pages.promised += cost;
@@ -92,6 +95,15 @@ impl Engine {
         let span = growth.span;
         state.stock.pages.finish_growth(growth);
         Ok(finish(&mut state, span))
+    }
+
+    /// Records what `span` holds after a commit. With `is_zeroed`, that is zeros wherever the donors did not go.
+    pub(super) fn note_commit(&self, state: &mut State, span: Span, donors: &[Span], is_zeroed: bool) {
+        state.stock.zeros.remove(span);
+        if is_zeroed && self.config.is_zeroing {
+            let moved = Span::at(span.inner(CHUNK).start, donors.iter().map(|donor| donor.len()).sum());
+            span.around(moved).into_iter().for_each(|zeros| state.stock.zeros.add(zeros));
+        }
     }
 
     /// Reserves addresses for at least `size` bytes. A limit on addresses may allow less than the best length.

@@ -22,7 +22,7 @@ pub(super) use resize::Resize;
 pub(super) use resize::shortened;
 
 use super::source::{Source, Traits};
-use super::stock::classes;
+use super::stock::{Stale, classes};
 use crate::error::{Error, ErrorKind};
 use crate::metrics::{Budget, PoolStats};
 use crate::os::{Generation, Span};
@@ -42,6 +42,8 @@ pub(super) const UNLIMITED: usize = 1 << if usize::BITS < 64 { 30 } else { 56 };
 pub(super) struct Config {
     pub(super) budget: usize,
     pub(super) idle_time: Duration,
+    /// Whether the processor clears what a new buffer shows of earlier ones.
+    pub(super) is_zeroing: bool,
     /// Whether a request that fits no segment is refused, rather than taking the pool past its budget.
     pub(super) is_strict: bool,
     /// Whether its blocks can be passed to other processes.
@@ -50,10 +52,11 @@ pub(super) struct Config {
 }
 
 impl Config {
-    pub(super) fn new(budget: usize, idle_time: Duration) -> Self {
+    pub(super) fn new(budget: usize, idle_time: Duration, is_zeroing: bool) -> Self {
         Self {
             budget,
             idle_time,
+            is_zeroing,
             is_strict: false,
             #[cfg(native)]
             is_shared: false,
@@ -113,6 +116,9 @@ impl Engine {
         let result = change(&mut state);
         state.serve();
         state.sample_peak();
+        if state.is_watching_queue && state.queue.has_changed {
+            (state.is_watching_queue, state.must_wake_helper) = (false, true);
+        }
         let must_wake_helper = core::mem::take(&mut state.must_wake_helper);
         let (woken, spent) = state.queue.take_wakers();
         let keep_alive = if state.is_closed && state.blocks_out == 0 { state.keep_alive.take() } else { None };
@@ -167,6 +173,12 @@ impl Engine {
             Some(Grant::Promise(_)) => self.grow(size).map(Some),
             Some(Grant::Deadlock) => unreachable!("only growth is refused in the queue"),
         }
+    }
+
+    /// Returns the parts of a block that have to be cleared. It has to be called for every block that an attempt returns,
+    /// before that goes back: from then on its bytes no longer count as zeros.
+    pub(super) fn begin_use(&self, block: Span) -> Stale {
+        if self.config.is_zeroing { self.state.lock().stock.zeros.remove(block) } else { Stale::default() }
     }
 
     /// Ends a request, and takes back what was set aside for it.

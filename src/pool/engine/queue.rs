@@ -59,6 +59,8 @@ pub(super) struct Queue {
     /// Wakers to be woken, and others to be dropped, once the lock is left.
     woken: Vec<Waker>,
     spent: Vec<Waker>,
+    /// Whether a request has begun or ceased to wait since the counters were last posted.
+    pub(super) has_changed: bool,
     pub(super) waits: u64,
     pub(super) waited: Duration,
 }
@@ -85,6 +87,7 @@ impl Queue {
 
     fn leave(&mut self, ticket: Ticket) -> Option<Waker> {
         let waiter = self.waiting.remove(&ticket).or_else(|| self.growing.remove(&ticket))?;
+        self.has_changed = true;
         self.waited += waiter.since.elapsed();
         Some(waiter.waker)
     }
@@ -184,6 +187,7 @@ impl State {
 
     fn enqueue(&mut self, block: Span, size: usize, waker: Waker) -> Ticket {
         self.queue.waits += 1;
+        self.queue.has_changed = true;
         let (ticket, queue) = (Ticket(self.queue.waits), &mut self.queue);
         let line = if block.is_empty() { &mut queue.waiting } else { &mut queue.growing };
         line.insert(ticket, Waiter { size, block, waker, since: Instant::now(), hold_out_until: None });

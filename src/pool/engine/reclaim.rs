@@ -21,6 +21,8 @@ const MAX_TICK: Duration = Duration::from_secs(1 << 30);
 /// How often unfinished blocks are looked at while someone waits for them.
 const POLL: Duration = Duration::from_micros(200);
 const LINGERING_POLL: Duration = Duration::from_millis(50);
+/// How long after a request has begun or ceased to wait the counters are posted. Many changes share one post.
+const POST_DELAY: Duration = Duration::from_millis(100);
 
 /// Work that still uses a block which its holder has dropped.
 pub trait Unfinished: Send {
@@ -157,16 +159,24 @@ impl Engine {
     fn help(&self) {
         self.allow_caches();
         let period = (self.config.idle_time / AGE).clamp(MIN_TICK, MAX_TICK);
-        let mut next_tick = None;
+        let (mut next_tick, mut next_post) = (None, None);
         #[cfg(native)]
         // SAFETY: only this thread has the board, and a forked child does not have this thread.
         let board =
             watch::open(watch::COUNTERS, watch::COUNTER_WORDS).inspect(|board| unsafe { board.keep_from_children() });
+        #[cfg(native)]
+        let is_watched = board.is_ok();
+        #[cfg(not(native))]
+        let is_watched = false;
         loop {
             self.collect_finished(true);
             let now = Instant::now();
-            if next_tick.take_if(|due| *due <= now).is_some() {
+            let has_ticked = next_tick.take_if(|due| *due <= now).is_some();
+            if has_ticked {
                 self.tick();
+            }
+            if next_post.take_if(|due| *due <= now).is_some() || has_ticked {
+                self.state.lock().queue.has_changed = false;
                 #[cfg(native)]
                 if let Ok(board) = &board {
                     Counters::new(self.origin, self.update(super::State::stats)).post(board);
@@ -174,18 +184,22 @@ impl Engine {
             }
             // Serves a waiter that has held out for long enough.
             self.update(|_| ());
-            let state = self.state.lock();
+            let mut state = self.state.lock();
             if state.keep_alive.is_none() {
                 return;
             }
             if !state.is_helper_asleep {
                 next_tick.get_or_insert(now + period);
             }
+            if is_watched && state.queue.has_changed {
+                next_post.get_or_insert(now + POST_DELAY);
+            }
+            state.is_watching_queue = is_watched && next_post.is_none();
             let is_awaited = state.unfinished_bytes > 0 && (state.is_closed || !state.queue.is_empty());
             let poll = if state.unfinished.is_empty() && !state.lingering.is_empty() { LINGERING_POLL } else { POLL };
             let hold_out = state.queue.hold_out_until().filter(|&end| end > now);
             drop(state);
-            let due = [next_tick, hold_out, is_awaited.then(|| now + poll)].into_iter().flatten().min();
+            let due = [next_tick, next_post, hold_out, is_awaited.then(|| now + poll)].into_iter().flatten().min();
             self.helper_signal.wait(due.map(|due| due.saturating_duration_since(Instant::now())));
         }
     }

@@ -27,6 +27,7 @@ impl Engine {
         let (outcome, releases) = unsafe { move_in_steps(source, resize, &plan) };
         let (mut state, new) = (self.state.lock(), plan.new);
         state.note_activity();
+        self.note_commit(&mut state, plan.new_pages, &[], outcome.is_ok() && source.commits_zeros());
         if outcome.is_ok() {
             state.misses += 1;
             state.stock.pages.finish_relocation(plan, releases);

@@ -11,6 +11,8 @@ use crate::os::Span;
 use crate::pool::source::Style;
 use crate::space::GRANULE;
 use crate::sync::Relaxed;
+#[cfg(native)]
+use crate::sync::plain::AtomicU64;
 
 /// A block that is to hold `len` bytes, more than it does.
 #[derive(Clone, Copy)]
@@ -147,6 +149,19 @@ impl Engine {
         }
     }
 
+    /// Lets a worker grow `block` into its spare through `word`. Returns the length of the spare, which may be 0.
+    #[cfg(native)]
+    pub(in crate::pool) fn lend_spare(&self, block: Span, word: impl AsRef<AtomicU64> + Send + 'static) -> usize {
+        self.state.lock().stock.lend_spare(block, Box::new(word)).map_or(0, Span::len)
+    }
+
+    /// Undoes [`Self::lend_spare`], and returns the block as the worker has it now. It comes before any other change to
+    /// a worker's block.
+    #[cfg(native)]
+    pub(in crate::pool) fn recall_spare(&self, block: Span) -> Span {
+        self.state.lock().stock.recall_spare(block)
+    }
+
     /// Takes back the spare and the end of a block that need hold only `len` bytes, and returns what is left.
     ///
     /// # Safety
@@ -158,7 +173,7 @@ impl Engine {
             self.update(|state| {
                 state.note_activity();
                 state.stock.drop_spare_of(block);
-                self.may_have_spares.store(state.stock.spare_bytes() > 0, Relaxed);
+                self.may_have_spares.store(state.stock.has_spares(), Relaxed);
                 if !tail.is_empty() {
                     state.stock.pages.regroup(&[block], &[kept, tail]);
                     state.stock.pages.put(tail);

@@ -39,6 +39,8 @@ pub(super) struct State {
     pub(super) is_helper_asleep: bool,
     /// Whether the helper has to look at the state again.
     pub(super) must_wake_helper: bool,
+    /// Whether the helper is to be woken when the queue has changed: it has a board, and no post is planned.
+    pub(super) is_watching_queue: bool,
     pub(super) helper: Option<Thread>,
     pub(super) is_closed: bool,
     /// Rule 2 (the engine outlives its blocks).
@@ -65,6 +67,7 @@ impl State {
             busy_at: 0,
             is_helper_asleep: true,
             must_wake_helper: false,
+            is_watching_queue: false,
             helper: None,
             is_closed: false,
             keep_alive: None,

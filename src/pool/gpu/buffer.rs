@@ -4,7 +4,7 @@
 //! made at the first use, and is leaked rather than dropped, which would free the addresses.
 
 use super::{StreamState, TrackedUses};
-use crate::cuda::{Fence, Scope, Stream};
+use crate::cuda::{Fence, Stream, failed};
 use crate::error::Error;
 use crate::pool::block::Block;
 use bytemuck::Pod;
@@ -21,8 +21,8 @@ use std::sync::Arc;
 /// Items from a device [`Pool`](crate::Pool), which go wherever cudarc takes a `CudaSlice<T>` through its traits.
 /// Needs the feature `cuda`.
 ///
-/// It starts at a multiple of 256 bytes, and a new one holds arbitrary bytes. It may be used on any stream of its
-/// device, and dropped at once on any thread: the memory is reused only after that work.
+/// It starts at a multiple of 256 bytes, and a new one holds [zeros](crate::Builder::zeroing). It may be used on any
+/// stream of its device, and dropped at once on any thread: the memory is reused only after that work.
 pub struct DeviceBuffer<T = u8> {
     bytes: Bytes,
     items: PhantomData<T>,
@@ -107,8 +107,13 @@ impl DeviceBuffer {
         self.bytes.block.take().expect("the buffer has its block")
     }
 
-    pub(super) fn enter(&self) -> Result<Scope, Error> {
-        self.bytes.state.enter()
+    /// For a buffer that has just been taken.
+    pub(super) fn zero_unless_zeroed(&mut self) -> Result<(), Error> {
+        if self.bytes.state.is_zeroing {
+            return Ok(());
+        }
+        let _scope = self.bytes.state.enter()?;
+        self.stream().clone().memset_zeros(self).map_err(failed("clear memory"))
     }
 }
 

@@ -27,21 +27,23 @@ struct StreamState {
     stream: Guarded<Arc<CudaStream>>,
     stream_id: u64,
     fences: Arc<Fences>,
+    is_zeroing: bool,
     /// cudarc orders the uses of a slice only if the slice's own `CudaContext` has made a stream. The user's streams
     /// may come from another `CudaContext` for the same device.
     _extra_stream: Option<Guarded<Arc<CudaStream>>>,
 }
 
 impl Device {
-    pub(super) fn new(fences: Arc<Fences>) -> Result<Self, Error> {
+    pub(super) fn new(fences: Arc<Fences>, is_zeroing: bool) -> Result<Self, Error> {
         let (scope, context) = (fences.context.enter()?, &fences.context.0);
         let extra_stream = context.default_stream().fork().map_err(failed("make a stream"))?;
-        Self::on(&scope, fences.clone(), context.default_stream(), Some(Guarded::new(extra_stream)))
+        Self::on(&scope, fences.clone(), is_zeroing, context.default_stream(), Some(Guarded::new(extra_stream)))
     }
 
     fn on(
         scope: &Scope,
         fences: Arc<Fences>,
+        is_zeroing: bool,
         stream: Arc<CudaStream>,
         extra_stream: Option<Guarded<Arc<CudaStream>>>,
     ) -> Result<Self, Error> {
@@ -50,6 +52,7 @@ impl Device {
             stream_id: stream_id(scope, Stream::of(&stream))?,
             stream,
             fences,
+            is_zeroing,
             _extra_stream: extra_stream,
         })))
     }
@@ -123,12 +126,17 @@ impl Sealed<DeviceBuffer> for Device {
     fn __wrap(&self, block: Block, len: usize) -> Result<DeviceBuffer, Error> {
         let (state, scope) = (&self.0, self.0.enter()?);
         state.fences.hand_to(&scope, block.span(), state.stream(), state.stream_id);
-        Ok(DeviceBuffer::new(state.clone(), block, len))
+        let (span, buffer) = (Span::at(block.span().start, len), DeviceBuffer::new(state.clone(), block, len));
+        if state.is_zeroing {
+            // The driver does not promise that new memory is zero, so that is cleared too.
+            // SAFETY: rule 1 (one holder), and the stream comes after all earlier uses.
+            unsafe { state.stream().clear(&scope, span) }?;
+        }
+        Ok(buffer)
     }
 
     fn __zero(buffer: &mut DeviceBuffer) -> Result<(), Error> {
-        let _scope = buffer.enter()?;
-        buffer.stream().clone().memset_zeros(buffer).map_err(failed("clear memory"))
+        buffer.zero_unless_zeroed()
     }
 }
 
@@ -150,7 +158,7 @@ impl Pool<Device> {
             return Err(Error::invalid("the per-thread stream cannot order a buffer, which any thread may drop"));
         }
         let extra_stream = state._extra_stream.as_ref().map(|extra_stream| Guarded::new(Arc::clone(extra_stream)));
-        let memory = Device::on(&state.enter()?, state.fences.clone(), stream.clone(), extra_stream)?;
+        let memory = Device::on(&state.enter()?, state.fences.clone(), state.is_zeroing, stream.clone(), extra_stream)?;
         Ok(Self { handle: self.handle.clone(), memory })
     }
 

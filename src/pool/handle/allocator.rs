@@ -106,8 +106,9 @@ unsafe impl Allocator for Pool {
         if !matches!(self.handle.after_fork, AfterFork::NewHostPool(_)) || layout.align() > GRANULE {
             return Err(AllocError);
         }
-        let buffer = self.try_take(layout.pad_to_align().size()).map_err(|_| AllocError)?;
-        Ok(into_allocation(buffer.into_block(), layout))
+        // An allocation counts as uninitialised, so safe code sees none of its old bytes.
+        let block = self.take_block(layout.pad_to_align().size(), 0, |request| request.now());
+        Ok(into_allocation(block.map_err(|_| AllocError)?, layout))
     }
 
     unsafe fn deallocate(&self, start: NonNull<u8>, layout: Layout) {

@@ -22,6 +22,7 @@ pub trait Sealed<B> {
 
     fn __wrap(&self, block: Block, len: usize) -> Result<B, Error>;
 
+    /// Clears a buffer that has just been taken, unless its pool has.
     fn __zero(buffer: &mut B) -> Result<(), Error>;
 }
 
@@ -41,7 +42,9 @@ impl Sealed<Buffer> for Host {
     }
 
     fn __zero(buffer: &mut Buffer) -> Result<(), Error> {
-        buffer.fill(0);
+        if !buffer.is_from_zeroing_pool() {
+            buffer.fill(0);
+        }
         Ok(())
     }
 }

@@ -16,7 +16,6 @@ use crate::error::Error;
 use crate::metrics::{Budget, PoolStats};
 use core::fmt;
 use core::panic::{RefUnwindSafe, UnwindSafe};
-use core::task::{Context, Poll};
 use core::time::Duration;
 use std::sync::Arc;
 
@@ -44,33 +43,42 @@ pub struct Pool<M: Memory = Host> {
     pub(super) memory: M,
 }
 
-type PollRequest = fn(&mut Request<'_>, &mut Context<'_>) -> Poll<Result<Block, Error>>;
-
 impl<M: Memory> Pool<M> {
     #[inline(always)]
     fn take_by(&self, len: usize, wait: impl FnOnce(Request) -> Result<Block, Error>) -> Result<M::Buffer, Error> {
         self.memory.__check()?;
-        let block = match self.take_cached(len) {
-            Some(block) => block,
-            None => self.take_slowly(len, wait)?,
-        };
-        self.memory.__wrap(block, len)
+        self.memory.__wrap(self.take_block(len, len, wait)?, len)
+    }
+
+    /// A zeroing pool clears the first `shown` bytes, here and below.
+    #[inline(always)]
+    fn take_block(&self, len: usize, shown: usize, wait: impl FnOnce(Request) -> Result<Block, Error>) -> Result<Block, Error> {
+        match self.take_cached(len, shown) {
+            Some(block) => Ok(block),
+            None => self.take_slowly(len, shown, wait),
+        }
     }
 
     #[inline(always)]
-    fn take_cached(&self, len: usize) -> Option<Block> {
+    fn take_cached(&self, len: usize, shown: usize) -> Option<Block> {
         let Ok(Supplier::Local(engine)) = self.handle.current() else { return None };
+        let span = engine.take_cached(len)?;
+        if engine.config.is_zeroing {
+            // SAFETY: the engine has just handed the span to us, and only host memory is zeroed like this.
+            unsafe { span.as_ptr::<u8>().write_bytes(0, shown) };
+        }
         // SAFETY: the engine has just handed the span to us.
-        engine.take_cached(len).map(|span| unsafe { Block::local(engine, span) })
+        Some(unsafe { Block::local(engine, span) })
     }
 
     #[cold]
     #[inline(never)]
-    fn take_slowly(&self, len: usize, wait: impl FnOnce(Request) -> Result<Block, Error>) -> Result<Block, Error> {
-        wait(Request::new(self.handle.supplier()?, len))
+    fn take_slowly(&self, len: usize, shown: usize, wait: impl FnOnce(Request) -> Result<Block, Error>) -> Result<Block, Error> {
+        wait(Request::new(self.handle.supplier()?, len, shown))
     }
 
-    /// Takes a buffer of `len` bytes, and waits for as long as the budget has no room.
+    /// Takes a buffer of `len` zeros, and waits for as long as the budget has no room. See
+    /// [`Builder::zeroing`](crate::Builder::zeroing) for a pool that does not clear its buffers.
     ///
     /// # Errors
     /// [`OverBudget`](crate::ErrorKind::OverBudget) at once if `len` is above the budget,
@@ -81,19 +89,23 @@ impl<M: Memory> Pool<M> {
         self.take_by(len, |request| request.wait(None))
     }
 
-    /// [`Self::take`], with every byte set to zero.
+    /// [`Self::take`], with every byte set to zero even if the pool was built without zeroing.
     pub fn take_zeroed(&self, len: usize) -> Result<M::Buffer, Error> {
         let mut buffer = self.take(len)?;
         M::__zero(&mut buffer).map(|()| buffer)
     }
 
     /// [`Self::take`], but it fails with [`TimedOut`](crate::ErrorKind::TimedOut) after waiting for `timeout`.
+    ///
+    /// In a worker process it does so too if the pool's owner does not answer, but gives each call a quarter of a second.
     #[inline]
     pub fn take_timeout(&self, len: usize, timeout: Duration) -> Result<M::Buffer, Error> {
         self.take_by(len, |request| request.wait(Some(timeout)))
     }
 
     /// [`Self::take`], but it fails with [`Full`](crate::ErrorKind::Full) instead of waiting.
+    ///
+    /// In a worker process it does so too if the pool's owner does not answer within a second.
     #[inline]
     pub fn try_take(&self, len: usize) -> Result<M::Buffer, Error> {
         self.take_by(len, |request| request.now())
@@ -103,22 +115,12 @@ impl<M: Memory> Pool<M> {
     /// loses nothing. When the pool has to grow, that is done inside the poll. In a worker process a thread makes the
     /// calls to the pool's owner, so neither polling nor dropping the future waits for that process.
     pub async fn take_async(&self, len: usize) -> Result<M::Buffer, Error> {
-        self.take_by_polling(len, |request, context| request.poll(context)).await
-    }
-
-    /// [`Self::take_async`] for a thread that may block. In a worker it saves the hand-over to another thread.
-    #[cfg(all(native, feature = "cuda"))]
-    pub(super) async fn take_polled(&self, len: usize) -> Result<M::Buffer, Error> {
-        self.take_by_polling(len, |request, context| request.poll_here(context)).await
-    }
-
-    async fn take_by_polling(&self, len: usize, poll: PollRequest) -> Result<M::Buffer, Error> {
         self.memory.__check()?;
-        if let Some(block) = self.take_cached(len) {
+        if let Some(block) = self.take_cached(len, len) {
             return self.memory.__wrap(block, len);
         }
-        let mut request = Request::new(self.handle.supplier()?, len);
-        self.memory.__wrap(core::future::poll_fn(|context| poll(&mut request, context)).await?, len)
+        let mut request = Request::new(self.handle.supplier()?, len, len);
+        self.memory.__wrap(core::future::poll_fn(|context| request.poll(context)).await?, len)
     }
 
     /// Gives all idle memory back now, and returns how many bytes went.
@@ -136,7 +138,7 @@ impl<M: Memory> Pool<M> {
     ///
     /// It empties the threads' caches to be exact, so it is for logs and for back-pressure, not for every buffer.
     pub fn budget(&self) -> Option<Budget> {
-        self.handle.supplier().ok()?.budget()
+        self.handle.supplier().ok()?.budget(None)
     }
 
     /// Takes a snapshot, which for a shared pool covers every process. It is all zeros where this process cannot use

@@ -2,7 +2,7 @@
 
 use super::Worker;
 use super::channel::{Answer, Turn};
-use super::wire::{self, Call, Demand};
+use super::wire::{Demand, Note};
 use crate::error::Error;
 use crate::pool::engine::Ticket;
 use crate::sync::Mutex;
@@ -20,6 +20,9 @@ struct Progress {
     ticket: Ticket,
     /// Whether a call is queued or under way.
     is_calling: bool,
+    /// Whether that call lets the owner move the block.
+    is_moving: bool,
+    has_ended: bool,
     /// Any answer but "no room".
     answer: Option<Answer>,
     task: Option<Waker>,
@@ -54,34 +57,46 @@ impl Deferred {
     }
 
     fn attempt(self: Arc<Self>, turn: &mut Turn<'_>) {
-        let mut ticket = self.progress.lock().ticket;
-        let answer = turn.attempt(&mut ticket, self.demand, Some(&|| self.clone().into()));
+        let is_resize = matches!(self.demand, Demand::Resize { .. });
+        let readiness = if is_resize { turn.prepare_move() } else { Ok(()) };
         let mut progress = self.progress.lock();
-        (progress.ticket, progress.is_calling) = (ticket, false);
+        if progress.has_ended {
+            return;
+        }
+        progress.is_moving = is_resize;
+        let mut ticket = progress.ticket;
+        drop(progress);
+        let waker = || self.clone().into();
+        let answer = readiness.map_or_else(Answer::Refused, |()| turn.attempt(&mut ticket, self.demand, Some(&waker)));
+        let mut progress = self.progress.lock();
+        (progress.ticket, progress.is_calling, progress.is_moving) = (ticket, false, false);
         if !matches!(answer, Answer::NoRoom) {
             progress.answer = Some(answer);
             turn.woken.extend(progress.task.take());
         }
     }
 
-    /// Leaves the queue, and gives back a new block that was granted. A block that is being resized may be on the move:
-    /// it waits for that, and returns the answer.
+    /// Leaves the queue. It gives back a new block that was granted, and returns the answer to a request to resize. It
+    /// waits only for a block that the owner is moving.
     pub(in crate::pool) fn end(self: Arc<Self>, worker: &Worker) -> Option<Answer> {
-        let is_resize = matches!(self.demand, Demand::Resize { .. });
-        if is_resize && self.progress.lock().is_calling {
-            worker.channel.with_turn(|_| ());
-        }
         let mut progress = self.progress.lock();
+        progress.has_ended = true;
+        if progress.is_moving {
+            drop(progress);
+            worker.channel.wait_until(|| !self.progress.lock().is_moving);
+            progress = self.progress.lock();
+        }
+        let is_resize = matches!(self.demand, Demand::Resize { .. });
         let (_task, answer) = (progress.task.take(), progress.answer.take_if(|_| is_resize));
-        let has_ended = !progress.is_calling && !progress.ticket.is_some() && progress.answer.is_none();
+        let (ticket, has_more_to_undo) = (progress.ticket, progress.is_calling || progress.answer.is_some());
         drop(progress);
-        if !has_ended {
+        worker.channel.cancel(ticket);
+        if has_more_to_undo {
             worker.channel.queue(move |turn| {
                 let Progress { ticket, answer, .. } = core::mem::take(&mut *self.progress.lock());
-                turn.cancel(ticket);
-                if let Some(Answer::Granted(words)) = answer {
-                    // Without the owner there is nobody to give it to.
-                    let _ = wire::decode_grant(&words).map(|(key, _)| turn.call(Call::Drop(key)));
+                turn.channel.cancel(ticket);
+                if let Some(Answer::Granted(grant)) = answer {
+                    turn.channel.send_note(Note::Drop(grant.key));
                 }
             });
         }

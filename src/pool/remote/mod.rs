@@ -1,12 +1,13 @@
 //! A shared pool across processes.
 //!
 //! The process that made the pool, its *owner*, keeps all the accounts, and *workers* call it over a socket. No lock
-//! or counter lies in shared memory, so a worker that is killed leaves nothing half done: its socket closes, and the
-//! owner takes back what it held.
+//! lies in shared memory, so a worker that is killed leaves nothing half done: its socket closes, and the owner takes
+//! back what it held.
 
 mod channel;
 mod deferred;
 mod server;
+mod spare_words;
 mod token;
 mod wire;
 mod worker;

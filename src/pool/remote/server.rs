@@ -1,12 +1,14 @@
 //! The owner's thread that answers workers.
 
-use super::wire::{self, Call, Demand, Reply};
+use super::spare_words::SpareWords;
+use super::wire::{self, Call, Demand, Grant, Note, Reply};
 use crate::error::Error;
 use crate::os::socket::{self, Socket};
 use crate::os::thread::Thread;
 use crate::os::{Errno, Span};
 use crate::pool::engine::{Engine, Holder, MakeWaker, Resize, Ticket};
 use crate::pool::source::SharedFile;
+use crate::pool::stock::Stale;
 use core::task::Waker;
 use core::time::Duration;
 use std::collections::BTreeSet;
@@ -33,6 +35,7 @@ struct Session {
 struct Connection {
     calls: Socket,
     notifier: Waker,
+    spare_words: Arc<SpareWords>,
     holder: Holder,
     tickets: BTreeSet<Ticket>,
 }
@@ -100,15 +103,16 @@ impl Session {
             return Ok(());
         }
         let [notifier, far_end] = Socket::pair()?;
-        if calls.send(&wire::GREETING, Some([&self.file.descriptor, &far_end.0])).is_ok() {
+        let (spare_words, words_file) = SpareWords::create()?;
+        if calls.send(&wire::GREETING, Some([&self.file.descriptor, &far_end.0, &words_file])).is_ok() {
             self.next_number += 1;
             let (notifier, holder) = (Arc::new(Notifier(notifier)).into(), Holder::Worker(self.next_number));
-            self.connections.push(Connection { calls, notifier, holder, tickets: BTreeSet::new() });
+            self.connections.push(Connection { calls, notifier, spare_words, holder, tickets: BTreeSet::new() });
         }
         Ok(())
     }
 
-    /// Answers one call. False if the connection has ended.
+    /// Deals with one message. False if the connection has ended.
     fn serve(&self, connection: &mut Connection) -> bool {
         match connection.calls.receive(&mut [0; 64]) {
             Ok([]) | Err(libc::ECONNRESET) => {
@@ -117,8 +121,12 @@ impl Session {
                 self.engine.take_back_all(connection.holder);
                 false
             }
-            Ok(call) => {
-                let call = Call::decode(call).ok_or_else(|| Error::invalid("the pool's owner does not know this call"));
+            Ok(message) => {
+                if let Some(note) = Note::decode(message) {
+                    self.heed(connection, note);
+                    return true;
+                }
+                let call = Call::decode(message).ok_or_else(|| Error::invalid("the pool's owner does not know this call"));
                 let reply = wire::encode_reply(call.and_then(|call| self.answer(connection, call)));
                 // A worker that has died meanwhile shows as such at the next look.
                 while matches!(connection.calls.send(&reply, None), Err(libc::ENOMEM | libc::ENOBUFS)) {
@@ -130,27 +138,37 @@ impl Session {
         }
     }
 
+    fn heed(&self, connection: &mut Connection, note: Note) {
+        let (engine, holder) = (&*self.engine, connection.holder);
+        match note {
+            Note::Cancel(ticket) => connection.tickets.take(&ticket).into_iter().for_each(|own| engine.cancel(own)),
+            Note::Drop(key) => engine.take_back(key, holder),
+            Note::Shorten(key, len) => {
+                if let Ok(block) = self.leased(key, holder) {
+                    // SAFETY: the worker holds the block, and uses no more than `len` bytes of it from now on. It makes
+                    // no token for it before a later call has been answered.
+                    let _ = self.change_lease(key, holder, unsafe { engine.shorten(block, len) });
+                }
+            }
+        }
+    }
+
     fn answer(&self, connection: &mut Connection, call: Call) -> Reply {
         let (engine, holder) = (&*self.engine, connection.holder);
         match call {
             Call::Attempt { demand, ticket, can_wait } => {
                 let mut ticket = connection.tickets.take(&ticket).unwrap_or_default();
                 let waker = || connection.notifier.clone();
-                let grant = self.attempt(demand, holder, &mut ticket, can_wait.then_some(&waker));
+                let grant = self.attempt(demand, connection, &mut ticket, can_wait.then_some(&waker));
                 connection.tickets.extend(ticket.is_some().then_some(ticket));
-                return Ok(grant?.unwrap_or_else(|| vec![ticket.0]));
+                return Ok(grant?.map_or_else(|| vec![ticket.0], Grant::encode));
             }
-            Call::Receive(token) => return self.lend(token.redeem(engine)?, holder),
+            Call::Receive(token) => return self.lend(token.redeem(engine)?, holder, Stale::default()).map(Grant::encode),
             Call::RevokeTokens => return Ok(vec![engine.take_back_all(Holder::Nobody) as u64]),
             Call::Trim => return Ok(vec![engine.trim() as u64]),
             Call::Stats => return Ok(crate::layout::stats_to_words(&engine.stats()).collect()),
             Call::Budget => return Ok(crate::layout::budget_to_words(engine.budget()).into()),
-            Call::Shorten(key, len) => {
-                // SAFETY: the worker holds the block, and uses no more than `len` bytes of it from now on.
-                self.change_lease(key, holder, unsafe { engine.shorten(self.leased(key, holder)?, len) })?;
-            }
-            Call::Cancel(ticket) => connection.tickets.take(&ticket).into_iter().for_each(|own| engine.cancel(own)),
-            Call::Drop(key) => engine.take_back(key, holder),
+            Call::Ping => {}
             Call::Delivered(key) => engine.leases()?.lock().mark_delivered(key, holder),
         }
         Ok(Vec::new())
@@ -160,41 +178,51 @@ impl Session {
     fn attempt(
         &self,
         demand: Demand,
-        holder: Holder,
+        connection: &Connection,
         ticket: &mut Ticket,
         waker: MakeWaker<'_>,
-    ) -> Result<Option<Vec<u64>>, Error> {
+    ) -> Result<Option<Grant>, Error> {
+        let (engine, holder) = (&*self.engine, connection.holder);
         match demand {
             Demand::Take(len) => {
-                self.engine.attempt(ticket, len, waker)?.map(|block| self.lend(block, holder)).transpose()
+                let Some(block) = engine.attempt(ticket, len, waker)? else { return Ok(None) };
+                self.lend(block, holder, engine.begin_use(block)).map(Some)
             }
-            Demand::Resize { key, len, kept } => {
+            Demand::Resize { key, len, kept, slot } => {
                 let resize = Resize { block: self.leased(key, holder)?, len, kept };
                 let longer = if len <= resize.block.len() {
                     Some(resize.block)
                 } else {
                     // SAFETY: the worker holds the block, and leaves it alone until the reply.
-                    unsafe { self.engine.attempt_resize(ticket, resize, waker) }?
+                    unsafe { engine.attempt_resize(ticket, resize, waker) }?
                 };
                 let Some(longer) = longer else { return Ok(None) };
+                let slot = slot.and_then(|index| connection.spare_words.slot(index));
+                let spare = slot.map_or(0, |slot| engine.lend_spare(longer, slot));
+                let stale = engine.begin_use(Span::at(longer.start, longer.len() + spare));
                 self.change_lease(key, holder, longer)?;
-                Ok(Some(wire::encode_grant(key, self.file.locate(longer))))
+                let (location, is_zeroing) = (self.file.locate(longer), engine.config.is_zeroing);
+                Ok(Some(Grant { key, location, is_zeroing, has_spare: spare > 0, stale }))
             }
         }
     }
 
+    /// The block of a lease, with what the worker has claimed of its spare. It can claim no more.
     fn leased(&self, key: u64, holder: Holder) -> Result<Span, Error> {
-        self.engine.leases()?.lock().block_mut(key, holder).copied().ok_or_else(unknown_lease)
+        let block = self.engine.leases()?.lock().block_mut(key, holder).copied().ok_or_else(unknown_lease)?;
+        let block = self.engine.recall_spare(block);
+        self.change_lease(key, holder, block).map(|()| block)
     }
 
     fn change_lease(&self, key: u64, holder: Holder, block: Span) -> Result<(), Error> {
         self.engine.leases()?.lock().block_mut(key, holder).map(|leased| *leased = block).ok_or_else(unknown_lease)
     }
 
-    fn lend(&self, block: Span, holder: Holder) -> Reply {
-        let location = self.file.locate(block);
+    fn lend(&self, block: Span, holder: Holder, stale: Stale) -> Result<Grant, Error> {
+        let (location, is_zeroing) = (self.file.locate(block), self.engine.config.is_zeroing);
         // SAFETY: the engine has just handed the block to us.
-        Ok(wire::encode_grant(unsafe { self.engine.lend(block, holder) }?, location))
+        let key = unsafe { self.engine.lend(block, holder) }?;
+        Ok(Grant { key, location, is_zeroing, has_spare: false, stale })
     }
 }
 

@@ -1,33 +1,49 @@
 //! A shared pool as another process than its owner sees it.
 
 use super::channel::{Answer, Channel, disconnected};
-use super::wire::{self, Call, Demand, Reply};
+use super::spare_words;
+use super::wire::{Call, Demand, Grant, Note, Reply};
 use crate::error::Error;
 use crate::metrics::{Budget, PoolStats};
 use crate::os::{Generation, Span};
 use crate::pool::engine::{MakeWaker, Ticket};
+use crate::pool::stock::SpareWord;
 use crate::pool::token::Token;
+use crate::sync::Mutex;
 use core::mem::ManuallyDrop;
 use std::sync::Arc;
+use std::time::Instant;
 
 pub(in crate::pool) struct Worker {
     pub(in crate::pool) generation: Generation,
     /// Never dropped in a forked child, which has neither its threads nor its locks.
     pub(super) channel: ManuallyDrop<Arc<Channel>>,
+    /// The indices of the spare words that no lease has.
+    free_slots: Mutex<Vec<usize>>,
 }
 
 /// A worker's hold on a block. Dropping it gives the block back.
 pub(in crate::pool) struct Lease {
     pub(in crate::pool) worker: Arc<Worker>,
     pub(in crate::pool) key: u64,
-    /// What the owner is told when this is dropped.
-    last_call: Option<Call>,
+    pub(in crate::pool) is_zeroing: bool,
+    /// The index of its spare word, from the first request to grow until the block is shortened.
+    slot: Option<usize>,
+    /// Whether the owner has opened that word for the block as it is now.
+    can_claim: bool,
+    was_shortened: bool,
+    /// False once it is left to whoever receives its token.
+    goes_back: bool,
 }
 
 impl Worker {
     /// Does not wait for the owner. The first call does.
     pub(in crate::pool) fn connect(address: &str) -> Result<Arc<Self>, Error> {
-        Ok(Arc::new(Self { generation: Generation::current(), channel: ManuallyDrop::new(Channel::connect(address)?) }))
+        Ok(Arc::new(Self {
+            generation: Generation::current(),
+            channel: ManuallyDrop::new(Channel::connect(address)?),
+            free_slots: Mutex::new((0..spare_words::COUNT).collect()),
+        }))
     }
 
     /// Waits until the owner has accepted this worker.
@@ -40,30 +56,41 @@ impl Worker {
     }
 
     /// This process's addresses for the block of a grant.
-    pub(in crate::pool) fn map(&self, grant: &[u64]) -> Result<Span, Error> {
-        let (greeting, (_, location)) =
-            self.channel.greeting().zip(wire::decode_grant(grant)).ok_or_else(disconnected)?;
-        greeting.file.map(location)
+    pub(in crate::pool) fn map(&self, grant: &Grant) -> Result<Span, Error> {
+        self.channel.greeting().ok_or_else(disconnected)?.file.map(grant.location)
     }
 
     /// Takes over the new block of a grant.
-    pub(in crate::pool) fn accept(self: &Arc<Self>, grant: &[u64]) -> Result<(Span, Lease), Error> {
-        let (key, _) = wire::decode_grant(grant).ok_or_else(disconnected)?;
-        let lease = Lease { worker: self.clone(), key, last_call: Some(Call::Drop(key)) };
+    pub(in crate::pool) fn accept(self: &Arc<Self>, grant: &Grant) -> Result<(Span, Lease), Error> {
+        let (worker, &Grant { key, is_zeroing, .. }) = (self.clone(), grant);
+        let lease = Lease { worker, key, is_zeroing, slot: None, can_claim: false, was_shortened: false, goes_back: true };
         Ok((self.map(grant)?, lease))
     }
 
-    /// See [`Engine::attempt`](crate::pool::engine::Engine::attempt).
-    pub(in crate::pool) fn attempt(&self, ticket: &mut Ticket, demand: Demand, waker: MakeWaker<'_>) -> Answer {
-        self.channel.with_turn(|turn| turn.attempt(ticket, demand, waker))
+    /// See [`Engine::attempt`](crate::pool::engine::Engine::attempt). It is refused with `TimedOut` if the owner has not
+    /// answered by `deadline`.
+    pub(in crate::pool) fn attempt(
+        &self,
+        ticket: &mut Ticket,
+        demand: Demand,
+        waker: MakeWaker<'_>,
+        deadline: Option<Instant>,
+    ) -> Answer {
+        let answer = self.channel.with_turn_until(deadline, |turn| {
+            if deadline.is_some() && matches!(demand, Demand::Resize { .. }) {
+                turn.prepare_move()?;
+            }
+            Ok(turn.attempt(ticket, demand, waker))
+        });
+        answer.flatten().unwrap_or_else(Answer::Refused)
     }
 
     pub(in crate::pool) fn cancel(&self, ticket: Ticket) {
-        self.channel.with_turn(|turn| turn.cancel(ticket));
+        self.channel.cancel(ticket);
     }
 
     pub(in crate::pool) fn receive(self: &Arc<Self>, token: Token) -> Result<(Span, Lease), Error> {
-        self.accept(&self.call(Call::Receive(token))?)
+        self.accept(&Grant::decode(&self.call(Call::Receive(token))?).ok_or_else(disconnected)?)
     }
 
     fn count(&self, call: Call) -> Result<usize, Error> {
@@ -82,8 +109,9 @@ impl Worker {
         crate::layout::stats_from_words(&self.call(Call::Stats).ok()?)
     }
 
-    pub(in crate::pool) fn budget(&self) -> Option<Budget> {
-        crate::layout::budget_from_words(self.call(Call::Budget).ok()?.first_chunk()?)
+    pub(in crate::pool) fn budget(&self, deadline: Option<Instant>) -> Option<Budget> {
+        let reply = self.channel.with_turn_until(deadline, |turn| turn.call(Call::Budget));
+        crate::layout::budget_from_words(reply.flatten().ok()?.first_chunk()?)
     }
 }
 
@@ -98,29 +126,62 @@ impl Drop for Worker {
 }
 
 impl Lease {
-    /// Gives back the part of the block that [`shortened`](crate::pool::engine::shortened) leaves out.
-    pub(in crate::pool) fn shorten(&self, len: usize) {
-        // After a failure that part goes back with the rest.
-        let _ = self.worker.call(Call::Shorten(self.key, len));
+    /// Comes before a request to grow. Returns the slot for that request.
+    pub(in crate::pool) fn begin_resize(&mut self) -> Option<usize> {
+        self.can_claim = false;
+        self.slot = self.slot.or_else(|| self.worker.free_slots.lock().pop());
+        self.slot
     }
 
-    /// Leaves the block to whoever receives its token.
+    pub(in crate::pool) fn finish_resize(&mut self, grant: &Grant) {
+        self.can_claim = grant.has_spare;
+    }
+
+    pub(in crate::pool) fn may_have_spare(&self) -> bool {
+        self.slot.is_some()
+    }
+
+    /// Whether the block may be `more` bytes longer from now on, which are whole granules.
+    pub(in crate::pool) fn claim_spare(&self, more: usize) -> bool {
+        let (Some(slot), Some(greeting)) = (self.slot, self.worker.channel.greeting()) else { return false };
+        self.can_claim && SpareWord(greeting.spare_words.word(slot)).claim(more)
+    }
+
+    /// Tells the owner something that ends the lending of the spare. The owner hears it before the slot's next use.
+    fn give_up_spare_with(&mut self, note: Note) {
+        self.worker.channel.send_note(note);
+        self.worker.free_slots.lock().extend(self.slot.take());
+    }
+
+    /// Gives back the spare, and the part of the block that [`shortened`](crate::pool::engine::shortened) leaves out.
+    pub(in crate::pool) fn shorten(&mut self, len: usize) {
+        self.was_shortened = true;
+        self.give_up_spare_with(Note::Shorten(self.key, len));
+    }
+
+    /// Comes before a token is made, whose receiver might otherwise get the block while the owner shortens it.
+    pub(in crate::pool) fn wait_until_shortened(&self) -> Result<(), Error> {
+        if self.was_shortened { self.worker.call(Call::Ping).map(drop) } else { Ok(()) }
+    }
+
+    /// Leaves the block to whoever receives its token. It waits for the owner, so that the token outlives this process.
     pub(in crate::pool) fn mark_delivered(mut self) {
-        self.last_call = Some(Call::Delivered(self.key));
+        self.goes_back = false;
+        // Without the owner nobody can receive it.
+        let _ = self.worker.call(Call::Delivered(self.key));
     }
 
     /// The same, but the block comes back if the worker ends first.
     #[cfg(feature = "cuda")]
     pub(in crate::pool) fn offer(mut self) {
-        self.last_call = None;
+        self.goes_back = false;
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some(call) = self.last_call.filter(|_| self.worker.generation.is_current()) {
-            // Without the owner there is nobody to give it to.
-            let _ = self.worker.call(call);
+        if self.goes_back && self.worker.generation.is_current() {
+            self.give_up_spare_with(Note::Drop(self.key));
         }
     }
 }

@@ -12,11 +12,13 @@ pub(in crate::pool) struct HostSource {
     mapped: Vec<Span>,
     /// Spans that a failed call may have unmapped. They may be someone else's by now.
     lost: Vec<Span>,
+    /// Whether a donor could be neither moved nor released. Its addresses count as released, but hold its old bytes.
+    has_kept_a_donor: bool,
 }
 
 impl HostSource {
     pub(in crate::pool) fn new() -> Self {
-        Self { backing: Backing::new(), mapped: Vec::new(), lost: Vec::new() }
+        Self { backing: Backing::new(), mapped: Vec::new(), lost: Vec::new(), has_kept_a_donor: false }
     }
 
     fn check_not_lost(&self, span: Span) -> Result<(), Refusal> {
@@ -51,7 +53,7 @@ impl Source for HostSource {
             unbacked.start += moved;
             if moved < donor.len() {
                 // SAFETY: the caller's promise.
-                let _ = unsafe { self.try_release(donor) };
+                self.has_kept_a_donor |= !unsafe { self.try_release(donor) };
             }
         }
         self.check_not_lost(span)?;
@@ -60,6 +62,10 @@ impl Source for HostSource {
             self.backing.allow_huge_pages(unbacked);
         }
         Ok(())
+    }
+
+    fn commits_zeros(&self) -> bool {
+        !self.has_kept_a_donor
     }
 
     unsafe fn try_release(&mut self, span: Span) -> bool {

@@ -93,11 +93,16 @@ pub(super) trait Source: Send {
     fn reserve(&mut self, len: usize) -> Result<Span, Error>;
 
     /// Puts pages under `span`. `donors` are whole idle chunks that fit the whole chunks of `span`. Their pages may be
-    /// used for it, and are gone from them in any case.
+    /// used for the first of those, and are gone from them in any case.
     ///
     /// # Safety
     /// Rule 3 (free pages).
     unsafe fn commit(&mut self, span: Span, donors: &[Span]) -> Result<(), Refusal>;
+
+    /// Whether the pages that a commit adds, apart from the donors', read as zeros.
+    fn commits_zeros(&self) -> bool {
+        false
+    }
 
     /// Gives back committed pages, and returns whether they went. After a refusal the span is still committed and fit
     /// for use, and may also be committed again.

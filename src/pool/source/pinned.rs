@@ -148,6 +148,10 @@ impl<S: Source> Source for PinnedSource<S> {
         Ok(())
     }
 
+    fn commits_zeros(&self) -> bool {
+        self.pages.commits_zeros()
+    }
+
     unsafe fn try_release(&mut self, span: Span) -> bool {
         let Some(mut segment) = self.segments.0.lock().remove(&span.start) else { return true };
         // SAFETY: the caller's promise.

@@ -32,6 +32,10 @@ impl Source for HostSource {
         Ok(memory::commit(span).map_err(no_memory)?)
     }
 
+    fn commits_zeros(&self) -> bool {
+        true
+    }
+
     unsafe fn try_release(&mut self, span: Span) -> bool {
         // SAFETY: the caller's promise.
         span.is_empty() || unsafe { memory::decommit(span) }

@@ -1,7 +1,7 @@
 //! The pages of one memfd, of which each process maps each region once.
 
 use super::{CHUNK, Refusal, Source, Traits};
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::os::{Descriptor, Span, memfd, memory};
 use crate::settings;
 use crate::sync::Mutex;
@@ -105,7 +105,13 @@ impl Source for SharedSource {
         // SAFETY: nobody has seen the mapping.
         unsafe { memory::unmap(trial) };
         let region = Span::at(self.file_len, len);
-        memfd::lengthen(&self.file.descriptor, region.end).map_err(Error::system("lengthen shared memory"))?;
+        memfd::lengthen(&self.file.descriptor, region.end).map_err(|errno| match errno {
+            libc::EFBIG => {
+                let message = format_args!("shared memory needs a file of {} bytes, above `ulimit -f`", region.end);
+                Error::new(ErrorKind::OutOfMemory, message)
+            }
+            _ => Error::system("lengthen shared memory")(errno),
+        })?;
         self.file_len = region.end;
         let start = self.file.map(Location { region, span: Span::at(region.start, 0) })?.start;
         Ok(Span::at(start, len))
@@ -120,6 +126,10 @@ impl Source for SharedSource {
         }
         memory::populate_shared(span);
         Ok(())
+    }
+
+    fn commits_zeros(&self) -> bool {
+        true
     }
 
     unsafe fn try_release(&mut self, span: Span) -> bool {

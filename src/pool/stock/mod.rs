@@ -8,12 +8,17 @@ mod regions;
 mod relocation;
 mod segments;
 mod slabs;
+#[cfg_attr(not(native), allow(dead_code))]
+mod spare_word;
 mod spares;
 mod sweep;
+mod zeros;
 
 pub(super) use growth::Growth;
 pub(super) use pages::{Pages, Release};
 pub(super) use relocation::Relocation;
+pub(super) use spare_word::SpareWord;
+pub(super) use zeros::{Stale, Zeros};
 
 use super::source::Traits;
 use crate::metrics::{ClassStats, Usage};
@@ -28,6 +33,7 @@ const MAX_TRANSFER_BLOCKS: usize = 1024;
 
 pub(super) struct Stock {
     pub(super) pages: Pages,
+    pub(super) zeros: Zeros,
     slabs: Slabs,
     spares: Spares,
     /// The transfer cache: free blocks by class, on their way from one thread's cache to another's.
@@ -39,6 +45,7 @@ impl Stock {
     pub(super) fn new(traits: Traits, budget: usize) -> Self {
         Self {
             pages: Pages::new(traits, budget),
+            zeros: Zeros::default(),
             slabs: Slabs::new(),
             spares: Spares::default(),
             transfer: [const { Vec::new() }; _],

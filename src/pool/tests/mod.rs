@@ -105,7 +105,7 @@ struct Fixture {
 impl Fixture {
     fn new(traits: Traits, budget: usize) -> Self {
         let log = Arc::<Mutex<SourceLog>>::default();
-        let config = Config::new(budget, Duration::ZERO);
+        let config = Config::new(budget, Duration::ZERO, false);
         let engine = Engine::new(Box::new(FakeSource(traits, log.clone())), config);
         engine.allow_caches();
         Self { supplier: Supplier::Local(engine.clone()), engine, log, page: traits.page }

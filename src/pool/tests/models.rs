@@ -29,7 +29,7 @@ impl Fixture {
     fn take(&self, len: usize) -> Block {
         // SAFETY: the engine has just handed the span to us.
         let cached = self.engine.take_cached(len).map(|span| unsafe { Block::local(&self.engine, span) });
-        cached.unwrap_or_else(|| Request::new(&self.supplier, len).wait(None).unwrap())
+        cached.unwrap_or_else(|| Request::new(&self.supplier, len, 0).wait(None).unwrap())
     }
 
     /// A block whose drop finds this thread's cache open.
@@ -56,7 +56,7 @@ fn a_drop_reaches_a_waiting_take() {
 fn a_cached_block_goes_to_one_of_two_takers() {
     model(PAGE, |fixture| {
         drop(fixture.take_through_cache(PAGE));
-        let other = spawn(&fixture, |fixture| Request::new(&fixture.supplier, PAGE).now().ok());
+        let other = spawn(&fixture, |fixture| Request::new(&fixture.supplier, PAGE, 0).now().ok());
         // SAFETY: the engine has just handed the span to us.
         let own = fixture.engine.take_cached(PAGE).map(|span| unsafe { Block::local(&fixture.engine, span) });
         let live: Vec<_> = own.into_iter().chain(other.join().unwrap()).collect();
@@ -72,7 +72,7 @@ fn a_cancelled_waiter_passes_its_share_on() {
         model(LARGE, move |fixture| {
             let held = fixture.take(held_len);
             let supplier = fixture.supplier.clone();
-            let mut first = Request::new(&supplier, LARGE);
+            let mut first = Request::new(&supplier, LARGE, 0);
             assert!(matches!(first.poll(&mut Context::from_waker(Waker::noop())), Poll::Pending));
             let second = spawn(&fixture, |fixture| fixture.take(LARGE));
             let dropper = spawn(&fixture, |_| drop(held));

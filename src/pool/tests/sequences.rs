@@ -54,7 +54,7 @@ fn pages_go_after_a_quiet_time_or_ten_busy_ones() {
     let traits = Traits { style: Style::Fixed, page: 4096, align: 64, slack_percent: 0, slack_bytes: 0 };
     for (is_busy, expected) in [(false, 5), (true, 50)] {
         let fixture = Fixture::new(traits, 1 << 40);
-        let take = |len| Request::new(&fixture.supplier, len).now().unwrap();
+        let take = |len| Request::new(&fixture.supplier, len, 0).now().unwrap();
         drop(take(64 << 20));
         let has_gone = |_: &u32| {
             drop(is_busy.then(|| take(2 << 20)));

@@ -34,7 +34,7 @@ pub(super) fn run(traits: Traits, budget: usize, steps: Vec<Step>) {
         fixture.log.lock().unwrap().fails_once = matches!(step, Step::Lengthen(..));
         let (held, count) = (held_bytes(live.iter().map(Block::span), traits.page), live.len());
         match step {
-            Step::Take(len) => match Request::new(&fixture.supplier, len).now().map_err(|error| error.kind()) {
+            Step::Take(len) => match Request::new(&fixture.supplier, len, 0).now().map_err(|error| error.kind()) {
                 Ok(block) => live.extend(Some(block).inspect(|block| assert!(block.span().len() >= len))),
                 Err(ErrorKind::Full) => assert!(held + len.max(1) > budget, "{len} bytes fit beside {held}"),
                 Err(kind) if len > budget => assert_eq!(kind, ErrorKind::OverBudget),
@@ -49,7 +49,7 @@ pub(super) fn run(traits: Traits, budget: usize, steps: Vec<Step>) {
                 assert!(if result.is_ok() { block.span().len() >= len } else { block.span() == old });
                 let others = live.iter().map(Block::span).filter(|&span| span != old);
                 match result {
-                    Ok(()) => has_grown = true,
+                    Ok(_) => has_grown = true,
                     Err(ErrorKind::Full) => assert!(held_bytes(others, traits.page) + len > budget, "{len} bytes fit"),
                     Err(kind) if len > budget => assert_eq!(kind, ErrorKind::OverBudget),
                     Err(kind) => assert!(kind == ErrorKind::OutOfMemory && may_fail),

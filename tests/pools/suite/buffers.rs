@@ -7,7 +7,6 @@ use std::os::unix::fs::OpenOptionsExt;
 
 cases! {
     buffers_of_every_size_keep_their_bytes<_>,
-    zeroing_covers_what_was_there<_>,
     a_buffer_outlives_the_pool<_>,
     rows_are_filled_on_other_threads: ON_HOST,
     a_frozen_buffer_goes_back_with_its_last_part: ON_HOST,
@@ -40,14 +39,6 @@ fn buffers_of_every_size_keep_their_bytes<M: Kind>(source: Source) {
         }
     }
     live.iter().for_each(|(buffer, seed)| M::check(buffer, *seed));
-}
-
-fn zeroing_covers_what_was_there<M: Kind>(source: Source) {
-    let pool = M::open(source, Pool::builder());
-    for len in [0, 1, 3000, 70_000, 5 * MIB] {
-        drop(M::filled(&pool, len, 1));
-        assert!(M::read(&pool.take_zeroed(len).unwrap()) == vec![0; len]);
-    }
 }
 
 fn a_buffer_outlives_the_pool<M: Kind>(source: Source) {

@@ -23,7 +23,9 @@ cases! {
 
 /// Takes a buffer whose pages are resident. Unlike `filled`, it leaves nothing in the test's own heap.
 fn touched<M: Kind>(pool: &Pool<M>, len: usize) -> M::Buffer {
-    pool.take_zeroed(len).unwrap()
+    let mut buffer = pool.take(len).unwrap();
+    M::touch(&mut buffer);
+    buffer
 }
 
 fn the_terms_match_the_system_and_trim_gives_back<M: Kind>(source: Source) {

@@ -20,6 +20,7 @@ cases! {
     writers_that_cannot_all_fit_are_told_so: ON_HOST,
     growth_refuses_times_out_or_waits_ahead_of_new_requests: ON_HOST,
     spare_room_is_never_kept_from_others: ON_HOST,
+    a_worker_and_its_owner_never_both_get_a_spare: &[Source::Shared],
     tasks_read_into_buffers_on_a_single_threaded_runtime: ON_HOST,
     reading_past_the_budget_is_not_taken_for_the_end: &[Source::Host],
     a_forgotten_growth_leaves_a_sound_buffer: &[Source::Host, Source::Worker],
@@ -204,6 +205,27 @@ fn spare_room_is_never_kept_from_others(source: Source) {
         assert_eq!(usage.committed - usage.idle - usage.cached - usage.stranded, 40 * MIB);
         assert!(usage.cached < MIB, "{usage:?}");
     }
+}
+
+fn a_worker_and_its_owner_never_both_get_a_spare(source: Source) {
+    let owner = Host::with_budget(source, 4 * MIB);
+    let (worker, contents) = (Pool::connect(owner.address().unwrap()).unwrap(), pattern(2 * MIB, 1));
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            for _ in 0..60 {
+                let mut buffer = worker.take(0).unwrap();
+                contents.chunks(1000).for_each(|piece| buffer.extend_from_slice(piece).unwrap());
+                let received = buffer.send(|token| owner.receive(token)).unwrap();
+                assert!(*received == *contents);
+            }
+        });
+        while !writer.is_finished() {
+            // It fits beside all that the worker has written, but not beside its spare too.
+            owner.take(2 * MIB).unwrap().fill(0xff);
+            owner.trim();
+        }
+    });
+    assert_eq!(worker.budget().unwrap().room, 4 * MIB);
 }
 
 fn tasks_read_into_buffers_on_a_single_threaded_runtime(source: Source) {

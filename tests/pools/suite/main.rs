@@ -11,6 +11,7 @@ mod processes;
 mod refusals;
 mod streams;
 mod support;
+mod zeros;
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 use std::process::{Command, Stdio};
@@ -37,6 +38,7 @@ fn runs() -> impl Iterator<Item = Run> {
         processes::CASES,
         refusals::CASES,
         streams::CASES,
+        zeros::CASES,
     ];
     topics.into_iter().flatten().flat_map(|case| {
         case.sources.iter().flat_map(move |&source| {

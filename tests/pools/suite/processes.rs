@@ -1,10 +1,10 @@
 //! Pools across `fork` and `exec`.
 
-use crate::support::{Kind, MIB, Source, Task, any_len, cases, eventually, refusal};
+use crate::support::{Kind, MIB, Source, Task, any_len, cases, eventually, pattern, refusal};
 use millpond::{Buffer, ErrorKind, Host, Pool, Token};
 use std::io::{PipeReader, Read, Write};
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub const ADDRESS_VARIABLE: &str = "POOL_TEST_ADDRESS";
 const SHARED: &[Source] = &[Source::Shared, Source::SharedPinned];
@@ -19,6 +19,9 @@ cases! {
     a_worker_that_is_killed_while_its_child_lives_loses_nothing: &[Source::Shared],
     workers_outlive_the_owner_without_a_hang: &[Source::Shared],
     a_task_in_a_worker_does_not_wait_for_a_stopped_owner: &[Source::Shared],
+    timeouts_hold_while_the_owner_is_stopped: &[Source::Shared],
+    drops_and_small_appends_do_not_wait_for_a_stopped_owner: &[Source::Shared],
+    a_limit_on_files_is_kept_without_a_signal: &[Source::Shared, Source::Pinned],
     a_program_of_pools_alone_runs_no_constructor: &[Source::Host],
     only_a_shared_pool_sends_and_connects: &[Source::Host],
     a_child_of_a_busy_parent_has_a_pool: &[Source::Host, Source::Shared],
@@ -276,31 +279,115 @@ fn workers_outlive_the_owner_without_a_hang(_: Source) {
     }
 }
 
+/// Runs `body` while this process's parent, which the test has forked, is stopped.
+fn while_the_owner_is_stopped<T>(body: impl FnOnce() -> T) -> T {
+    let parent = procfs::process::Process::new(std::os::unix::process::parent_id() as i32).unwrap();
+    // SAFETY: the call takes no pointers.
+    let signal = |signal| unsafe { libc::kill(parent.pid, signal) };
+    signal(libc::SIGSTOP);
+    eventually("the owner has stopped", || parent.tasks().unwrap().flatten().all(|task| task.stat().unwrap().state == 'T'));
+    let result = body();
+    signal(libc::SIGCONT);
+    result
+}
+
 fn a_task_in_a_worker_does_not_wait_for_a_stopped_owner(source: Source) {
-    let owner = fork(|| {
-        let pool = Host::with_budget(source, MIB);
-        // It stops this process, its parent, before its first call and again before a later one.
-        let worker = fork(|| {
-            for _ in 0..2 {
-                let parent = procfs::process::Process::new(std::os::unix::process::parent_id() as i32).unwrap();
-                // SAFETY: the call takes no pointers, and the process is the one that this test forked.
-                let signal = |signal| unsafe { libc::kill(parent.pid, signal) };
-                signal(libc::SIGSTOP);
-                eventually("the owner has stopped", || {
-                    parent.tasks().unwrap().flatten().all(|task| task.stat().unwrap().state == 'T')
-                });
+    in_a_worker_of_a_forked_owner(source, MIB, |pool| {
+        // Before the worker's first call, and again before a later one.
+        for _ in 0..2 {
+            let second = while_the_owner_is_stopped(|| {
                 drop(Task::pending(pool.take_async(MIB)));
-                let second = Task::pending(pool.take_async(MIB));
-                signal(libc::SIGCONT);
-                second.finish().unwrap();
-            }
-            assert_eq!(pool.stats().memory.current.live, 0);
+                Task::pending(pool.take_async(MIB))
+            });
+            second.finish().unwrap();
+        }
+        assert_eq!(pool.stats().memory.current.live, 0);
+    });
+}
+
+fn timeouts_hold_while_the_owner_is_stopped(source: Source) {
+    const SHORT: Duration = Duration::from_millis(10);
+    in_a_worker_of_a_forked_owner(source, 8 * MIB, |pool| {
+        let time_out = |len| {
+            assert!(refusal(pool.take_timeout(len, SHORT), ErrorKind::TimedOut).contains("has not answered"));
+        };
+        // Before the greeting, and then with a late grant and a late place in the queue.
+        while_the_owner_is_stopped(|| time_out(MIB));
+        let (mut buffer, _neighbour) = (batch(pool, MIB), batch(pool, MIB));
+        for len in [MIB, 8 * MIB] {
+            while_the_owner_is_stopped(|| time_out(len));
+            assert_eq!(pool.budget().map(|budget| (budget.room, budget.waiting)), Some((6 * MIB, 0)));
+        }
+        while_the_owner_is_stopped(|| drop(Task::pending(buffer.reserve_async(MIB))));
+        pool.stats();
+        while_the_owner_is_stopped(|| refusal(buffer.reserve_timeout(MIB, SHORT), ErrorKind::TimedOut));
+        pool.trim();
+        assert_eq!(buffer.len(), MIB);
+        check(&buffer);
+        // Behind another thread's call, which has no limit.
+        std::thread::scope(|scope| {
+            while_the_owner_is_stopped(|| {
+                scope.spawn(|| pool.take(MIB).unwrap());
+                std::thread::sleep(SHORT);
+                refusal(pool.try_take(MIB), ErrorKind::Full);
+            });
         });
-        worker.join();
+        assert_eq!(pool.budget().unwrap().room, 6 * MIB);
+    });
+}
+
+fn drops_and_small_appends_do_not_wait_for_a_stopped_owner(source: Source) {
+    in_a_worker_of_a_forked_owner(source, 32 * MIB, |pool| {
+        // Far more than the socket has room to tell of.
+        let many: Vec<_> = (0..3000).map(|_| pool.take(100).unwrap()).collect();
+        let (mut cut, mut growing, contents) = (batch(pool, MIB), pool.take(4 * MIB).unwrap(), pattern(5 * MIB, 1));
+        let waiting = Task::pending(pool.take_async(32 * MIB));
+        eventually("the request waits", || pool.budget().unwrap().waiting == 1);
+        while_the_owner_is_stopped(|| {
+            drop((many, waiting));
+            cut.truncate(MIB / 2);
+            drop(cut.freeze());
+        });
+        // No later call is needed to carry the news.
+        eventually("the owner has heard", || {
+            Pool::connect(pool.address().unwrap()).unwrap().budget().unwrap().room == 28 * MIB
+        });
+
+        growing.clear();
+        let (head, rest) = contents.split_at(4 * MIB + 1);
+        growing.extend_from_slice(head).unwrap();
+        while_the_owner_is_stopped(|| rest.chunks(100).for_each(|piece| growing.extend_from_slice(piece).unwrap()));
+        assert_eq!(pool.stats().memory.current.live, 5 * MIB);
+        pool.take(27 * MIB).unwrap().fill(0xff);
+        assert!(*growing == *contents);
+    });
+}
+
+fn a_limit_on_files_is_kept_without_a_signal(source: Source) {
+    let limit_files = |bytes: usize| {
+        let limit = libc::rlimit { rlim_cur: bytes as _, rlim_max: bytes as _ };
+        // SAFETY: `limit` is valid for reading.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_FSIZE, &limit) }, 0);
+    };
+    limit_files(64 * MIB);
+    let pool = Host::open(source, Pool::builder());
+    let (mut small, large) = (batch(&pool, 4096), batch(&pool, 16 * MIB));
+    assert!(refusal(pool.take(64 * MIB), ErrorKind::OutOfMemory).contains("ulimit -f"));
+    refusal(small.reserve(64 * MIB), ErrorKind::OutOfMemory);
+    [small, large].iter().for_each(check);
+    limit_files(0);
+    refusal(Host::open(source, Pool::builder()).take(4096), ErrorKind::OutOfMemory);
+}
+
+/// Fails if `work` has not ended within 30 seconds.
+fn in_a_worker_of_a_forked_owner(source: Source, budget: usize, work: impl FnOnce(&Pool)) {
+    let owner = fork(|| {
+        let pool = Host::open(source, Pool::builder().budget(budget).idle_time(Duration::MAX));
+        fork(|| work(&pool)).join();
     });
     let has_ended = || procfs::process::Process::new(owner.0).unwrap().stat().unwrap().state == 'Z';
-    let deadline = std::time::Instant::now() + Duration::from_secs(30);
-    while !has_ended() && std::time::Instant::now() < deadline {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !has_ended() && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(10));
     }
     // A stopped process ignores its alarm, and would be left behind.

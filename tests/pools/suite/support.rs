@@ -80,6 +80,8 @@ pub trait Kind: Memory<Buffer: std::fmt::Debug> {
     fn open(source: Source, builder: Builder) -> Opened<Self>;
     fn write(buffer: &mut Self::Buffer, bytes: &[u8]);
     fn read(buffer: &Self::Buffer) -> Vec<u8>;
+    /// Makes its pages resident.
+    fn touch(_: &mut Self::Buffer) {}
     fn span(buffer: &Self::Buffer) -> std::ops::Range<usize>;
 
     fn with_budget(source: Source, budget: usize) -> Opened<Self> {
@@ -115,6 +117,10 @@ impl Kind for Host {
 
     fn write(buffer: &mut Buffer, bytes: &[u8]) {
         buffer.copy_from_slice(bytes);
+    }
+
+    fn touch(buffer: &mut Buffer) {
+        buffer.fill(1);
     }
 
     fn read(buffer: &Buffer) -> Vec<u8> {
