@@ -1,6 +1,6 @@
 //! Batches of 1 to 64 MiB, filled on one thread and dropped on another.
 
-use crate::compare;
+use crate::{compare, without_zeroing};
 use millpond::Pool;
 use rustix::{fs, mm};
 use std::hint::black_box;
@@ -125,8 +125,9 @@ pub fn host(rounds: usize) {
         "ms",
         rounds,
         &[
-            ("millpond", &|| pooled(Pool::builder().host())),
-            ("millpond, tight budget", &|| pooled(Pool::builder().budget(TIGHT).host())),
+            ("millpond", &|| pooled(without_zeroing().host())),
+            ("millpond, tight budget", &|| pooled(without_zeroing().budget(TIGHT).host())),
+            ("millpond, zeroing", &|| pooled(Pool::builder().host())),
             ("ring of Vec", &|| ring(zeroed)),
             ("Vec for each batch", &|| pipeline(resident(), BATCHES / 10, zeroed, drop)),
         ],
@@ -135,7 +136,7 @@ pub fn host(rounds: usize) {
 
 pub fn shared(rounds: usize) {
     let as_worker = || {
-        let owner = Pool::builder().shared().expect("a pool");
+        let owner = without_zeroing().shared().expect("a pool");
         let (time, _) = pooled(Pool::connect(owner.address().expect("an address")));
         // Its pages are mapped twice here, so the kernel's count says nothing.
         (time, format!("{} misses", owner.stats().misses))
@@ -145,8 +146,8 @@ pub fn shared(rounds: usize) {
         "ms",
         rounds,
         &[
-            ("millpond", &|| pooled(Pool::builder().shared())),
-            ("millpond, tight budget", &|| pooled(Pool::builder().budget(TIGHT).shared())),
+            ("millpond", &|| pooled(without_zeroing().shared())),
+            ("millpond, tight budget", &|| pooled(without_zeroing().budget(TIGHT).shared())),
             ("millpond, as a worker", &as_worker),
             ("ring of memfds", &|| ring(Segment::new)),
             ("ring of Vec", &|| ring(|len| vec![0u8; len])),

@@ -1,6 +1,6 @@
 //! Pinned and device pools beside the driver's own calls.
 
-use crate::{compare, time_each};
+use crate::{compare, time_each, without_zeroing};
 use cudarc::driver::{CudaStream, HostSlice, result};
 use millpond::{DeviceBuffer, Pool};
 use std::sync::Arc;
@@ -21,12 +21,12 @@ fn uploads(stream: &Arc<CudaStream>, from: &impl HostSlice<u8>, mut to: DeviceBu
 }
 
 pub fn all(rounds: usize) {
-    let device = match Pool::builder().device(0) {
+    let device = match without_zeroing().device(0) {
         Ok(device) => device,
         Err(error) => return println!("\nskipped the GPU: {error}"),
     };
     let stream = device.stream().context().new_stream().expect("a stream");
-    let (device, pinned) = (device.on(&stream).expect("a stream"), Pool::builder().pinned(0).expect("a pool"));
+    let (device, pinned) = (device.on(&stream).expect("a stream"), without_zeroing().pinned(0).expect("a pool"));
 
     // SAFETY: the memory is freed once, and is never used.
     let host_alloc = |len| unsafe { result::malloc_host(len, 0).and_then(|start| result::free_host(start)) };
@@ -69,15 +69,20 @@ pub fn all(rounds: usize) {
 
 /// The pool's own count, which depends on the sizes alone.
 pub fn pinned_footprint(_: usize) {
-    if let Err(error) = Pool::builder().pinned(0) {
+    if let Err(error) = without_zeroing().pinned(0) {
         return println!("\nskipped the pinned footprint: {error}");
     }
     println!("\npinned: peak against live bytes, six in flight, over 21 seeds");
     let even = |share: f64| 1.0 + 63.0 * share;
     let skewed = |share: f64| 20.0 * 15f64.powf(share);
-    for (name, mib) in [("1 to 64 MiB, evenly", even as fn(f64) -> f64), ("20 to 300 MiB, skewed", skewed)] {
+    let sizes = [("1 to 64 MiB, evenly", even as fn(f64) -> f64), ("20 to 300 MiB, skewed", skewed)];
+    for ((name, mib), taker) in ["the owner", "a worker"].into_iter().flat_map(|taker| sizes.map(|each| (each, taker)))
+    {
         let ratio = |seed| {
-            let (pool, mut random) = (Pool::builder().pinned(0).expect("a pool"), fastrand::Rng::with_seed(seed));
+            let (owner, mut random) =
+                (without_zeroing().shared_pinned(0).expect("a pool"), fastrand::Rng::with_seed(seed));
+            let worker = (taker == "a worker").then(|| Pool::connect(owner.address().expect("an address")));
+            let pool = worker.map_or_else(|| owner.clone(), |worker| worker.expect("a worker"));
             let mut live = [const { None }; 6];
             for index in (0..live.len()).cycle().take(600) {
                 live[index] = None;
@@ -88,6 +93,6 @@ pub fn pinned_footprint(_: usize) {
         };
         let mut ratios: Vec<_> = (0..21).map(ratio).collect();
         ratios.sort_by(f64::total_cmp);
-        println!("  {name:24} median {:.2}, worst {:.2}", ratios[10], ratios[20]);
+        println!("  {name:24} taken by {taker:10} median {:.2}, worst {:.2}", ratios[10], ratios[20]);
     }
 }

@@ -52,6 +52,11 @@ fn compare(title: &str, unit: &str, rounds: usize, rivals: &[Rival]) {
     }
 }
 
+/// The peers clear nothing either, and whoever writes a buffer here writes all of it.
+fn without_zeroing() -> millpond::Builder {
+    millpond::Pool::builder().zeroing(false)
+}
+
 /// Nanoseconds for each of `count` calls.
 fn time_each(count: usize, call: impl FnMut(usize)) -> (f64, String) {
     let started = std::time::Instant::now();

@@ -1,6 +1,6 @@
 //! What a take and a drop cost.
 
-use crate::{compare, time_each};
+use crate::{compare, time_each, without_zeroing};
 use millpond::Pool;
 use std::hint::black_box;
 use std::sync::{Arc, mpsc};
@@ -41,7 +41,7 @@ fn cycle<B: Send>(is_across: bool, take: impl Fn() -> B) -> (f64, String) {
 
 pub fn take_and_drop(rounds: usize) {
     for (is_across, len) in [false, true].into_iter().flat_map(|across| [256, 4096, 65536].map(|len| (across, len))) {
-        let own = Pool::builder().host().expect("a pool");
+        let [own, zeroing] = [without_zeroing(), Pool::builder()].map(|builder| builder.host().expect("a pool"));
         let object_pool = Arc::new(object_pool::Pool::new(CAPACITY, || vec![0u8; len]));
         let opool = opool::Pool::new_prefilled(CAPACITY, Buffers(len)).to_rc();
         let zeropool = zeropool::ZeroPool::new().min_buffer_size(0).max_buffers_per_class(CAPACITY);
@@ -53,6 +53,7 @@ pub fn take_and_drop(rounds: usize) {
             rounds,
             &[
                 ("millpond", &|| cycle(is_across, || own.take(black_box(len)).expect("a buffer"))),
+                ("millpond, zeroing", &|| cycle(is_across, || zeroing.take(black_box(len)).expect("a buffer"))),
                 ("object-pool", &|| cycle(is_across, || object_pool.pull_owned(|| vec![0; len]))),
                 ("opool", &|| cycle(is_across, || opool.clone().get_rc())),
                 // It has no owned handle that goes back, so this one borrows the pool. It does not zero.
@@ -63,7 +64,7 @@ pub fn take_and_drop(rounds: usize) {
 }
 
 pub fn in_a_worker(rounds: usize) {
-    let owner = Pool::builder().shared().expect("a pool");
+    let owner = without_zeroing().shared().expect("a pool");
     let worker = Pool::connect(owner.address().expect("an address")).expect("a worker");
     let cycle = |pool: &Pool| time_each(20_000, |_| drop(pool.take(1 << 20).expect("a buffer")));
     let rivals: [crate::Rival; _] = [("in the owner", &|| cycle(&owner)), ("in a worker", &|| cycle(&worker))];
@@ -72,7 +73,7 @@ pub fn in_a_worker(rounds: usize) {
 
 /// Replaces one of the live buffers at a time, in the order of their age.
 fn with_live(count: usize, lens: std::ops::Range<usize>) -> (f64, String) {
-    let (pool, mut random) = (Pool::builder().host().expect("a pool"), fastrand::Rng::with_seed(1));
+    let (pool, mut random) = (without_zeroing().host().expect("a pool"), fastrand::Rng::with_seed(1));
     let mut take = || pool.take(random.usize(lens.clone())).expect("a buffer");
     let mut live: Vec<_> = (0..count).map(|_| take()).collect();
     time_each(200_000, |index| live[index % count] = take());

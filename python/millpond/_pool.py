@@ -66,7 +66,8 @@ class Pool(Generic[_Array]):
 
     `source` is "host", "shared" (with forked children), "pinned" or "device". The last two use the GPU numbered
     `device`, and raise `RuntimeError` without one. `budget` is a number of bytes or a text such as "2GiB". Memory that
-    has been free for `idle_time` seconds, by default one, goes back to the system.
+    has been free for `idle_time` seconds, by default one, goes back to the system. Pinned memory stays until
+    `trim`, or until the pool has gone.
     """
 
     @overload

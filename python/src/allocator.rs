@@ -5,10 +5,12 @@ use crate::exceptions;
 use crate::foreign::allocator::{self, Totals};
 use core::cell::RefCell;
 use core::ffi::{c_char, c_int};
+use core::num::NonZeroUsize;
 use core::ptr::null;
 use millpond::ErrorKind;
 use pyo3::prelude::*;
 use std::ffi::CString;
+use std::sync::OnceLock;
 
 thread_local! {
     /// Outlives the frame that throws it.
@@ -82,6 +84,45 @@ extern "C" fn set_memory_fraction(fraction: f64, device: c_int) {
 /// The method `CUDAAllocator::cacheInfo`, whose answer bounds the workspaces that cuDNN tries.
 extern "C" fn cache_info(_this: usize, device: i8, longest_block: &mut usize) {
     *longest_block = allocator::room(device as usize).unwrap_or(0).max(*longest_block);
+}
+
+/// The method `CUDAAllocator::memcpyAsync`, which returns a `cudaError_t`.
+type CopyMethod = unsafe extern "C" fn(usize, usize, c_int, usize, c_int, usize, usize, bool) -> c_int;
+
+/// The pluggable allocator's own.
+static PLAIN_COPY: OnceLock<CopyMethod> = OnceLock::new();
+
+/// A [`CopyMethod`] that also works between devices which cannot be peers. The plain one does not, on mapped memory.
+///
+/// # Safety
+/// PyTorch calls it, with a stream of the source's device.
+unsafe extern "C" fn copy(
+    this: usize,
+    to: usize,
+    to_device: c_int,
+    from: usize,
+    from_device: c_int,
+    len: usize,
+    stream: usize,
+    has_peer_access: bool,
+) -> c_int {
+    /// The driver and the runtime number their errors alike.
+    const UNKNOWN_ERROR: c_int = 999;
+    if let Some(plain) = PLAIN_COPY.get().filter(|_| to_device == from_device) {
+        // SAFETY: the caller's promise.
+        return unsafe { plain(this, to, to_device, from, from_device, len, stream, has_peer_access) };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { allocator::copy_between((from_device as usize, from), (to_device as usize, to), len, stream) }
+        .unwrap_or(UNKNOWN_ERROR)
+}
+
+/// Takes the address of the pluggable allocator's `memcpyAsync`, and returns that of the method to use instead.
+#[pyfunction]
+pub fn torch_copy(plain: NonZeroUsize) -> usize {
+    // SAFETY: the package passes that address, from PyTorch's libraries.
+    PLAIN_COPY.get_or_init(|| unsafe { core::mem::transmute::<NonZeroUsize, CopyMethod>(plain) });
+    (copy as *const ()).addr()
 }
 
 /// Takes the arguments of [`exceptions::install`]. Returns the addresses of the functions that every allocator has.

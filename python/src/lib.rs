@@ -16,7 +16,7 @@ mod pool;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use super::allocator::{DeviceBlock, device_stats, device_totals, plug_into_torch, torch_extras};
+    use super::allocator::{DeviceBlock, device_stats, device_totals, plug_into_torch, torch_copy, torch_extras};
     #[pymodule_export]
     use super::convert::parse_size;
     #[pymodule_export]

@@ -1,5 +1,6 @@
 """The CUDA parts on a GPU, each in a process of its own."""
 
+import gc
 import importlib.util
 import tempfile
 import time
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import MIB, apart, eventually
+from support import MIB, apart
 from test_lifetimes import Images
 
 import millpond
@@ -258,10 +259,33 @@ def arrays_come_and_go_during_cupys_captures():
             del array, dropped
             pool.empty(MIB)
             counter += 1
-            eventually(lambda: pool.stats().memory.current.committed == 0)
+            pool.trim()
+            assert pool.stats().memory.current.committed == 0
             stream.end_capture().launch()
             stream.synchronize()
     assert (counter == 3).all()
+
+
+def a_mem_pool_is_refused():
+    start(True)
+    kept = torch.ones(8, device="cuda")
+    with pytest.raises(RuntimeError, match="does not yet support"):
+        torch.cuda.MemPool()
+    assert kept.clone().sum() == 8
+
+
+def cupy_collects_garbage_before_it_gives_up():
+    import cupy
+
+    start(True)
+    millpond.cupy.use_allocator()
+    torch.cuda.set_per_process_memory_fraction(1024 * MIB / torch.cuda.mem_get_info()[1])
+    gc.disable()
+    for _ in range(3):
+        cycle = []
+        cycle += [cycle, cupy.ones(600 * MIB, "u1")]
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+        cupy.ones(600 * MIB, "u1")
 
 
 def cupy_and_pytorch_share_a_pool():
@@ -283,6 +307,8 @@ def cupy_and_pytorch_share_a_pool():
         batches_arrive_during_captures,
         cudnn_benchmarks_within_a_limit,
         a_pause_keeps_the_working_set,
+        a_mem_pool_is_refused,
+        needing("cupy", cupy_collects_garbage_before_it_gives_up),
         needing("cuda", memory_can_be_exported),
         pytest.param(copy_between_devices, marks=pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU")),
         needing("cupy", cupy_and_pytorch_share_a_pool),

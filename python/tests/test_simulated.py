@@ -1,6 +1,7 @@
 """The CUDA parts on the simulated driver. The tests make the calls that PyTorch and CuPy would."""
 
 import ctypes
+import gc
 import os
 import random
 import subprocess
@@ -68,7 +69,8 @@ def device_arrays_go_through_dlpack():
         tensor.deleter(address)
     with pytest.raises(TypeError, match="DLPack"):
         pool.empty(1, "U3")
-    eventually(lambda: pool.stats().memory.current.committed == 0)
+    pool.trim()
+    assert pool.stats().memory.current.committed == 0
 
 
 def batches_are_pinned_and_outlast_their_copies():
@@ -196,6 +198,25 @@ def a_pause_keeps_the_working_set():
     assert driver.ask("simulatedAllocations", ...) == 64
 
 
+def no_timer_waits_for_a_device():
+    """The driver ends the process if one does. Everything here is due long before the pause ends."""
+    os.environ["MILLPOND_IDLE_MS"] = "10"
+    torch, driver = Torch(), Driver()
+    pinned, device = millpond.Pool("pinned"), millpond.Pool("device")
+    torch.free(torch.allocate(64 * MIB, 0, 0))
+    pinned.empty(MIB), device.empty(MIB)
+    outliving = millpond.Pool("pinned").empty(MIB)
+    address = outliving.ctypes.data
+    del outliving
+    time.sleep(2)
+    pinned.empty(MIB)
+    time.sleep(0.3)
+    torch.empty_cache()
+    del pinned, device
+    millpond.Pool("pinned")
+    assert driver.used() == 0 and not driver.ask("simulatedPinned", address, MIB, ...)
+
+
 def peers_and_networks_reach_tensors():
     torch, driver = Torch(), Driver(1)
     near, far = torch.allocate(MIB, 0, 0), torch.allocate(MIB, 1, 0)
@@ -225,7 +246,7 @@ def no_drop_spoils_a_capture(is_blocking):
     torch.empty_cache()
     if is_blocking:
         pinned.empty(MIB, "u1").fill(2)
-    eventually(lambda: pinned.stats().memory.current.committed == 0)
+    assert pinned.trim() >= MIB
     eventually(lambda: device.stats().memory.current.committed == 2 * MIB)
     driver.ask("cuStreamEndCapture", captured, ...)
     assert driver.read(target._memory.address, MIB, side) == b"\1" * MIB
@@ -303,30 +324,59 @@ def test_a_failure_reaches_pytorch_as_an_exception(tmp_path):
     on_the_simulated_driver(failures_are_thrown, str(tmp_path / "catcher.so"))
 
 
-def cupy_reuses_what_pytorch_freed():
-    torch, driver, given = Torch(), Driver(), []
-    stream = types.SimpleNamespace(ptr=0)
+def plug_into_cupy(driver):
+    """Returns the function that CuPy would be given. A block from CuPy's own pool is None."""
+    given = []
+    runtime = types.SimpleNamespace(
+        getDevice=lambda: 0,
+        getDeviceCount=lambda: driver.ask("cuDeviceGetCount", ...),
+        deviceCanAccessPeer=lambda device, peer: driver.ask("cuDeviceCanAccessPeer", ..., device, peer),
+    )
     cuda = types.SimpleNamespace(
-        runtime=types.SimpleNamespace(getDevice=lambda: 0),
+        runtime=runtime,
         memory=types.SimpleNamespace(OutOfMemoryError=LookupError),
-        get_current_stream=lambda: stream,
+        get_current_stream=lambda: types.SimpleNamespace(ptr=0),
         set_allocator=given.append,
         UnownedMemory=lambda address, size, owner, device: (address, owner),
         MemoryPointer=lambda memory, offset: memory,
     )
-    sys.modules["cupy"] = types.SimpleNamespace(cuda=cuda)
+    own_pool = types.SimpleNamespace(malloc=lambda size: None)
+    sys.modules["cupy"] = types.SimpleNamespace(cuda=cuda, get_default_memory_pool=lambda: own_pool)
     millpond.cupy.use_allocator()
+    return given[0]
+
+
+def cupy_collects_garbage_before_it_gives_up():
+    allocate = plug_into_cupy(Driver())
+    gc.disable()
+    cycle = [allocate(8192 * MIB)]
+    cycle.append(cycle)
+    with pytest.raises(LookupError):
+        allocate(8192 * MIB)
+    del cycle
+    assert allocate(8192 * MIB)
+
+
+def cupy_keeps_its_pool_without_peer_access():
+    driver = Driver()
+    driver.simulatedNoPeers()
+    assert plug_into_cupy(driver)(MIB) is None
+
+
+def cupy_reuses_what_pytorch_freed():
+    torch, driver = Torch(), Driver()
+    allocate = plug_into_cupy(driver)
     first = torch.allocate(64 * MIB, 0, 0)
     driver.cuMemsetD8Async(first, 1, 64 * MIB, 0)
     torch.free(first)
-    second, owner = given[0](64 * MIB)
-    driver.cuMemsetD8Async(second, 2, 64 * MIB, stream.ptr)
+    second, owner = allocate(64 * MIB)
+    driver.cuMemsetD8Async(second, 2, 64 * MIB, 0)
     del owner
     third = torch.allocate(64 * MIB, 0, 0)
     driver.cuMemsetD8Async(third, 3, 64 * MIB, 0)
     assert first == second == third and driver.used() == 64 * MIB
     with pytest.raises(LookupError):
-        given[0](2**40)
+        allocate(2**40)
 
 
 @pytest.mark.parametrize(
@@ -339,9 +389,12 @@ def cupy_reuses_what_pytorch_freed():
         a_new_stream_waits_for_the_one_whose_handle_it_has,
         a_full_device_takes_from_other_streams,
         a_pause_keeps_the_working_set,
+        no_timer_waits_for_a_device,
         peers_and_networks_reach_tensors,
         batches_arrive_during_a_capture,
         cupy_reuses_what_pytorch_freed,
+        cupy_collects_garbage_before_it_gives_up,
+        cupy_keeps_its_pool_without_peer_access,
     ],
 )
 def test_on_the_simulated_driver(case):
@@ -357,7 +410,8 @@ def plug_in():
         millpond.torch.use_cuda_allocator()
     assert torch.cuda.get_allocator_backend() == "pluggable"
 
-    calls, _ = Torch(), Driver()
+    calls, driver = Torch(), Driver()
+    driver.simulatedNoPeers()
     torch.cuda.memory.is_initialized = lambda: True
     _, dropped = calls.allocate(1000, 0, 0), calls.allocate(100 * MIB, 0, 0)
     calls.free(dropped)
@@ -367,6 +421,24 @@ def plug_in():
     torch.cuda.reset_peak_memory_stats(0)
     assert (torch.cuda.max_memory_allocated(0), torch.cuda.max_memory_reserved(0)) == (1024, 16 * MIB)
     assert "16384 KiB" in torch.cuda.memory_summary(0)
+    copy_without_peer_access(calls, driver)
+
+
+def copy_without_peer_access(calls, driver):
+    """Calls the allocator's `memcpyAsync` as PyTorch does, through its table of virtual functions."""
+    from millpond.torch import _cxx
+
+    this = c_size_t.from_address(_cxx._address(_cxx._CURRENT_ALLOCATOR)).value
+    stock = (c_size_t * 96).from_address(_cxx._address(f"_ZTV{_cxx._PLUGGABLE}E") + 16)
+    table = (c_size_t * 96).from_address(c_size_t.from_address(this).value)
+    signature = ctypes.CFUNCTYPE(c_int, c_size_t, c_size_t, c_int, c_size_t, c_int, c_size_t, c_size_t, ctypes.c_bool)
+    copy = signature(table[list(stock).index(_cxx.method_address(_cxx.COPY))])
+    near, far = calls.allocate(MIB, 0, 0), calls.allocate(MIB, 1, 0)
+    driver.cuMemsetD8Async(near, 7, MIB, 0)
+    assert copy(this, far, 1, near, 0, MIB, 0, False) == 0
+    driver.cuCtxSynchronize()
+    driver.use(1)
+    assert driver.read(far, MIB) == b"\7" * MIB
 
 
 def test_pytorch_accepts_the_allocator():

@@ -28,6 +28,26 @@ impl Context {
     pub fn wait_for_all_work(&self, scope: &Scope) {
         wait_for_all_work(scope, &self.0);
     }
+
+    /// Queues a copy from this device to another, which unlike the plain one needs no peer access. Returns the driver's
+    /// status, which is 0 after a success.
+    ///
+    /// # Safety
+    /// Both addresses are followed by `len` bytes of their devices' memory, which are the caller's in `stream`'s order.
+    pub unsafe fn copy_to_peer(
+        &self,
+        _: &Scope,
+        from: usize,
+        peer: &Self,
+        to: usize,
+        len: usize,
+        stream: Stream<'_>,
+    ) -> i32 {
+        // SAFETY: rule 1 (in scope), and the caller's promise.
+        unsafe {
+            sys::cuMemcpyPeerAsync(to as u64, peer.0.cu_ctx(), from as u64, self.0.cu_ctx(), len, stream.0) as i32
+        }
+    }
 }
 
 impl Stream<'_> {

@@ -44,6 +44,8 @@ fn try_free(scope: &Scope, context: &Arc<CudaContext>) -> Option<bool> {
 }
 
 /// Waits for the work that all streams of `context`, which is the scope's, have now. One that has failed runs no more.
+///
+/// Only the program's threads call it: on one of ours it could come between the launches of a collective, and deadlock.
 pub(crate) fn wait_for_all_work(scope: &Scope, context: &Arc<CudaContext>) {
     let does_free_wait = DOES_FREE_WAIT.get().or_else(|| {
         let outcome = try_free(scope, context)?;

@@ -40,6 +40,8 @@ impl Builder {
     }
 
     /// How long a quiet pool keeps idle pages. While it is in use, it keeps them ten times as long.
+    ///
+    /// Pinned pages stay until [`Pool::trim`] or the end of the pool, since unpinning them may wait for the whole device.
     pub fn idle_time(self, idle_time: Duration) -> Self {
         Self { idle_time, ..self }
     }

@@ -11,6 +11,7 @@
 //! regions, is whole pages, and overlaps no block that is out.
 
 // The layers, bottom up. Each imports only from those before it.
+mod own_threads;
 mod setup;
 mod token;
 

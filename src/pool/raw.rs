@@ -110,8 +110,6 @@ pub struct DeviceTuning {
     pub page: usize,
     /// How far it grows beyond its peak before it moves idle pages: percent, and bytes.
     pub slack: (usize, usize),
-    /// How many times as long as another pool's its idle time is.
-    pub idle_factor: u32,
 }
 
 impl RawDevice {
@@ -122,8 +120,7 @@ impl RawDevice {
         tuning: &DeviceTuning,
     ) -> Result<Pool<Self>, Error> {
         let source = DeviceSource::with(work, quota, tuning.page, tuning.slack)?;
-        let usual = Pool::builder().zeroing(false).config()?;
-        let link = Link::open(source, Config { idle_time: usual.idle_time * tuning.idle_factor, ..usual })?;
+        let link = Link::open(source, Pool::builder().zeroing(false).config()?)?;
         Ok(Pool { handle: Handle::new(link, AfterFork::Refuse), memory: Self })
     }
 }

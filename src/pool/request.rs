@@ -195,7 +195,12 @@ impl<'a, G: Goal> Request<'a, G> {
     }
 
     /// The last try. `when` ends the message of its refusal.
-    fn finish(mut self, patience: Duration, kind: ErrorKind, when: impl core::fmt::Display) -> Result<G::Output, Error> {
+    fn finish(
+        mut self,
+        patience: Duration,
+        kind: ErrorKind,
+        when: impl core::fmt::Display,
+    ) -> Result<G::Output, Error> {
         match self.attempt(None, Some(patience)) {
             Ok(Some(output)) => Ok(output),
             Ok(None) => {

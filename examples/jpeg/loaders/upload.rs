@@ -22,13 +22,15 @@ struct Arguments {
 
 fn main() -> Result<()> {
     let Arguments { options, device } = Arguments::parse();
+    // A copy or the kernel overwrites every byte of these pools' buffers.
+    let overwritten = || Pool::builder().zeroing(false);
     // Results have a pool of their own, so that the loader cannot take the room that they need.
-    let (batches, results) = (options.pool().pinned(device)?, Pool::builder().pinned(device)?);
-    let memory = Pool::builder().device(device)?;
+    let (batches, results) = (options.pool().pinned(device)?, overwritten().pinned(device)?);
+    let memory = overwritten().device(device)?;
     let context = memory.stream().context();
     let (upload, compute) = (context.new_stream()?, context.new_stream()?);
     // A pool for each stream, so that neither waits for a buffer that the other has dropped.
-    let (inputs, outputs) = (memory.on(&upload)?, Pool::builder().device(device)?.on(&compute)?);
+    let (inputs, outputs) = (memory.on(&upload)?, overwritten().device(device)?.on(&compute)?);
     let invert = context.load_module(include_str!("invert.ptx").into())?.load_function("invert")?;
 
     let (loader, mut tally, mut in_flight) = (options.loader()?, Tally::default(), VecDeque::new());

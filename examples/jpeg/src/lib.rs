@@ -39,9 +39,9 @@ pub struct Loader {
 }
 
 impl Options {
-    /// A builder with the budget.
+    /// A builder with the budget. [`Loader::batch`] overwrites every byte, so the pool need not clear any.
     pub fn pool(&self) -> millpond::Builder {
-        Pool::builder().budget(self.budget.as_u64() as usize)
+        Pool::builder().budget(self.budget.as_u64() as usize).zeroing(false)
     }
 
     /// Finds or generates the images.

@@ -22,8 +22,8 @@ _COUNTERS = ("num_alloc_retries", "num_ooms", "num_sync_all_streams", "num_devic
 def use_cuda_allocator() -> None:
     """Takes all CUDA tensors from the pools that `millpond.cupy.use_allocator` uses too.
 
-    Call it before the first use of CUDA. CUDA graphs, memory snapshots and sending CUDA tensors to other processes do
-    not work afterwards. It warns if this PyTorch lacks what `torch.OutOfMemoryError` or `cudnn.benchmark` need.
+    Call it before the first use of CUDA. CUDA graphs, `torch.cuda.MemPool`, memory snapshots and sending CUDA tensors to
+    other processes raise `RuntimeError` afterwards. It warns if this PyTorch lacks a C++ name that millpond needs.
     """
     if torch.version.cuda is None:
         raise RuntimeError(f"PyTorch {torch.__version__} was not built for CUDA")
@@ -39,8 +39,14 @@ def use_cuda_allocator() -> None:
     _answer_for_stats()
     if not _cxx.out_of_memory_parts():
         _warn("a full GPU raises RuntimeError and not torch.OutOfMemoryError, so cuDNN cannot retry with less memory")
-    if not _cxx.override_cache_info(cache_info):
+    methods = {_cxx.CACHE_INFO: cache_info}
+    if plain_copy := _cxx.method_address(_cxx.COPY):
+        methods[_cxx.COPY] = _native.torch_copy(plain_copy)
+    overridden = _cxx.override(methods)
+    if _cxx.CACHE_INFO not in overridden:
         _warn("convolutions fail while torch.backends.cudnn.benchmark is True, so leave it False")
+    if _cxx.COPY not in overridden:
+        _warn("copies fail between GPUs that have no peer access")
 
 
 def _warn(consequence: str) -> None:

@@ -17,6 +17,9 @@ _STRINGS = [
     ("NSs", "Ss", "PKcRKSaIcE"),
 ]
 _PLUGGABLE = "N5torch4cuda22CUDAPluggableAllocator22CUDAPluggableAllocator"
+# Two of its methods, with their arguments.
+CACHE_INFO = "9cacheInfoEaPm"
+COPY = "11memcpyAsyncEPviPKvimP11CUstream_stb"
 _CURRENT_ALLOCATOR = "_ZN3c104cuda20CUDACachingAllocator9allocatorE"
 # More than any release has, and what lies beyond them is copied and never used.
 _MAX_VIRTUAL_FUNCTIONS = 96
@@ -46,22 +49,28 @@ def out_of_memory_parts() -> list[int] | None:
     return None
 
 
-def override_cache_info(function: int) -> bool:
-    """Gives the current allocator a `cacheInfo`, as a subclass would. False if it is not laid out as expected.
+def method_address(method: str) -> int:
+    """Of the pluggable allocator's own method, or 0."""
+    return _address(f"_Z{_PLUGGABLE}{method}")
 
-    The one that it has only throws, and `cudnn.benchmark` calls it. The allocator gets a copy of its table of virtual
-    functions, in which the entry with the old function's address is replaced.
+
+def override(methods: dict[str, int]) -> set[str]:
+    """Gives the current allocator these functions as its methods, as a subclass would. Returns those that it now has.
+
+    The allocator gets a copy of its table of virtual functions, in which the entries with the old functions' addresses
+    are replaced. What is not laid out as expected is left alone.
     """
-    current, table, old = map(_address, [_CURRENT_ALLOCATOR, f"_ZTV{_PLUGGABLE}E", f"_Z{_PLUGGABLE}9cacheInfoEaPm"])
-    if not (current and table and old):
-        return False
+    current, table = map(_address, [_CURRENT_ALLOCATOR, f"_ZTV{_PLUGGABLE}E"])
+    if not (current and table):
+        return set()
     header = _TABLE_HEADER * ctypes.sizeof(ctypes.c_size_t)
     pointer = ctypes.c_size_t.from_address(ctypes.c_size_t.from_address(current).value)
+    if pointer.value != table + header:
+        return set()
     entries = list((ctypes.c_size_t * (_TABLE_HEADER + _MAX_VIRTUAL_FUNCTIONS)).from_address(table))
-    if pointer.value != table + header or entries.count(old) != 1:
-        return False
-    copy = (ctypes.c_size_t * len(entries))(*(function if entry == old else entry for entry in entries))
+    found = {old: method for method in methods if (old := method_address(method)) and entries.count(old) == 1}
+    copy = (ctypes.c_size_t * len(entries))(*(methods[found[entry]] if entry in found else entry for entry in entries))
     # Tensors are still freed through it after the interpreter has dropped its modules.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(copy))
     pointer.value = ctypes.addressof(copy) + header
-    return True
+    return set(found.values())

@@ -5,16 +5,13 @@
 //!
 //! - [`AllDevicesFence::record_pending`], which a pool calls when it is asked for memory. It does nothing during a capture
 //!   that has been announced, or that the driver admits to.
-//! - [`AllDevicesFence::wait_for_pending`], which spoils no capture but blocks. A thread is started for it when a fence has
-//!   been pending for a second.
+//! - [`AllDevicesFence::wait_for_pending`], which spoils no capture but blocks.
+//!
+//! Both run only inside the program's calls. On a timer, the first could spoil a capture that nobody announced, and the
+//! second could come between the launches of a collective, and deadlock.
 
-use core::ffi::c_void;
-use core::time::Duration;
-use millpond::__private::lending::{Context, Fence, Mutex, Scope, set_thread_name, spawn_thread};
+use millpond::__private::lending::{Context, Fence, Mutex, Scope};
 use std::collections::VecDeque;
-use std::time::Instant;
-
-const MAX_PENDING: Duration = Duration::from_secs(1);
 
 /// The fences that are pending together have the same number.
 #[derive(Clone, Copy)]
@@ -23,8 +20,8 @@ pub(super) struct AllDevicesFence(u64);
 struct State {
     /// The number that new fences get.
     pending: u64,
-    /// When the first fence got that number.
-    pending_since: Option<Instant>,
+    /// Whether any fence has that number.
+    is_any_pending: bool,
     /// Each number with its events, in order.
     recorded: VecDeque<(u64, Vec<Fence>)>,
     /// Fences with a lower number have been passed.
@@ -33,7 +30,7 @@ struct State {
 }
 
 static STATE: Mutex<State> =
-    Mutex::new(State { pending: 0, pending_since: None, recorded: VecDeque::new(), passed: 0, captures: 0 });
+    Mutex::new(State { pending: 0, is_any_pending: false, recorded: VecDeque::new(), passed: 0, captures: 0 });
 
 /// Call it before a graph capture begins, and [`end_capture`] once that has ended.
 pub fn begin_capture() {
@@ -46,16 +43,10 @@ pub fn end_capture() {
     state.captures = state.captures.saturating_sub(1);
 }
 
-extern "C" fn wait_on_thread(_: *mut c_void) -> *mut c_void {
-    set_thread_name(c"millpond-fence");
-    AllDevicesFence::wait_for_pending();
-    core::ptr::null_mut()
-}
-
 impl AllDevicesFence {
     pub(super) fn new() -> Self {
         let mut state = STATE.lock();
-        state.pending_since.get_or_insert_with(Instant::now);
+        state.is_any_pending = true;
         Self(state.pending)
     }
 
@@ -69,7 +60,7 @@ impl AllDevicesFence {
         let Ok(_scope) = Scope::new() else { return };
         // The lock keeps a capture from being announced between the check and the events.
         let mut state = STATE.lock();
-        if state.pending_since.is_none() || state.captures > 0 {
+        if !state.is_any_pending || state.captures > 0 {
             return;
         }
         if !Self::can_be_recorded() {
@@ -99,10 +90,6 @@ impl AllDevicesFence {
         while let Some((number, _)) = state.recorded.pop_front_if(|(_, events)| events.iter().all(Fence::is_passed)) {
             state.passed = state.passed.max(number + 1);
         }
-        if state.pending_since.is_some_and(|since| since.elapsed() > MAX_PENDING) {
-            state.pending_since = Some(Instant::now());
-            spawn_thread(wait_on_thread);
-        }
         self.0 < state.passed
     }
 }
@@ -110,7 +97,7 @@ impl AllDevicesFence {
 impl State {
     /// Returns the number of the pending fences, and gives later ones the next.
     fn close_pending(&mut self) -> u64 {
-        self.pending_since = None;
+        self.is_any_pending = false;
         self.pending += 1;
         self.pending - 1
     }

@@ -2,8 +2,9 @@
 
 use super::all_devices::AllDevicesFence;
 use super::{Loan, children};
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use core::time::Duration;
-use millpond::__private::lending::{Pinner, RawBlock, error, pinned_in_place};
+use millpond::__private::lending::{Generation, Pinner, RawBlock, error, pinned_in_place};
 use millpond::{Builder, Device, Error, ErrorKind, Pool, PoolStats, Token};
 
 /// The memory of a [`Lender`]. A number is that of a device.
@@ -33,6 +34,9 @@ pub struct Lender {
     is_pinned: bool,
     /// For [`Kind::Pinnable`].
     pinner: Option<Pinner>,
+    /// Whether the pinner has been used.
+    has_pinned: AtomicBool,
+    made_in: Generation,
 }
 
 impl Lender {
@@ -53,12 +57,16 @@ impl Lender {
                 AnyPool::Host(pool)
             }
         };
-        Ok(Self { pool, is_pinned: matches!(kind, Kind::Pinned(_)), pinner })
+        Ok(Self::of(pool, matches!(kind, Kind::Pinned(_)), pinner))
+    }
+
+    fn of(pool: AnyPool, is_pinned: bool, pinner: Option<Pinner>) -> Self {
+        Self { pool, is_pinned, pinner, has_pinned: AtomicBool::new(false), made_in: Generation::current() }
     }
 
     pub fn connect(address: &str) -> Result<Self, Error> {
         children::watch_forks();
-        Ok(Self { pool: AnyPool::Host(Pool::connect(address)?), is_pinned: false, pinner: None })
+        Ok(Self::of(AnyPool::Host(Pool::connect(address)?), false, None))
     }
 
     pub fn address(&self) -> Option<&str> {
@@ -79,7 +87,7 @@ impl Lender {
     }
 
     /// Lets the loans that have been dropped come back as soon as the devices have finished the work that they have now.
-    /// Without it they come back a second later. It spoils a capture on a non-blocking stream that was not announced with
+    /// Without it they come back only on [`Self::trim`]. It spoils a capture on a non-blocking stream that was not announced with
     /// [`begin_capture`](super::begin_capture).
     pub fn fence_dropped_loans(&self) {
         AllDevicesFence::record_pending();
@@ -122,6 +130,7 @@ impl Lender {
             self.pinner.as_ref().zip(pin_through).filter(|_| !block.is_leased() && AllDevicesFence::can_be_recorded());
         // After a refusal, a later loan may still pin the same segment.
         let _ = pinning.map(|(pinner, ordinal)| pinner.pin(&block, ordinal));
+        self.has_pinned.fetch_or(pinning.is_some(), Relaxed);
         Ok(self.lend(block, len, pinning.is_some()))
     }
 
@@ -132,13 +141,26 @@ impl Lender {
         }
     }
 
-    pub fn trim(&self) -> usize {
-        if self.is_for_cuda() && self.stats().memory.current.cached > 0 {
+    /// Waits for the devices, if they may still be using loans that have been dropped.
+    fn wait_for_dropped_loans(&self) {
+        let has_cuda_loans = self.made_in.is_current() && (self.is_for_cuda() || self.has_pinned.load(Relaxed));
+        if has_cuda_loans && self.stats().memory.current.cached > 0 {
             AllDevicesFence::wait_for_pending();
         }
+    }
+
+    pub fn trim(&self) -> usize {
+        self.wait_for_dropped_loans();
         match &self.pool {
             AnyPool::Host(pool) => pool.trim(),
             AnyPool::Device(pool) => pool.trim(),
         }
+    }
+}
+
+impl Drop for Lender {
+    /// This may be the program's last call, and no thread of ours could free those loans later.
+    fn drop(&mut self) {
+        self.wait_for_dropped_loans();
     }
 }

@@ -24,6 +24,9 @@ impl Supplier {
             Self::Local(engine) => unsafe { Block::local(engine, token.redeem(engine)?) },
             Self::Remote(worker) => Block::leased(worker.receive(token)?),
         };
+        if let Self::Local(engine) = self {
+            engine.shed_excess();
+        }
         let len = token.buffer_len().min(block.span().len());
         Ok((block, len))
     }

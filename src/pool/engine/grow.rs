@@ -10,8 +10,10 @@ use crate::pool::stock::{Growth, Release};
 /// # Safety
 /// Rule 3 (free pages).
 pub(super) unsafe fn release_all(source: &mut dyn Source, releases: &mut [Release]) {
-    // SAFETY: the caller's promise.
-    releases.iter_mut().for_each(|release| release.is_done = unsafe { source.try_release(release.span) });
+    for release in releases {
+        // SAFETY: the caller's promise.
+        release.is_done = source.may_release() && unsafe { source.try_release(release.span) };
+    }
 }
 
 impl State {
@@ -47,6 +49,7 @@ impl Engine {
 
     /// Finds pages for a block whose cost is promised. After a failure the promise still stands.
     pub(super) fn place(&self, source: &mut dyn Source, size: usize) -> Result<Span, Error> {
+        let may_evict = source.may_release();
         let (cost, growth) = loop {
             let mut state = self.state.lock();
             let cost = state.stock.pages.cost(size);
@@ -55,7 +58,7 @@ impl Engine {
                 state.hits += 1;
                 return Ok(block);
             }
-            if let Some(growth) = state.stock.pages.plan(size) {
+            if let Some(growth) = state.stock.pages.plan(size, may_evict) {
                 break (cost, growth);
             }
             state.stock.pages.promised += cost;

@@ -44,7 +44,7 @@ pub(super) struct Config {
     pub(super) idle_time: Duration,
     /// Whether the processor clears what a new buffer shows of earlier ones.
     pub(super) is_zeroing: bool,
-    /// Whether a request that fits no segment is refused, rather than taking the pool past its budget.
+    /// Whether a request that fits no segment is refused unless the budget has room for another.
     pub(super) is_strict: bool,
     /// Whether its blocks can be passed to other processes.
     #[cfg(native)]
@@ -169,7 +169,10 @@ impl Engine {
         });
         match grant {
             None => Ok(None),
-            Some(Grant::Block(span)) => Ok(Some(span)),
+            Some(Grant::Block(span)) => {
+                self.shed_excess();
+                Ok(Some(span))
+            }
             Some(Grant::Promise(_)) => self.grow(size).map(Some),
             Some(Grant::Deadlock) => unreachable!("only growth is refused in the queue"),
         }

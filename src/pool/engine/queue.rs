@@ -119,7 +119,7 @@ impl State {
             }
             let pages = &mut self.stock.pages;
             let cost = pages.cost(size);
-            let fits = pages.has_room_for(cost) && !(self.is_strict && pages.would_pass_budget(size));
+            let fits = pages.has_room_for(cost) && !(self.is_strict && pages.excess(size) > 0);
             let answer = match fits.then(|| pages.hold_out_time(size).filter(|_| may_hold_out)) {
                 None => Answer::No,
                 Some(Some(hold_out)) => Answer::Soon(hold_out),

@@ -5,6 +5,7 @@ use super::grow::release_all;
 use crate::error::Error;
 use crate::os::Span;
 use crate::os::thread::Thread;
+use crate::pool::source::Style;
 use crate::sync::{Relaxed, heavy_fence};
 #[cfg(native)]
 use crate::watch::{self, Counters};
@@ -18,8 +19,9 @@ const AGE: u32 = 5;
 const BUSY_AGE: u32 = 10 * AGE;
 const MIN_TICK: Duration = Duration::from_millis(10);
 const MAX_TICK: Duration = Duration::from_secs(1 << 30);
-/// How often unfinished blocks are looked at while someone waits for them.
+/// How often unfinished blocks are looked at while a request waits for them.
 const POLL: Duration = Duration::from_micros(200);
+/// The same for those that may linger, and for those that only keep a closed pool from ending.
 const LINGERING_POLL: Duration = Duration::from_millis(50);
 /// How long after a request has begun or ceased to wait the counters are posted. Many changes share one post.
 const POST_DELAY: Duration = Duration::from_millis(100);
@@ -98,13 +100,20 @@ impl Engine {
         self.sweep(0)
     }
 
+    /// For the program's calls. A pool of segments can pass its budget, and its own threads cannot unpin the excess.
+    pub(in crate::pool) fn shed_excess(&self) {
+        if self.traits.style == Style::Segmented && self.state.lock().stock.pages.is_over_budget() {
+            self.sweep(0);
+        }
+    }
+
     /// Releases the pages that have been idle for `age` ticks.
     pub(super) fn sweep(&self, age: u32) -> usize {
         let mut sweep = self.state.lock().stock.pages.begin_sweep(age);
         let mut released = 0;
         loop {
             let mut source = self.source.lock();
-            let Some(source) = source.as_deref_mut() else { return released };
+            let Some(source) = source.as_deref_mut().filter(|source| source.may_release()) else { return released };
             let Some(mut spans) = self.state.lock().stock.pages.choose_old(&mut sweep) else { return released };
             // SAFETY: rule 3 (free pages). The spans were idle, and are out of the extents.
             unsafe { release_all(source, &mut spans) };
@@ -157,6 +166,7 @@ impl Engine {
     }
 
     fn help(&self) {
+        crate::pool::own_threads::mark_this_thread();
         self.allow_caches();
         let period = (self.config.idle_time / AGE).clamp(MIN_TICK, MAX_TICK);
         let (mut next_tick, mut next_post) = (None, None);
@@ -196,7 +206,8 @@ impl Engine {
             }
             state.is_watching_queue = is_watched && next_post.is_none();
             let is_awaited = state.unfinished_bytes > 0 && (state.is_closed || !state.queue.is_empty());
-            let poll = if state.unfinished.is_empty() && !state.lingering.is_empty() { LINGERING_POLL } else { POLL };
+            let is_urgent = !state.queue.is_empty() && (!state.unfinished.is_empty() || state.lingering.is_empty());
+            let poll = if is_urgent { POLL } else { LINGERING_POLL };
             let hold_out = state.queue.hold_out_until().filter(|&end| end > now);
             drop(state);
             let due = [next_tick, next_post, hold_out, is_awaited.then(|| now + poll)].into_iter().flatten().min();

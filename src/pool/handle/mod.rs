@@ -30,8 +30,8 @@ use std::sync::Arc;
 /// # Ok::<(), millpond::Error>(())
 /// ```
 ///
-/// Clones are the same pool. Idle memory goes back when the pool is quiet, on [`Self::trim`], and when the last clone
-/// and the last buffer are gone.
+/// Clones are the same pool. Idle memory goes back on [`Self::trim`], when the last clone and the last buffer are gone,
+/// and when the pool is quiet, unless it is pinned.
 ///
 /// A request succeeds when it fits the budget beside the pages that live buffers hold. Others wait, in order.
 ///
@@ -52,7 +52,12 @@ impl<M: Memory> Pool<M> {
 
     /// A zeroing pool clears the first `shown` bytes, here and below.
     #[inline(always)]
-    fn take_block(&self, len: usize, shown: usize, wait: impl FnOnce(Request) -> Result<Block, Error>) -> Result<Block, Error> {
+    fn take_block(
+        &self,
+        len: usize,
+        shown: usize,
+        wait: impl FnOnce(Request) -> Result<Block, Error>,
+    ) -> Result<Block, Error> {
         match self.take_cached(len, shown) {
             Some(block) => Ok(block),
             None => self.take_slowly(len, shown, wait),
@@ -73,7 +78,12 @@ impl<M: Memory> Pool<M> {
 
     #[cold]
     #[inline(never)]
-    fn take_slowly(&self, len: usize, shown: usize, wait: impl FnOnce(Request) -> Result<Block, Error>) -> Result<Block, Error> {
+    fn take_slowly(
+        &self,
+        len: usize,
+        shown: usize,
+        wait: impl FnOnce(Request) -> Result<Block, Error>,
+    ) -> Result<Block, Error> {
         wait(Request::new(self.handle.supplier()?, len, shown))
     }
 

@@ -189,8 +189,9 @@ impl Channel {
         work: impl FnOnce(&mut Turn<'_>) -> T,
     ) -> Result<T, Error> {
         let Some(end) = deadline else { return Ok(self.with_turn(work)) };
-        let (left, is_busy) =
-            (end.saturating_duration_since(Instant::now()), |turns: &mut Turns| turns.is_taken || !turns.queued.is_empty());
+        let (left, is_busy) = (end.saturating_duration_since(Instant::now()), |turns: &mut Turns| {
+            turns.is_taken || !turns.queued.is_empty()
+        });
         let (turns, wait) =
             self.turn_ended.wait_timeout_while(self.turns(), left, is_busy).unwrap_or_else(PoisonError::into_inner);
         if wait.timed_out() { Err(unanswered()) } else { Ok(work(&mut Turn::begin(self, turns, deadline))) }

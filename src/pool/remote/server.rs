@@ -77,6 +77,7 @@ impl Drop for Server {
 
 impl Session {
     fn run(mut self, listener: &Socket, stopped: &Socket) {
+        crate::pool::own_threads::mark_this_thread();
         loop {
             let sockets = self.connections.iter().map(|connection| &connection.calls).chain([listener, stopped]);
             let mut watches: Vec<_> = sockets.map(Socket::watch).collect();
@@ -126,7 +127,8 @@ impl Session {
                     self.heed(connection, note);
                     return true;
                 }
-                let call = Call::decode(message).ok_or_else(|| Error::invalid("the pool's owner does not know this call"));
+                let call =
+                    Call::decode(message).ok_or_else(|| Error::invalid("the pool's owner does not know this call"));
                 let reply = wire::encode_reply(call.and_then(|call| self.answer(connection, call)));
                 // A worker that has died meanwhile shows as such at the next look.
                 while matches!(connection.calls.send(&reply, None), Err(libc::ENOMEM | libc::ENOBUFS)) {
@@ -163,7 +165,9 @@ impl Session {
                 connection.tickets.extend(ticket.is_some().then_some(ticket));
                 return Ok(grant?.map_or_else(|| vec![ticket.0], Grant::encode));
             }
-            Call::Receive(token) => return self.lend(token.redeem(engine)?, holder, Stale::default()).map(Grant::encode),
+            Call::Receive(token) => {
+                return self.lend(token.redeem(engine)?, holder, Stale::default()).map(Grant::encode);
+            }
             Call::RevokeTokens => return Ok(vec![engine.take_back_all(Holder::Nobody) as u64]),
             Call::Trim => return Ok(vec![engine.trim() as u64]),
             Call::Stats => return Ok(crate::layout::stats_to_words(&engine.stats()).collect()),

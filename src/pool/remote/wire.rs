@@ -78,9 +78,15 @@ impl Call {
             Self::Attempt { demand: Demand::Take(len), ticket, can_wait } => {
                 to_bytes(&[0, ticket.0, can_wait.into(), len as u64])
             }
-            Self::Attempt { demand: Demand::Resize { key, len, kept, slot }, ticket, can_wait } => {
-                to_bytes(&[1, ticket.0, can_wait.into(), key, len as u64, kept as u64, slot.map_or(0, |slot| slot as u64 + 1)])
-            }
+            Self::Attempt { demand: Demand::Resize { key, len, kept, slot }, ticket, can_wait } => to_bytes(&[
+                1,
+                ticket.0,
+                can_wait.into(),
+                key,
+                len as u64,
+                kept as u64,
+                slot.map_or(0, |slot| slot as u64 + 1),
+            ]),
             Self::Receive(token) => to_bytes(&[3, token.masked_key, token.len]),
             Self::Delivered(key) => to_bytes(&[6, key]),
             Self::RevokeTokens => to_bytes(&[7]),

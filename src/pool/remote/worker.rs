@@ -63,7 +63,8 @@ impl Worker {
     /// Takes over the new block of a grant.
     pub(in crate::pool) fn accept(self: &Arc<Self>, grant: &Grant) -> Result<(Span, Lease), Error> {
         let (worker, &Grant { key, is_zeroing, .. }) = (self.clone(), grant);
-        let lease = Lease { worker, key, is_zeroing, slot: None, can_claim: false, was_shortened: false, goes_back: true };
+        let lease =
+            Lease { worker, key, is_zeroing, slot: None, can_claim: false, was_shortened: false, goes_back: true };
         Ok((self.map(grant)?, lease))
     }
 

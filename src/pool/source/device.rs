@@ -4,6 +4,7 @@ use super::{Fences, Refusal, Source, Style, Traits};
 use crate::cuda::{Allocation, Context, Scope, VirtualMemory};
 use crate::error::{Error, ErrorKind};
 use crate::os::Span;
+use crate::pool::own_threads::may_wait_for_device;
 use crate::space::GRANULE;
 use crate::sync::{Relaxed, plain::AtomicUsize};
 use crate::watch::Origin;
@@ -16,6 +17,9 @@ const ALIGN: usize = 256;
 
 /// Knows what a device may still be doing with a pool's free memory.
 pub trait DeviceWork: Send + Sync {
+    /// Whether [`Self::wait_for`] may wait for the whole device. The pool's own thread then releases nothing.
+    const WAITS_FOR_DEVICE: bool;
+
     /// The device's.
     fn context(&self) -> &Context;
 
@@ -143,6 +147,10 @@ impl<W: DeviceWork> Source for DeviceSource<W> {
         let outcome = unsafe { self.map(&scope, span, &mut unmapped) };
         self.destroy(&scope, unmapped);
         Ok(outcome?)
+    }
+
+    fn may_release(&self) -> bool {
+        !W::WAITS_FOR_DEVICE || may_wait_for_device()
     }
 
     unsafe fn try_release(&mut self, span: Span) -> bool {

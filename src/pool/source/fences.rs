@@ -69,6 +69,8 @@ impl Fences {
 }
 
 impl DeviceWork for Fences {
+    const WAITS_FOR_DEVICE: bool = false;
+
     fn context(&self) -> &Context {
         &self.context
     }

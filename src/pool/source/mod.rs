@@ -104,6 +104,11 @@ pub(super) trait Source: Send {
         false
     }
 
+    /// False if a release would wait for a whole device, which [this thread must not](super::own_threads).
+    fn may_release(&self) -> bool {
+        true
+    }
+
     /// Gives back committed pages, and returns whether they went. After a refusal the span is still committed and fit
     /// for use, and may also be committed again.
     ///

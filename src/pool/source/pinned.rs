@@ -5,18 +5,21 @@
 //! cudarc treats a plain slice as pageable memory and does not wait for its copy, so a slice at a registered address would
 //! let safe code race with the device. Pools whose buffers are slices therefore map their pages twice. The processor uses
 //! the first mapping, and only the second, the *alias*, is registered.
+//!
+//! Undoing a registration may wait for the whole device, so [our own threads](crate::pool::own_threads) never do.
 
 use super::{Refusal, SharedFile, SharedSource, Source, Style, Traits};
 use crate::cuda::Context;
 use crate::error::Error;
 use crate::os::{Generation, Span, memfd, memory};
+use crate::pool::own_threads::may_wait_for_device;
 use crate::sync::Mutex;
 use crate::watch::Origin;
 use core::mem::ManuallyDrop;
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
-pub(in crate::pool) struct PinnedSource<S> {
+pub(in crate::pool) struct PinnedSource<S: Source + 'static> {
     /// Never dropped while any of its pages may still be registered.
     pages: ManuallyDrop<S>,
     /// Without one, segments wait for [`Segments::pin_around`].
@@ -36,6 +39,22 @@ static ALIASES: OnceLock<(Generation, Aliases)> = OnceLock::new();
 
 fn aliases() -> Option<&'static Aliases> {
     ALIASES.get().filter(|(generation, _)| generation.is_current()).map(|(_, aliases)| aliases)
+}
+
+/// Sources whose pools ended on one of our own threads. Only the process that loaded the driver has any.
+type LeftOver = Mutex<Vec<Box<dyn Source>>>;
+
+static LEFT_OVER: OnceLock<(Generation, LeftOver)> = OnceLock::new();
+
+/// For the program's calls that pin or unpin anyway.
+fn drop_left_over() {
+    if let Some((generation, sources)) = LEFT_OVER.get()
+        && generation.is_current()
+        && may_wait_for_device()
+    {
+        let sources = core::mem::take(&mut *sources.lock());
+        drop(sources);
+    }
 }
 
 /// The alias of an address, if it has one.
@@ -89,9 +108,10 @@ impl Segments {
     }
 }
 
-impl<S: Source> PinnedSource<S> {
+impl<S: Source + 'static> PinnedSource<S> {
     /// Registers the pages at their own addresses.
     pub(in crate::pool) fn new(pages: S, context: Option<Context>) -> Self {
+        drop_left_over();
         let (segments, is_for_children) = (Arc::new(Segments(Mutex::default())), pages.origin() == Origin::SharedPool);
         let (pages, context) = (ManuallyDrop::new(pages), context.map(Arc::new));
         Self { pages, context, segments, file: None, regions: Vec::new(), is_for_children }
@@ -108,7 +128,7 @@ impl PinnedSource<SharedSource> {
     }
 }
 
-impl<S: Source> Source for PinnedSource<S> {
+impl<S: Source + 'static> Source for PinnedSource<S> {
     fn origin(&self) -> Origin {
         self.pages.origin()
     }
@@ -148,11 +168,16 @@ impl<S: Source> Source for PinnedSource<S> {
         Ok(())
     }
 
+    fn may_release(&self) -> bool {
+        may_wait_for_device() || self.segments.0.lock().values().all(|segment| segment.pinned_by.is_none())
+    }
+
     fn commits_zeros(&self) -> bool {
         self.pages.commits_zeros()
     }
 
     unsafe fn try_release(&mut self, span: Span) -> bool {
+        drop_left_over();
         let Some(mut segment) = self.segments.0.lock().remove(&span.start) else { return true };
         // SAFETY: the caller's promise.
         if unsafe { segment.unpin() } {
@@ -168,8 +193,20 @@ impl<S: Source> Source for PinnedSource<S> {
     }
 }
 
-impl<S> Drop for PinnedSource<S> {
+impl<S: Source + 'static> Drop for PinnedSource<S> {
     fn drop(&mut self) {
+        if !self.may_release() {
+            let heir = Self {
+                // SAFETY: it is not used again.
+                pages: ManuallyDrop::new(unsafe { ManuallyDrop::take(&mut self.pages) }),
+                context: self.context.take(),
+                segments: self.segments.clone(),
+                file: self.file.take(),
+                regions: core::mem::take(&mut self.regions),
+                is_for_children: self.is_for_children,
+            };
+            return LEFT_OVER.get_or_init(|| (Generation::current(), Mutex::default())).1.lock().push(Box::new(heir));
+        }
         let mut segments = self.segments.0.lock();
         // What is left is leased to workers, which keep the pages.
         // SAFETY: rule 2 (the engine outlives its blocks), and a worker's copies do not use our registration.

@@ -43,12 +43,13 @@ impl Pages {
         }
     }
 
-    fn excess(&self, size: usize) -> usize {
+    /// How far new pages for `size` bytes would pass the budget if none were evicted.
+    pub(in crate::pool) fn excess(&self, size: usize) -> usize {
         (self.committed + self.promised + self.cost(size)).saturating_sub(self.limit)
     }
 
     /// Whether too few segments can go to make room for a new one.
-    pub(in crate::pool) fn would_pass_budget(&self, size: usize) -> bool {
+    fn would_pass_budget(&self, size: usize) -> bool {
         let can_go = || self.idle_segments().map(|idle| idle.span.len()).sum();
         self.traits.style == Style::Segmented && self.excess(size) > 0 && self.excess(size) > can_go()
     }
@@ -59,11 +60,12 @@ impl Pages {
             .min(self.limit)
     }
 
-    /// Plans a block of `size` bytes that the budget has room for. `None` if that takes a new region.
-    pub(in crate::pool) fn plan(&mut self, size: usize) -> Option<Growth> {
+    /// Plans a block of `size` bytes that the budget has room for. `None` if that takes a new region. Only segments
+    /// heed `may_evict`.
+    pub(in crate::pool) fn plan(&mut self, size: usize, may_evict: bool) -> Option<Growth> {
         let len = size.max(GRANULE);
         if self.traits.style == Style::Segmented {
-            return self.plan_segment(len);
+            return self.plan_segment(len, may_evict);
         }
         let (first, span) = self.extents.find(Shape::new(len, 1))?;
         Some(self.plan_at(first, span))

@@ -75,6 +75,10 @@ impl Pages {
         self.held + self.promised + bytes <= self.limit
     }
 
+    pub(in crate::pool) fn is_over_budget(&self) -> bool {
+        self.committed > self.limit
+    }
+
     /// The bytes of the budget that are neither held nor promised.
     pub(in crate::pool) fn room(&self) -> usize {
         self.limit.saturating_sub(self.held + self.promised)

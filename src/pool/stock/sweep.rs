@@ -17,7 +17,7 @@ impl Pages {
     }
 
     pub(in crate::pool) fn begin_sweep(&self, age: u32) -> Sweep {
-        Sweep::new(if self.committed > self.limit { 0 } else { age as u8 }, self.traits.page)
+        Sweep::new(if self.is_over_budget() { 0 } else { age as u8 }, self.traits.page)
     }
 
     /// Takes out the next spans to release, if the sweep has not ended.

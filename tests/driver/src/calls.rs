@@ -94,7 +94,7 @@ calls! {
     fn cuGetErrorName(error: u32, name: &mut *const c_char) { *name = name_of(error).as_ptr(); }
     fn cuGetErrorString(error: u32, text: &mut *const c_char) { *text = name_of(error).as_ptr(); }
     fn cuDeviceGetCount(count: &mut i32) { *count = DEVICES as i32; }
-    fn cuDeviceCanAccessPeer(can: &mut i32, device: u32, peer: u32) { *can = i32::from(device != peer); }
+    fn cuDeviceCanAccessPeer(can: &mut i32, device: u32, peer: u32) { *can = i32::from(device != peer && !driver.has_no_peers); }
     fn cuDeviceTotalMem_v2(bytes: &mut usize, _device: u32) { *bytes = TOTAL; }
     fn cuCtxGetCurrent(context: &mut usize) { *context = CONTEXT.get(); }
     fn cuCtxSetCurrent(context: usize) { CONTEXT.set(context); }
@@ -115,6 +115,7 @@ calls! {
     }
 
     fn cuCtxSynchronize() {
+        driver.check_may_wait_for_device("cuCtxSynchronize");
         assert!(!driver.streams.any_is_capturing(), "a wait for a whole context broke a capture");
         driver.finish(&driver.streams.clock_of_device(driver.device()));
     }
@@ -202,6 +203,7 @@ calls! {
     }
 
     fn cuMemFree_v2(handle: usize) {
+        driver.check_may_wait_for_device("cuMemFree");
         if !driver.is_minimal {
             driver.finish(&driver.streams.clock_of_device(driver.device()));
         }
@@ -224,7 +226,7 @@ calls! {
         // SAFETY: the caller passes that many.
         for &[place, device, access] in unsafe { std::slice::from_raw_parts(first, count) } {
             assert_eq!((place, access), (1, 3), "not a device's access for reading and writing");
-            (!driver.is_minimal || device as usize == driver.device()).then_some(()).ok_or(NOT_SUPPORTED)?;
+            (!(driver.is_minimal || driver.has_no_peers) || device as usize == driver.device()).then_some(()).ok_or(NOT_SUPPORTED)?;
             driver.memory.allow_access(start..start + len, device as usize);
         }
     }
@@ -236,7 +238,9 @@ calls! {
         driver.memory.register(start..start + len);
     }
 
+    // It may wait for the device, but does not promise to.
     fn cuMemHostUnregister(start: usize) {
+        driver.check_may_wait_for_device("cuMemHostUnregister");
         driver.device();
         let span = driver.memory.unregister(start);
         driver.check_unused(span, "unpinning");
@@ -253,6 +257,17 @@ calls! {
         driver.enqueue(stream, accesses, Box::new(move |memory| {
             let bytes = read(memory, from..from + len, device);
             write(memory, to, device, &bytes);
+        }));
+    }
+
+    // Unlike the plain copy, it needs no access from one device to the other's mapped memory.
+    fn cuMemcpyPeerAsync(to: usize, to_context: usize, from: usize, from_context: usize, len: usize, stream: usize) {
+        let accesses = vec![Access::Read(from..from + len), Access::Write(to..to + len)];
+        // The stream may be either context's.
+        let id = driver.streams.id(stream, driver.streams.device_of(stream).unwrap_or_else(|| driver.device()));
+        driver.streams.enqueue(id, accesses, Duration::ZERO, Box::new(move |memory| {
+            let bytes = read(memory, from..from + len, from_context - 1);
+            write(memory, to, to_context - 1, &bytes);
         }));
     }
 
@@ -316,6 +331,7 @@ calls! {
 
     fn simulatedAllocations(count: &mut usize) { *count = driver.memory.allocations_ever; }
     fn simulatedMinimal() { driver.is_minimal = true; }
+    fn simulatedNoPeers() { driver.has_no_peers = true; }
 
     fn simulatedDelay(stream: usize, milliseconds: u64) {
         driver.streams.enqueue(driver.stream(stream), Vec::new(), Duration::from_millis(milliseconds), Box::new(|_| ()));

@@ -2,8 +2,8 @@
 //!
 //! Memory is real. Work runs as late as it may: when something waits for it, or asks after its time has come. The
 //! process is aborted for a use of memory that is unmapped or closed to that device, for two unordered uses of the same bytes, for a change to host
-//! memory that a copy has yet to read, for a wrong context, for a call that would break a graph capture, and for any
-//! call in a forked child or after the driver's exit handler.
+//! memory that a copy has yet to read, for a wrong context, for a call that would break a graph capture, for a
+//! wait for a whole device on one of millpond's own threads, and for any call in a forked child or after the driver's exit handler.
 
 mod calls;
 mod memory;
@@ -34,6 +34,8 @@ struct Driver {
     /// Makes it a driver that keeps only what the documentation promises: `cuMemFree` does not wait, and what a device's
     /// attributes offer may still be refused.
     is_minimal: bool,
+    /// Whether neither device can be given access to the other's memory.
+    has_no_peers: bool,
 }
 
 static DRIVER: LazyLock<Mutex<Driver>> = LazyLock::new(Mutex::default);
@@ -62,6 +64,15 @@ impl Driver {
         let device = CONTEXT.get().checked_sub(1).expect("no context is current");
         assert!(self.retained[device] > 0, "the current context has been released");
         device
+    }
+
+    /// Such a wait keeps other threads from launching. If the program is between the launches of a collective, the kernels
+    /// that it has launched wait for those that it cannot, for ever. Only the program knows when that may be.
+    fn check_may_wait_for_device(&self, what: &str) {
+        let mut name = [0u8; 16];
+        // SAFETY: `name` is valid for writing a thread's name.
+        unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
+        assert!(!name.starts_with(b"millpond-"), "{what} on a thread of millpond's could deadlock a collective");
     }
 
     fn check_capture_allows(&self, what: &str) {

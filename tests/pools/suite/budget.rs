@@ -252,11 +252,13 @@ fn a_pinned_pool_waits_for_a_buffer_rather_than_pass_its_budget(source: Source) 
     let across = across.finish().unwrap();
     assert_eq!(pool.stats().memory.peak.committed, 32 * MIB);
 
-    // Where none comes back, it does pass it, and sheds the excess when it can.
+    // Where none comes back, it does pass it, and sheds the excess in a later call.
     let last = pool.take(4 * MIB).unwrap();
     drop(across);
     let large = pool.take(28 * MIB).unwrap();
     assert!(pool.stats().memory.current.committed > 32 * MIB);
     drop(last);
-    eventually("it is within its budget", || pool.stats().memory.current.committed == large.len());
+    drop(large);
+    let _next = pool.take(28 * MIB).unwrap();
+    assert!(pool.stats().memory.current.committed <= 32 * MIB);
 }

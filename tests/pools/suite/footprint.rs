@@ -14,6 +14,7 @@ cases! {
     batches_of_changing_size_stay_near_their_live_bytes<_>,
     a_small_survivor_does_not_hold_a_large_buffers_pages<_>,
     two_sizes_in_turn_settle_on_the_same_pages<_>,
+    a_workers_growing_batches_do_not_each_get_a_pinned_segment: &[Source::SharedPinned],
     a_thousand_pools_leave_nothing<_>,
     threads_that_come_and_go_leave_nothing<_>,
     rescaled_batches_fit_a_device: &[Source::Device],
@@ -98,6 +99,11 @@ fn a_quiet_pool_gives_back_by_itself<M: Kind>(source: Source) {
     // The second round finds the pool's thread asleep.
     for _ in 0..2 {
         drop([100, 100_000, 40 * MIB].map(|len| touched(&pool, len)));
+        if source.is_pinned() {
+            // Unpinning may wait for the device, so it is left to the program's calls.
+            std::thread::sleep(Duration::from_millis(300));
+            assert!(pool.trim() >= 40 * MIB);
+        }
         eventually("the memory is back", || resident(source) < before + 2 * MIB);
         std::thread::sleep(Duration::from_millis(300));
         eventually("the pool is empty", || pool.stats().memory.current.committed == 0);
@@ -151,6 +157,18 @@ fn two_sizes_in_turn_settle_on_the_same_pages<M: Kind>(source: Source) {
         (0..20).for_each(|_| [256 * MIB, small].into_iter().for_each(|len| drop(pool.take(len).unwrap())));
         assert!(pool.stats().misses <= 4, "{}", pool.stats());
     }
+}
+
+/// The thread that answers workers may not unpin the segments that have become too short.
+fn a_workers_growing_batches_do_not_each_get_a_pinned_segment(source: Source) {
+    let owner = Host::open(source, Pool::builder().zeroing(false));
+    let (worker, mut batches) = (Pool::connect(owner.address().unwrap()).unwrap(), VecDeque::new());
+    for len in (MIB..8 * MIB).step_by(20_000) {
+        batches.push_back(worker.take(len).unwrap());
+        batches.drain(..batches.len().saturating_sub(5));
+    }
+    let Usage { committed, live, .. } = worker.stats().memory.peak;
+    assert!(committed < 4 * live, "{}", worker.stats());
 }
 
 fn a_thousand_pools_leave_nothing<M: Kind>(source: Source) {

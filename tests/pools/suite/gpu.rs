@@ -38,6 +38,15 @@ pub fn simulated_objects() -> usize {
     count
 }
 
+/// Makes the simulated devices unable to be each other's peers. Real ones stay as they are.
+pub fn forbid_peers() {
+    result::init().unwrap();
+    // SAFETY: that is its type.
+    if let Some(forbid) = unsafe { simulated::<extern "C" fn() -> u32>(c"simulatedNoPeers") } {
+        assert_eq!(forbid(), 0);
+    }
+}
+
 /// Keeps the stream's later work from running for a while.
 pub fn delay(stream: &CudaStream, milliseconds: usize) {
     extern "C" fn sleep(milliseconds: *mut c_void) {

@@ -71,7 +71,11 @@ fn run_here(Run { case, source, is_simulated, .. }: Run) {
     }
     (case.body)(source);
     if is_simulated {
-        support::eventually("the driver's objects are gone", || gpu::simulated_objects() == 0);
+        support::eventually("the driver's objects are gone", || {
+            // A pinned pool that ended on its own thread has left its unpinning to the next one.
+            drop(millpond::Pool::builder().pinned(0));
+            gpu::simulated_objects() == 0
+        });
     }
 }
 

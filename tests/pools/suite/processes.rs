@@ -285,7 +285,9 @@ fn while_the_owner_is_stopped<T>(body: impl FnOnce() -> T) -> T {
     // SAFETY: the call takes no pointers.
     let signal = |signal| unsafe { libc::kill(parent.pid, signal) };
     signal(libc::SIGSTOP);
-    eventually("the owner has stopped", || parent.tasks().unwrap().flatten().all(|task| task.stat().unwrap().state == 'T'));
+    eventually("the owner has stopped", || {
+        parent.tasks().unwrap().flatten().all(|task| task.stat().unwrap().state == 'T')
+    });
     let result = body();
     signal(libc::SIGCONT);
     result

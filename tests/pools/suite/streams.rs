@@ -1,6 +1,6 @@
 //! CUDA: work that finishes late, several streams and devices, and the driver's rules.
 
-use crate::gpu::{delay, require_devices};
+use crate::gpu::{delay, forbid_peers, require_devices};
 use crate::processes::fork;
 use crate::support::{Kind, MIB, Source, cases, eventually, pattern, refusal, skip};
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
@@ -29,6 +29,7 @@ cases! {
     no_drop_spoils_a_capture: PINNED,
     a_plain_slice_cannot_race_with_its_copy: PINNED,
     a_peer_reads_and_writes_device_memory: DEVICE,
+    devices_that_are_not_peers_copy_buffers: DEVICE,
     a_forked_child_makes_no_call: DEVICE,
     the_exit_makes_no_call: DEVICE,
 }
@@ -266,7 +267,7 @@ fn no_drop_spoils_a_capture(source: Source) {
             result::stream::begin_capture(stream, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
         }
         drop((from, other));
-        eventually("the pinned pool is empty", || pinned.stats().memory.current.committed == 0);
+        eventually("the pinned pool is empty", || pinned.trim() > 0);
         drop((pinned, device));
         // SAFETY: as above.
         unsafe {
@@ -310,6 +311,17 @@ fn a_peer_reads_and_writes_device_memory(_: Source) {
     }
     far.stream().synchronize().unwrap();
     Device::check(&back, 1);
+}
+
+fn devices_that_are_not_peers_copy_buffers(_: Source) {
+    forbid_peers();
+    require_devices(2);
+    let (near, far) = (Device::filled(&device_pool(), 5 * MIB, 1), Pool::builder().device(1).unwrap());
+    // cudarc would queue a copy for the default stream on that of the source's device.
+    let far = far.on(&far.stream().context().new_stream().unwrap()).unwrap();
+    let mut copy = far.take(5 * MIB).unwrap();
+    far.stream().memcpy_dtod(&near, &mut copy).unwrap();
+    Device::check(&copy, 1);
 }
 
 fn a_forked_child_makes_no_call(_: Source) {

@@ -176,6 +176,16 @@ impl Allocation {
     }
 }
 
+/// Queues a copy between two devices, each given by its number and an address. Returns the driver's status.
+///
+/// # Safety
+/// As for [`Context::copy_to_peer`](millpond::__private::lending::Context::copy_to_peer). `stream` is one of the source's.
+pub unsafe fn copy_between(from: (usize, usize), to: (usize, usize), len: usize, stream: usize) -> Result<i32, Error> {
+    let (source, target) = (&open(from.0)?.1.context, &open(to.0)?.1.context);
+    // SAFETY: the caller's promise.
+    Ok(unsafe { source.copy_to_peer(&source.enter()?, from.1, target, to.1, len, Stream::foreign(stream)) })
+}
+
 /// The sums over the pools of the device's streams. All zeros before its first allocation.
 pub fn stats(ordinal: usize) -> PoolStats {
     devices().get(&ordinal).map(|device| device.stats()).unwrap_or_default()

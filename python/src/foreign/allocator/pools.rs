@@ -16,8 +16,6 @@ const TUNING: DeviceTuning = DeviceTuning {
     page: PAGE,
     // Moving idle pages stalls the whole device.
     slack: (8, 4 * PAGE),
-    // A checkpoint or a validation must not cost the working set.
-    idle_factor: 30,
 };
 
 pub(super) struct DevicePools {
@@ -47,6 +45,8 @@ fn page_numbers(span: Range<usize>) -> Range<usize> {
 }
 
 impl DeviceWork for FreedPages {
+    const WAITS_FOR_DEVICE: bool = true;
+
     fn context(&self) -> &Context {
         &self.context
     }
