@@ -59,8 +59,8 @@
 //!
 //! # Platforms
 //!
-//! Everything works on Linux with glibc, on x86-64 and aarch64. Elsewhere the crate still builds: `Millpond` is then the
-//! system's allocator, and the only pools are host pools.
+//! The heap, and shared and CUDA pools, are for Linux on x86-64 and aarch64. Elsewhere the crate still builds: `Millpond`
+//! is then the system's allocator, and the only pools are host pools.
 //!
 //! # Finding out why memory grows
 //!

@@ -69,7 +69,8 @@ async fn load_all(pool: &Pool, paths: Vec<PathBuf>) -> Result<usize> {
 async fn main() -> Result<()> {
     let Options { budget, mut files } = Options::parse();
     // `read_exact` overwrites every byte or fails, so the pool need not clear any.
-    let (pool, folder) = (Pool::builder().budget(budget.as_u64().try_into()?).zeroing(false).host()?, tempfile::tempdir()?);
+    let (pool, folder) =
+        (Pool::builder().budget(budget.as_u64().try_into()?).zeroing(false).host()?, tempfile::tempdir()?);
     if files.is_empty() {
         files = generate(&pool, folder.path(), 24, 500_000).await?;
     }

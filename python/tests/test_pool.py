@@ -1,9 +1,10 @@
-"""`millpond.Pool` on the host. `test_cuda` has the other two sources."""
+"""`millpond.Pool` on the host. `test_simulated` and `test_gpu` have the other two sources."""
 
 import os
 import signal
 import threading
 import time
+from pathlib import Path
 
 import numpy
 import pytest
@@ -127,6 +128,29 @@ def fork_twice():
 
 def test_a_childs_array_comes_back_after_its_own_children():
     apart(fork_twice)
+
+
+def stop_the_owner():
+    pool = millpond.Pool("shared")
+    if child := os.fork():
+        assert os.waitpid(child, 0)[1] == 0
+        return
+    array, owner = pool.empty(MIB, "u1"), os.getppid()
+    signal.signal(signal.SIGALRM, lambda *_: os.kill(owner, signal.SIGCONT) or os._exit(1))
+    signal.alarm(20)
+    os.kill(owner, signal.SIGSTOP)
+    try:
+        eventually(lambda: all(") T " in path.read_text() for path in Path(f"/proc/{owner}/task").glob("*/stat")))
+        del array
+        with pytest.raises(TimeoutError, match="did not answer"):
+            pool.empty(MIB, "u1", timeout=0.05)
+    finally:
+        os.kill(owner, signal.SIGCONT)
+    eventually(lambda: pool.stats().memory.current.live == 0)
+
+
+def test_a_timeout_holds_while_the_owner_is_stopped():
+    apart(stop_the_owner)
 
 
 def fork_often_beside_a_kept_array():

@@ -164,7 +164,11 @@ impl<'a> Request<'a, LongerBlock<'a>> {
     pub(super) fn lengthen(supplier: &'a Supplier, block: &'a mut Block, len: usize, kept: usize) -> Self {
         Self::for_goal(
             supplier,
-            LongerBlock { resize: Resize { block: block.span(), len, kept }, old: block.span(), block },
+            LongerBlock {
+                resize: Resize { block: block.span(), len, kept, is_remote: false },
+                old: block.span(),
+                block,
+            },
         )
     }
 }

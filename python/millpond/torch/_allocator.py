@@ -22,8 +22,8 @@ _COUNTERS = ("num_alloc_retries", "num_ooms", "num_sync_all_streams", "num_devic
 def use_cuda_allocator() -> None:
     """Takes all CUDA tensors from the pools that `millpond.cupy.use_allocator` uses too.
 
-    Call it before the first use of CUDA. CUDA graphs, `torch.cuda.MemPool`, memory snapshots and sending CUDA tensors to
-    other processes raise `RuntimeError` afterwards. It warns if this PyTorch lacks a C++ name that millpond needs.
+    Call it before the first use of CUDA. CUDA graphs, `torch.cuda.MemPool`, memory snapshots and sending CUDA tensors
+    to other processes raise `RuntimeError` afterwards. It warns if this PyTorch lacks a C++ name that millpond needs.
     """
     if torch.version.cuda is None:
         raise RuntimeError(f"PyTorch {torch.__version__} was not built for CUDA")

@@ -14,6 +14,8 @@ use crate::sync::Relaxed;
 #[cfg(native)]
 use crate::sync::plain::AtomicU64;
 
+const LONGEST_EIGHTFOLD_STEP: usize = 2 << 20;
+
 /// A block that is to hold `len` bytes, more than it does.
 #[derive(Clone, Copy)]
 pub(in crate::pool) struct Resize {
@@ -21,6 +23,8 @@ pub(in crate::pool) struct Resize {
     pub(in crate::pool) len: usize,
     /// How many bytes at its start have to survive a move.
     pub(in crate::pool) kept: usize,
+    /// Whether it is a worker's, for which each request is a round trip.
+    pub(in crate::pool) is_remote: bool,
 }
 
 impl Resize {
@@ -39,8 +43,12 @@ impl Resize {
 impl State {
     /// The length of the spare for a block that grows to `size` bytes: up to half of the block, so that many small
     /// steps take linear time, and up to half of the room, so that other writers get one too.
-    fn spare_len(&self, block: Span, size: usize) -> usize {
-        let wanted = (block.len() + block.len() / 2).saturating_sub(size).min(self.stock.pages.room() / 2);
+    ///
+    /// A worker's block gets more, to save round trips: a short one grows eightfold, and a long one doubles.
+    fn spare_len(&self, Resize { block, is_remote, .. }: Resize, size: usize) -> usize {
+        let step =
+            if is_remote { (7 * block.len()).min(LONGEST_EIGHTFOLD_STEP).max(block.len()) } else { block.len() / 2 };
+        let wanted = (block.len() + step).saturating_sub(size).min(self.stock.pages.room() / 2);
         if size < GRANULE || !self.queue.is_empty() {
             0
         } else {
@@ -60,7 +68,11 @@ impl Engine {
         resize: Resize,
         waker: MakeWaker<'_>,
     ) -> Result<Option<Span>, Error> {
-        let size = self.size_for(resize.len)?;
+        let mut size = self.size_for(resize.len)?;
+        if resize.is_remote && size < GRANULE {
+            // A slab's block has no spare. Skipping most of their sizes saves round trips, and is charged the same page.
+            size = if size <= GRANULE / 4 { GRANULE / 4 } else { GRANULE };
+        }
         self.collect_finished(false);
         match self.update(|state| state.request_growth(ticket, resize.block, size, waker)) {
             None => Ok(None),
@@ -103,7 +115,7 @@ impl Engine {
         loop {
             let mut state = self.state.lock();
             state.stock.drop_spare_of(block);
-            let spare = if wants_spare { state.spare_len(block, size) } else { 0 };
+            let spare = if wants_spare { state.spare_len(resize, size) } else { 0 };
             let pages = &mut state.stock.pages;
             pages.promised -= cost;
 

@@ -86,7 +86,7 @@ impl Session {
             }
             let mut ready = watches.iter().map(|watch| watch.is_ready());
             if ready.next_back() == Some(true) {
-                return self.connections.iter_mut().for_each(|connection| connection.cancel_all(&self.engine));
+                return core::mem::take(&mut self.connections).into_iter().for_each(|connection| self.end(connection));
             }
             let has_new_worker = ready.next_back() == Some(true);
             let mut connections = core::mem::take(&mut self.connections);
@@ -95,6 +95,16 @@ impl Session {
             if has_new_worker && self.accept_worker(listener).is_err() {
                 std::thread::sleep(BACK_OFF);
             }
+        }
+    }
+
+    /// For a pool that is closing. It heeds the notes that have arrived, so that what the worker has dropped goes back.
+    fn end(&self, mut connection: Connection) {
+        connection.cancel_all(&self.engine);
+        while socket::wait_for_any(&mut [connection.calls.watch()], 0) == Ok(true)
+            && let Some(note) = connection.calls.receive(&mut [0; 64]).ok().and_then(Note::decode)
+        {
+            self.heed(&mut connection, note);
         }
     }
 
@@ -193,7 +203,7 @@ impl Session {
                 self.lend(block, holder, engine.begin_use(block)).map(Some)
             }
             Demand::Resize { key, len, kept, slot } => {
-                let resize = Resize { block: self.leased(key, holder)?, len, kept };
+                let resize = Resize { block: self.leased(key, holder)?, len, kept, is_remote: true };
                 let longer = if len <= resize.block.len() {
                     Some(resize.block)
                 } else {

@@ -67,7 +67,7 @@ fn pages_go_after_a_quiet_time_or_ten_busy_ones() {
 }
 
 #[test]
-fn live_buffers_survive_failing_system_calls() {
+fn failing_system_calls_spoil_no_live_buffer_and_no_new_one() {
     for (seed, pool) in (0..).zip([Pool::builder().host(), Pool::builder().budget(64 << 20).shared()]) {
         let (pool, mut random, mut live) = (pool.unwrap(), fastrand::Rng::with_seed(seed), Vec::<Buffer>::new());
         // The tables get their first pages now. Like the standard collections, they cannot fail to grow.
@@ -76,7 +76,11 @@ fn live_buffers_survive_failing_system_calls() {
         for round in 0..600 {
             faults::with(round, 15, || {
                 let len = random.usize(1..9 << 20);
-                live.extend(pool.try_take(len).map(|mut buffer| (buffer.fill(len as u8), buffer).1));
+                if let Ok(mut buffer) = pool.try_take(len) {
+                    assert!(buffer.iter().step_by(509).all(|&byte| byte == 0));
+                    buffer.fill(len as u8);
+                    live.push(buffer);
+                }
                 while live.len() > random.usize(..12) {
                     assert!(is_intact(&live.swap_remove(random.usize(..live.len()))));
                 }

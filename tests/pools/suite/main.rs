@@ -11,6 +11,7 @@ mod processes;
 mod refusals;
 mod streams;
 mod support;
+mod watched;
 mod zeros;
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
@@ -38,6 +39,7 @@ fn runs() -> impl Iterator<Item = Run> {
         processes::CASES,
         refusals::CASES,
         streams::CASES,
+        watched::CASES,
         zeros::CASES,
     ];
     topics.into_iter().flatten().flat_map(|case| {
