@@ -4,14 +4,16 @@ use super::state::State;
 use super::{Engine, dropped};
 use crate::error::{Error, ErrorKind};
 use crate::os::Span;
-use crate::pool::source::{Refusal, Source};
+use crate::pool::source::{CHUNK, Refusal, Source};
 use crate::pool::stock::{Growth, Release};
 
 /// # Safety
 /// Rule 3 (free pages).
 pub(super) unsafe fn release_all(source: &mut dyn Source, releases: &mut [Release]) {
-    // SAFETY: the caller's promise.
-    releases.iter_mut().for_each(|release| release.is_done = unsafe { source.try_release(release.span) });
+    for release in releases {
+        // SAFETY: the caller's promise.
+        release.is_done = source.may_release() && unsafe { source.try_release(release.span) };
+    }
 }
 
 impl State {
@@ -47,6 +49,7 @@ impl Engine {
 
     /// Finds pages for a block whose cost is promised. After a failure the promise still stands.
     pub(super) fn place(&self, source: &mut dyn Source, size: usize) -> Result<Span, Error> {
+        let may_evict = source.may_release();
         let (cost, growth) = loop {
             let mut state = self.state.lock();
             let cost = state.stock.pages.cost(size);
@@ -55,7 +58,7 @@ impl Engine {
                 state.hits += 1;
                 return Ok(block);
             }
-            if let Some(growth) = state.stock.pages.plan(size) {
+            if let Some(growth) = state.stock.pages.plan(size, may_evict) {
                 break (cost, growth);
             }
             state.stock.pages.promised += cost;
@@ -84,6 +87,9 @@ impl Engine {
         });
         let mut state = self.state.lock();
         state.note_activity();
+        for (span, donors) in &growth.fresh {
+            self.note_commit(&mut state, *span, donors, outcome.is_ok() && source.commits_zeros());
+        }
         if let Err((failed, Refusal { error, is_lost })) = outcome {
             state.stock.pages.undo(growth, failed, is_lost);
             state.stock.pages.promised += cost;
@@ -92,6 +98,15 @@ impl Engine {
         let span = growth.span;
         state.stock.pages.finish_growth(growth);
         Ok(finish(&mut state, span))
+    }
+
+    /// Records what `span` holds after a commit. With `is_zeroed`, that is zeros wherever the donors did not go.
+    pub(super) fn note_commit(&self, state: &mut State, span: Span, donors: &[Span], is_zeroed: bool) {
+        state.stock.zeros.remove(span);
+        if is_zeroed && self.config.is_zeroing {
+            let moved = Span::at(span.inner(CHUNK).start, donors.iter().map(|donor| donor.len()).sum());
+            span.around(moved).into_iter().for_each(|zeros| state.stock.zeros.add(zeros));
+        }
     }
 
     /// Reserves addresses for at least `size` bytes. A limit on addresses may allow less than the best length.

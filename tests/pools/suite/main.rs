@@ -11,6 +11,8 @@ mod processes;
 mod refusals;
 mod streams;
 mod support;
+mod watched;
+mod zeros;
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 use std::process::{Command, Stdio};
@@ -37,6 +39,8 @@ fn runs() -> impl Iterator<Item = Run> {
         processes::CASES,
         refusals::CASES,
         streams::CASES,
+        watched::CASES,
+        zeros::CASES,
     ];
     topics.into_iter().flatten().flat_map(|case| {
         case.sources.iter().flat_map(move |&source| {
@@ -69,7 +73,11 @@ fn run_here(Run { case, source, is_simulated, .. }: Run) {
     }
     (case.body)(source);
     if is_simulated {
-        support::eventually("the driver's objects are gone", || gpu::simulated_objects() == 0);
+        support::eventually("the driver's objects are gone", || {
+            // A pinned pool that ended on its own thread has left its unpinning to the next one.
+            drop(millpond::Pool::builder().pinned(0));
+            gpu::simulated_objects() == 0
+        });
     }
 }
 
