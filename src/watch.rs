@@ -89,7 +89,7 @@ pub struct Counters {
     /// Whose they are.
     pub origin: Origin,
     /// How far live bytes have lately been below their present value.
-    pub dip: usize,
+    pub low_water_gap: usize,
     /// Committed bytes that were not resident when last counted.
     pub unwritten: usize,
     /// How many times those have been counted.
@@ -114,13 +114,13 @@ fn mix(sum: u64, word: u64) -> u64 {
 impl Counters {
     pub(crate) const fn new(origin: Origin, stats: PoolStats) -> Self {
         let places = HeapPlaces { map: 0, map_len: 0, state: 0, state_len: 0 };
-        Self { origin, dip: 0, unwritten: 0, unwritten_counts: 0, places, inherited: Usage::ZERO, stats }
+        Self { origin, low_water_gap: 0, unwritten: 0, unwritten_counts: 0, places, inherited: Usage::ZERO, stats }
     }
 
     /// Gives each word of a board to `store` with its index, and the checksum last.
     pub fn write(&self, mut store: impl FnMut(usize, u64)) {
         let HeapPlaces { map, map_len, state, state_len } = self.places;
-        let sizes = [self.origin as usize, self.dip, self.unwritten, self.unwritten_counts].into_iter();
+        let sizes = [self.origin as usize, self.low_water_gap, self.unwritten, self.unwritten_counts].into_iter();
         let sizes = sizes.chain([map, map_len, state, state_len]);
         let mut values = sizes.chain(self.inherited.terms()).map(|size| size as u64).chain(stats_to_words(&self.stats));
         let mut sum = checksum(&[]);

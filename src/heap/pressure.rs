@@ -23,7 +23,7 @@ pub(super) struct Pressure {
     /// The heap's size and the time from which it is measured again.
     measure_from: AtomicUsize,
     measure_at_ms: AtomicU64,
-    /// The complement of the idle bytes that an arena may have without a look at the limit.
+    /// `!max_idle` for each arena, so that zero means no cap. Above the cap, `free` checks the limit again.
     not_max_idle: AtomicUsize,
     /// The bytes that threads are about to commit.
     promised: AtomicUsize,

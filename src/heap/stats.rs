@@ -102,10 +102,10 @@ impl Accounts<'_> {
     }
 
     /// How many bytes below their present value the live ones have been since the last call.
-    pub(super) fn take_dip(&self) -> usize {
+    pub(super) fn take_low_water_gap(&self) -> usize {
         let spill = self.store.files().spill;
-        let spilled = if spill.has_files() { spill.with_space(|space| space.take_dip()) } else { 0 };
-        self.classes.owners().take_dip() + self.store.pages().take_dip() + spilled
+        let spilled = if spill.has_files() { spill.with_space(|space| space.take_low_water_gap()) } else { 0 };
+        self.classes.owners().take_low_water_gap() + self.store.pages().take_low_water_gap() + spilled
     }
 
     /// The committed bytes that are not resident. Without this, filling a block that was allocated long ago would look like

@@ -57,7 +57,7 @@ impl State {
             self.board = opened.ok();
         }
         let Some(board) = &self.board else { return };
-        self.counters.dip =
+        self.counters.low_water_gap =
             if os::now_ms() < self.floor_until_ms { current.live.saturating_sub(self.floor) } else { 0 };
         self.counters.post(board);
     }
@@ -94,7 +94,7 @@ impl Watched {
         // A little short, so that a tick of the same length is never just too early.
         self.next_post_ms.store(now + PERIOD_MS - PERIOD_MS / 10, Relaxed);
         self.if_watched(|state| {
-            // The first dip, and one after a long pause, reach too far back.
+            // Ignore the low-water mark if the last report is over a second old.
             let is_recent = now < core::mem::replace(&mut state.floor_until_ms, now + PERIOD_MS) + 4 * PERIOD_MS;
             if effort == Effort::Exact && now >= state.next_count_ms {
                 let began = os::thread_time_ns();
@@ -102,9 +102,9 @@ impl Watched {
                 state.counters.unwritten_counts += 1;
                 state.next_count_ms = now + (os::thread_time_ns() - began) * COUNT_COST_RATIO / 1_000_000;
             }
-            let (dip, stats) = (accounts.take_dip(), &mut state.counters.stats.memory);
+            let (low_water_gap, stats) = (accounts.take_low_water_gap(), &mut state.counters.stats.memory);
             accounts.fill_stats(effort, stats);
-            state.floor = stats.current.live.saturating_sub(if is_recent { dip } else { 0 });
+            state.floor = stats.current.live.saturating_sub(if is_recent { low_water_gap } else { 0 });
             state.post();
         });
     }

@@ -83,7 +83,9 @@ impl<T> TryLock<T> {
     /// `None` if it is held, even by this thread.
     #[inline]
     pub(crate) fn try_with<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
-        self.is_held.replace(0, 1).then_some(())?;
+        if !self.is_held.replace(0, 1) {
+            return None;
+        }
         // SAFETY: this thread has set `is_held`.
         let result = work(unsafe { &mut *self.value.get() });
         self.is_held.set(0);

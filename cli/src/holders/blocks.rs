@@ -52,7 +52,7 @@ struct Known {
 }
 
 pub struct Blocks<'a> {
-    memory: &'a Memory,
+    pub memory: &'a Memory,
     /// In order: the number of each leaf's addresses, and the leaves for those in the heaps' maps.
     leaves: Vec<(u64, Vec<u64>)>,
     known: RefCell<Known>,

@@ -11,6 +11,7 @@ mod targets;
 mod blocks;
 mod native;
 
+mod pointers;
 mod python;
 
 mod walk;

@@ -7,7 +7,6 @@ use super::blocks::{Block, Blocks};
 use super::memory::{Memory, PAGE};
 use super::python::{Kind, Link, Object, Objects};
 use super::targets::Targets;
-use millpond::__private::heap::MAX_SMALL;
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -25,7 +24,6 @@ const NEAR_START: u64 = 16;
 const REFRESH_TIME: Duration = Duration::from_millis(200);
 /// A longer block is read whole only if a few of its pieces have pointers.
 const ALWAYS_READ_BYTES: u64 = 16 << 10;
-const MAX_PROBES: u64 = 8;
 /// The walk ends when it has found this share of the targets.
 const ALL_FOUND: f64 = 0.97;
 
@@ -266,20 +264,6 @@ impl<'a> Walk<'a> {
         !block.is_in_slab && self.targets.sampled_size(block.start).is_some_and(|size| value - block.start > size)
     }
 
-    /// Whether a pointer to a block's start is really the end of the block before, as in a `std::vector`'s begin, end and
-    /// capacity. A table of pointers to neighbouring blocks never has two words for one of them.
-    fn is_end_of_range(&self, block: Block, slot: u64, value: u64) -> bool {
-        let [second_last, last] = [16, 8].map(|distance| self.memory.word(slot.wrapping_sub(distance)));
-        let is_near = |word: u64| word < value && (!block.is_in_slab || value - word <= MAX_SMALL as u64);
-        if value != block.start || !(is_near(second_last) || is_near(last)) {
-            return false;
-        }
-        let Some(before) = self.blocks.find(value - 1) else { return false };
-        let is_inside = |word: u64| (before.start..value).contains(&word);
-        (is_inside(last) && self.memory.field(slot, 8) == value)
-            || (is_inside(second_last) && (is_inside(last) || last == value))
-    }
-
     /// `is_forced` takes an object whether or not it is marked.
     #[inline]
     fn follow(&mut self, source: &mut Source, slot: u64, value: u64, is_forced: bool, queue: &mut Queue) {
@@ -305,7 +289,8 @@ impl<'a> Walk<'a> {
         let class = object.as_ref().map_or(0, |(_, object)| object.class.address);
         let hop = Hop { slot, address: if object.is_some() { value } else { block.start }, class };
         if object.is_none()
-            && (self.is_past_end(block, value) || (!source.is_python && self.is_end_of_range(block, slot, value)))
+            && (self.is_past_end(block, value)
+                || (!source.is_python && self.blocks.is_end_of_range(block, slot, value)))
         {
             return;
         }
@@ -366,16 +351,6 @@ impl<'a> Walk<'a> {
         });
     }
 
-    /// Whether a long block is more than numbers or text. One that is nearly all zeros may be a table.
-    fn may_have_pointers(&self, start: u64, len: u64) -> bool {
-        let probes = (len / (64 << 10)).clamp(2, MAX_PROBES);
-        let places = (0..probes).map(|probe| start + len / probes * probe / PAGE * PAGE);
-        let words = places.flat_map(|place| (0..128).map(move |index| self.memory.field(place, 8 * index)));
-        let mut filled = 0;
-        words.filter(|&word| word != 0).inspect(|_| filled += 1).any(|word| self.blocks.find(word).is_some())
-            || filled < 64
-    }
-
     fn read_words(&mut self, source: &mut Source, start: u64, end: u64, queue: &mut Queue) {
         let mut at = start;
         while at < end && !self.is_cut_short {
@@ -395,7 +370,7 @@ impl<'a> Walk<'a> {
         let sampled = if block.is_in_slab { None } else { self.targets.sampled_size(block.start) };
         let len = sampled.unwrap_or(block.size).min(block.size) / 8 * 8;
         let (start, end) = (block.start, block.start + len);
-        if len <= ALWAYS_READ_BYTES || self.may_have_pointers(start, len) {
+        if len <= ALWAYS_READ_BYTES || self.blocks.may_have_pointers(start, len) {
             self.read_words(source, start, end, queue);
         } else {
             // A structure that is mostly a buffer has its fields before or after that.

@@ -7,12 +7,12 @@ use millpond::__private::watch::{Counters, HeapPlaces, MARK, Origin, checksum};
 pub fn decode(words: &[u64]) -> Option<Counters> {
     let (_, words) = words.split_first().filter(|&(&sum, words)| sum == checksum(words))?;
     let (sizes, words) = words.split_first_chunk()?;
-    let [origin, dip, unwritten, unwritten_counts, map, map_len, state, state_len] = sizes_from_words(sizes)?;
+    let [origin, low_water_gap, unwritten, unwritten_counts, map, map_len, state, state_len] = sizes_from_words(sizes)?;
     let (inherited, words) = words.split_first_chunk()?;
     let origin = *[Origin::Heap, Origin::HostPool, Origin::SharedPool, Origin::DevicePool].get(origin)?;
     Some(Counters {
         origin,
-        dip,
+        low_water_gap,
         unwritten,
         unwritten_counts,
         places: HeapPlaces { map, map_len, state, state_len },
@@ -38,7 +38,7 @@ mod tests {
         let (_buffer, inherited) = (pool.take(100).unwrap(), usage_from_words(&[1, 2, 3, 4, 5, 6, 7]).unwrap());
         let counters = Counters {
             origin: Origin::SharedPool,
-            dip: 6,
+            low_water_gap: 6,
             unwritten: 7,
             unwritten_counts: 8,
             places: HeapPlaces { map: 9, map_len: 10, state: 11, state_len: 12 },

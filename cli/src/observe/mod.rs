@@ -1,5 +1,5 @@
 //! Following a job from outside, on a thread of its own. The kernel's counters and the sampled sites are read on time.
-//! Dearer kinds of work are each held to a share of one core.
+//! Costlier kinds of work are each held to a share of one core.
 
 // The layers, bottom up. Each imports only from those before it.
 mod approach;

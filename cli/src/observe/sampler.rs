@@ -149,8 +149,8 @@ impl Sampler {
     /// Takes a sample if one is due or `is_urgent`, and otherwise polls what cannot wait for one. Returns how long to pause.
     pub fn step(&mut self, is_urgent: bool) -> Duration {
         if Instant::now() >= self.next_sample || is_urgent {
-            let (began, dear) = (thread_seconds(), self.sample());
-            self.cost = smoothed_cost(self.cost, thread_seconds() - began - dear);
+            let (began, budgeted) = (thread_seconds(), self.sample());
+            self.cost = smoothed_cost(self.cost, thread_seconds() - began - budgeted);
             let pause = Duration::from_secs_f64(PAUSE_IN_COSTS * self.cost).clamp(USUAL_PAUSE, LONGEST_PAUSE);
             // A short run needs its samples whatever they cost.
             let most = (self.started.elapsed() / 32).max(self.started.elapsed().clamp(FIRST_PAUSE, USUAL_PAUSE));
@@ -195,7 +195,7 @@ impl Sampler {
         } else {
             self.sharing.follow_children(&self.tree);
         }
-        let mut dear = thread_seconds() - began;
+        let mut budgeted = thread_seconds() - began;
 
         let mut accounts = self.accounts();
         let anonymous: u64 = self.sharing.charges(&self.tree).map(|(_, _, charge)| charge.anonymous).sum();
@@ -235,7 +235,7 @@ impl Sampler {
         if !self.approach.is_closing_in() {
             self.name_owners(&processes);
         }
-        dear += thread_seconds() - began;
+        budgeted += thread_seconds() - began;
         self.keep_waits(ms);
         self.follow_main_thread(ms, allocated);
         self.keep_classes(now.get(Gauge::Stranded));
@@ -253,7 +253,7 @@ impl Sampler {
             limits: [self.approach.nearest(), device_limit, self.approach.disk()].into_iter().flatten().collect(),
         });
         self.governor.has_last_sample.store(self.status.killed_at.is_some(), Relaxed);
-        dear
+        budgeted
     }
 
     /// Returns the processes that have sent some.

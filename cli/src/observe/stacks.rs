@@ -14,7 +14,7 @@ use std::sync::Arc;
 const MOST_BYTES: u64 = 1 << 48;
 /// Native stacks are followed as one if they agree in this many calls, from the innermost in the user's own modules.
 /// Which of those is the user's line is known only once they have names.
-const TELLING_CALLS: usize = 16;
+const COMPARED_CALLS: usize = 16;
 
 /// The same in every process.
 pub struct Stack {
@@ -66,7 +66,7 @@ impl Stack {
         let line = authors::python_line(&frames).map_or_else(
             || {
                 let first = calls.iter().position(|call| !authors::is_installed(&call.0.path)).unwrap_or(0);
-                hash((memory, &calls[first..calls.len().min(first + TELLING_CALLS)]))
+                hash((memory, &calls[first..calls.len().min(first + COMPARED_CALLS)]))
             },
             |index| hash((memory, is_import, &frames[index].file, frames[index].line)),
         );

@@ -48,7 +48,7 @@ impl ProcessTerms {
 
     /// The gauges now, and at their recent lowest. `readings` come with the numbers of their boards.
     pub fn gauges(&mut self, member: &Member, charge: Charge, readings: &[(u64, &Counters)]) -> [Gauges; 2] {
-        let (mut now, mut dip, mut count) = (Gauges::default(), 0, 0usize);
+        let (mut now, mut low_water_gap, mut count) = (Gauges::default(), 0, 0usize);
         let earlier = std::mem::take(&mut self.inherited);
         for &(board, reading) in readings {
             if !matches!(reading.origin, Origin::Heap | Origin::HostPool) {
@@ -63,7 +63,7 @@ impl ProcessTerms {
             }
             self.inherited.push((board, inherited));
             now.add(Gauge::Unwritten, reading.unwritten as u64);
-            dip += reading.dip as u64;
+            low_water_gap += reading.low_water_gap as u64;
             count = count.wrapping_add(reading.unwritten).wrapping_add(reading.unwritten_counts);
         }
         // The heap counts a page in swap as one that is not there.
@@ -97,7 +97,7 @@ impl ProcessTerms {
         now.set(Gauge::Threads, member.threads);
         now.set(Gauge::Descriptors, member.descriptors);
         let mut low = now;
-        low.set(Gauge::Live, now.get(Gauge::Live).saturating_sub(dip));
+        low.set(Gauge::Live, now.get(Gauge::Live).saturating_sub(low_water_gap));
         [now, low]
     }
 }

@@ -74,7 +74,7 @@ pub(super) fn whole(finding: &Finding) -> &'static str {
 
 /// The user's line, or else the innermost frame that says anything.
 pub(super) fn title(line: &Line) -> String {
-    let place = line.line.as_ref().or_else(|| lines::telling(&line.frames).next());
+    let place = line.line.as_ref().or_else(|| lines::meaningful(&line.frames).next());
     let title = place.map_or("code with no stack".to_owned(), frame_line);
     if line.is_import { format!("imports, most in {title}") } else { title }
 }
@@ -82,7 +82,7 @@ pub(super) fn title(line: &Line) -> String {
 /// Who called the line, and what it called.
 pub(super) fn surroundings(line: &Line) -> Vec<String> {
     let Some(own) = &line.line else {
-        return lines::telling(&line.frames)
+        return lines::meaningful(&line.frames)
             .skip(1)
             .map(|place| format!("called from {}", frame_line(place)))
             .collect();

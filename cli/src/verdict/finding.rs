@@ -1,8 +1,8 @@
 //! One thing that was found, in words and with the lines behind it.
 
+use super::advice;
 use super::causes::{self, Cause, Evidence};
 use super::cycles::Cycles;
-use super::holder_words;
 use super::holders::{self, Held};
 use super::lines::{Line, Lines};
 use super::trend::{self, Shape};
@@ -94,7 +94,7 @@ impl Finding {
 
     /// Names the first of `lines`. Advice that fits the holder or a line takes the place of the general one.
     pub(super) fn blaming(self, lines: Vec<Line>, held_by: Vec<Held>) -> Self {
-        let advice = holder_words::advice(held_by.first(), &lines, self.bytes_per_second.is_some());
+        let advice = advice::choose(held_by.first(), &lines, self.bytes_per_second.is_some());
         Self {
             is_bounded: advice.as_ref().is_some_and(|advice| advice.is_bounded),
             advice: advice.map(|advice| advice.text).or(self.advice),

@@ -16,7 +16,7 @@ const REPORTED: usize = 10;
 /// The most stacks of one line.
 const MAX_STACKS: usize = 32;
 /// Stacks with no line of the user's are one site if this many of their innermost calls agree.
-const TELLING_CALLS: usize = 5;
+const COMPARED_CALLS: usize = 5;
 /// A line is divided between this many places in the package that it calls, from this share of it.
 const INNER_PLACES: usize = 3;
 const LEAST_INNER_SHARE: f64 = 0.1;
@@ -98,12 +98,12 @@ pub fn native_frames(recording: &Recording, site: u32) -> Vec<Place> {
 }
 
 /// The innermost native frames that say something about the program.
-pub fn telling(frames: &[Place]) -> impl Iterator<Item = &Place> {
+pub fn meaningful(frames: &[Place]) -> impl Iterator<Item = &Place> {
     let has_names = frames.iter().any(|place| place.function.is_some() && !authors::is_plumbing(place));
-    let is_telling = move |place: &&Place| !authors::is_plumbing(place) && (place.function.is_some() || !has_names);
+    let is_meaningful = move |place: &&Place| !authors::is_plumbing(place) && (place.function.is_some() || !has_names);
     // A caller without a name still has an address to look up.
     let mut frames = frames.iter().skip_while(|place| authors::is_plumbing(place));
-    frames.next().into_iter().chain(frames.filter(is_telling)).take(TELLING_CALLS)
+    frames.next().into_iter().chain(frames.filter(is_meaningful)).take(COMPARED_CALLS)
 }
 
 pub fn python_line(recording: &Recording, site: u32) -> Option<&Place> {
@@ -156,7 +156,7 @@ impl<'a> Lines<'a> {
             let (memory, native) = (recording.sites[site as usize].memory, native_frames(recording, site));
             let line = python_line(recording, site).or_else(|| native.iter().find(|place| authors::is_users(place)));
             let line = line.map(|place| Place { file: place.file.clone(), line: place.line, ..Place::default() });
-            let key = line.map_or_else(|| telling(&native).cloned().collect(), |line| vec![line]);
+            let key = line.map_or_else(|| meaningful(&native).cloned().collect(), |line| vec![line]);
             let is_import = authors::is_import(&recording.python(site));
             let index = *indices.entry((memory, Some(key).filter(|_| !is_import))).or_insert(lines.len());
             lines.extend((index == lines.len()).then_some(Group { memory, is_import, sites: Vec::new() }));

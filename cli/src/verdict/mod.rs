@@ -21,9 +21,11 @@ pub mod holders;
 mod holder_words;
 pub mod words;
 
+mod advice;
 mod fate;
-mod finding;
 mod spilling;
+
+mod finding;
 
 mod manner;
 mod notes;

@@ -140,8 +140,8 @@ impl<'a> OwnLargeCache<'a> {
         has_room
     }
 
-    /// Keeps a block without a lock or a system call, for an address that may be no large block's. A thread with an open
-    /// cache is too hurried for the resets that nobody has reported.
+    /// Keeps a block without a lock or a system call, for an address that may be no large block's. It skips the
+    /// precautionary `mprotect`: a system call for each free would dominate this thread's time.
     ///
     /// # Safety
     /// `address` is a block of this heap, which the caller gives up if the answer is true.
@@ -177,8 +177,8 @@ impl<'a> OwnLargeCache<'a> {
     }
 
     /// Whether the thread turns large blocks over too fast for a system call on each.
-    pub(super) fn is_hurried(self) -> bool {
-        self.0.meter.get().is_hurried()
+    pub(super) fn frees_very_often(self) -> bool {
+        self.0.meter.get().frees_very_often()
     }
 
     /// Lets the cache hold one more block of a size that it missed, if the budget allows. `zone` is where that came from.
@@ -242,7 +242,9 @@ impl Large<'_> {
         let pass_on = |size: CachedSize| {
             let count = Some(cache.batch(size)).filter(|&count| count > 0)?;
             let mut shared = self.shared.stacks.lock();
-            shared.has_room(size, count).then_some(())?;
+            if !shared.has_room(size, count) {
+                return None;
+            }
             if shared.top(size) == Some(size.entry(block)) {
                 bad_free(BadFree::AlreadyFree, block.start);
             }

@@ -106,8 +106,8 @@ impl Large<'_> {
     /// Undoes what the program may have done to the pages of `part`, which a block of `block_len` bytes gives up.
     #[inline]
     fn reset(&self, part: Span, block_len: usize) {
-        let is_hurried = || self.cache.is_some_and(OwnLargeCache::is_hurried);
-        let is_unseen = || block_len >= RESET_FROM && !self.shared.sees_changes.load(Relaxed) && !is_hurried();
+        let frees_very_often = || self.cache.is_some_and(OwnLargeCache::frees_very_often);
+        let is_unseen = || block_len >= RESET_FROM && !self.shared.sees_changes.load(Relaxed) && !frees_very_often();
         // A program may also change its pages by bare system calls, and rely on glibc's unmapping them.
         if MAP.take_changed(part) || block_len > GLIBC_UNMAPS_ABOVE || is_unseen() {
             self.pages().make_ordinary(part);

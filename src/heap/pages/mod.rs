@@ -90,8 +90,8 @@ impl Pages {
     }
 
     /// How many bytes below their present value the large blocks have been since the last call.
-    pub(super) fn take_dip(&self) -> usize {
-        self.each_arena(Arena::take_dip).sum()
+    pub(super) fn take_low_water_gap(&self) -> usize {
+        self.each_arena(Arena::take_low_water_gap).sum()
     }
 
     /// Whether a thread is releasing pages, or bringing them in ahead.

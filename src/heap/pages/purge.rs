@@ -87,7 +87,9 @@ impl Pages {
 
     /// Releases whole idle chunks for `wanted` bytes of growth.
     pub(in crate::heap) fn purge_chunks(&self, kinds: &[ZoneKind], wanted: usize, measure: bool) -> Option<Released> {
-        self.has_idle_to_spare().then_some(())?;
+        if !self.has_idle_to_spare() {
+            return None;
+        }
         let released = kinds.iter().find_map(|&kind| self.purge(kind, Purge::Chunks, wanted, measure))?;
         self.admission.purged.fetch_add(released.bytes, Relaxed);
         Some(released)

@@ -52,7 +52,7 @@ impl ChurnMeter {
     }
 
     /// Whether the thread turns blocks over too fast for a system call on each.
-    pub(in crate::heap) fn is_hurried(&self) -> bool {
+    pub(in crate::heap) fn frees_very_often(&self) -> bool {
         (1..UNRESET_BELOW_NS).contains(&self.turn_ns)
     }
 

@@ -58,7 +58,7 @@ pub(in crate::heap) struct Growing {
 impl Growing {
     /// Whether it grows in steps so short that it would be copied many times over. If it cannot grow in place, it goes to
     /// the sparse zone, where its pages can be moved one by one. A longer block is moved by whole chunks anyway.
-    pub(in crate::heap) fn is_creeping(&self) -> bool {
+    pub(in crate::heap) fn grows_in_short_steps(&self) -> bool {
         (MOVE_SPARSE_FROM..4 * CHUNK).contains(&self.old) && self.new <= self.old + self.old / 4
     }
 
@@ -71,7 +71,7 @@ impl Growing {
 
     /// Whether a new place for it should have dense pages.
     pub(in crate::heap) fn wants_dense_pages(&self) -> bool {
-        self.is_appended() || (self.is_filled && self.supply == Supply::Dense && !self.is_creeping())
+        self.is_appended() || (self.is_filled && self.supply == Supply::Dense && !self.grows_in_short_steps())
     }
 
     /// The free addresses beside a block that has had to be moved. Blocks that grow side by side in short steps would

@@ -338,8 +338,8 @@ impl Owners {
     }
 
     /// How many bytes below their present value the blocks that are out have been since the last call.
-    pub(in crate::heap) fn take_dip(&self) -> usize {
-        self.all.iter().map(|owner| owner.slabs.lock().take_dip()).sum()
+    pub(in crate::heap) fn take_low_water_gap(&self) -> usize {
+        self.all.iter().map(|owner| owner.slabs.lock().take_low_water_gap()).sum()
     }
 
     pub(in crate::heap) fn freeze(&self) {

@@ -25,7 +25,7 @@ pub(in crate::heap) struct Space {
     pub(super) waiting: Extents<MapTags>,
     /// Spans that will come back. A record is kept for each, so that `free` cannot fail.
     pub(super) spans_out: usize,
-    /// The bytes of large blocks, and the least that they have been since [`Self::take_dip`].
+    /// The bytes of large blocks, and the least that they have been since [`Self::take_low_water_gap`].
     large: usize,
     least_large: usize,
     /// The bytes that are never used again.
@@ -105,7 +105,7 @@ impl Space {
     }
 
     /// How many bytes below their present value the large blocks have been since the last call.
-    pub(in crate::heap) fn take_dip(&mut self) -> usize {
+    pub(in crate::heap) fn take_low_water_gap(&mut self) -> usize {
         self.large - core::mem::replace(&mut self.least_large, self.large)
     }
 

@@ -38,7 +38,7 @@ pub(super) struct Arena {
     /// The tick at which a span was last taken.
     taken_at: u32,
     pub(super) contention: Contention,
-    /// The least that its large blocks' bytes have been since [`Self::take_dip`].
+    /// The least that its large blocks' bytes have been since [`Self::take_low_water_gap`].
     least_large: usize,
     /// The bytes in use at which the peaks are sampled next.
     sample_at: usize,
@@ -124,7 +124,7 @@ impl Arena {
     }
 
     /// How many bytes below their present value the large blocks have been since the last call.
-    pub(super) fn take_dip(&mut self) -> usize {
+    pub(super) fn take_low_water_gap(&mut self) -> usize {
         let large = self.sum(Zone::usable);
         large - core::mem::replace(&mut self.least_large, large)
     }

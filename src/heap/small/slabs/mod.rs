@@ -34,7 +34,7 @@ struct Row {
     /// How many it may keep spare, and how many it has given back that it may yet have to fetch again.
     room: u32,
     returned: u32,
-    /// Blocks that are out of their slabs, and the least that those have been since [`Slabs::take_dip`].
+    /// Blocks that are out of their slabs, and the least that those have been since [`Slabs::take_low_water_gap`].
     out: usize,
     least_out: usize,
     /// Those of them that wait in the inbox. They count as spare.
@@ -167,7 +167,7 @@ impl Slabs {
     }
 
     /// How many bytes below their present value the blocks that are out have been since the last call.
-    pub(super) fn take_dip(&mut self) -> usize {
+    pub(super) fn take_low_water_gap(&mut self) -> usize {
         let rows = self.rows.iter_mut().zip(&CLASSES);
         rows.map(|(row, class)| (row.out - core::mem::replace(&mut row.least_out, row.out)) * class.size).sum()
     }
