@@ -298,6 +298,8 @@ def be_a_rank():
     _ranks._machine = lambda: rank
     assert share_across_ranks(lambda: [rank], distributed.group.WORLD) == [rank]
     distributed.barrier()
+    # A Gloo thread that frees its last tensors while the interpreter exits aborts the process, whoever made the group.
+    os._exit(0)
 
 
 def test_ranks_share_one_copy_on_each_machine(tmp_path, monkeypatch):

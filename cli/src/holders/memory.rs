@@ -16,7 +16,7 @@ pub const PAGE: u64 = 4096;
 const PIECE: u64 = 1024;
 const PIECE_WORDS: usize = PIECE as usize / 8;
 /// The cache takes one part in this many of the job's size, within these bytes. As much again may come back from the disk.
-const JOB_SHARE: u64 = 300;
+const JOB_SHARE: u64 = 400;
 const CACHE_BYTES: [u64; 2] = [1 << 20, 16 << 20];
 /// How many pages' states are read at once.
 const GROUP: u64 = 512;

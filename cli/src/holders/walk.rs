@@ -17,6 +17,8 @@ pub const MAX_DEPTH: usize = 64;
 const QUEUE_ROOM: [usize; 2] = [8 << 10, 2 << 10];
 const MAX_NESTING: usize = 64;
 const MAX_QUEUED: usize = 1 << 19;
+/// Enough for 64 million blocks.
+const MARK_WORDS: usize = 2 << 20;
 const MAX_DEFERRED: usize = 1 << 15;
 /// A pointer this far into a block may be to an object behind its counter, or to a second base class.
 const NEAR_START: u64 = 16;
@@ -171,7 +173,8 @@ impl<'a> Walk<'a> {
             has_foreign_targets: targets.all.iter().any(|target| !blocks.is_in_heap(target.address)),
             found_weight: 0,
             stage: Stage::Objects,
-            marks: Vec::new(),
+            // Room that is never used takes no memory, and growing would hold two copies.
+            marks: Vec::with_capacity(MARK_WORDS),
             deferred: Vec::new(),
             queued: 0,
             steps: 0,

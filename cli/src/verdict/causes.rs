@@ -26,6 +26,8 @@ const LEAST_THREADS: f64 = 24.0;
 const BYTES_PER_THREAD: f64 = MIB;
 /// Workers' copies are a cause from this size, if they are a quarter of the job, and from the second if they are a twentieth.
 const LARGE_COPIES: [f64; 2] = [32.0 * MIB, 128.0 * MIB];
+/// A call is the last of a job if that ends within this time.
+const LAST_CALL_MS: u64 = 500;
 /// A worker that lives for less says nothing.
 const LEAST_WORKER_SECONDS: f64 = 1.0;
 
@@ -38,6 +40,8 @@ pub enum Evidence {
     Line,
     /// This many processes that have ended, each of which grew until then.
     Workers(usize),
+    /// It grew during one call, with which the job ended.
+    Call,
 }
 
 pub struct Cause<'a> {
@@ -252,6 +256,18 @@ fn in_climb(frames: &[Frame]) -> Option<Cause<'_>> {
     gaining(term, term, trend::climb(&total(frames, term), least_rise)?, frames)
 }
 
+/// For a job that is little more than one call, and too short for a trend: that call, if it took most of the job's memory.
+fn in_last_call<'a>(recording: &Recording, run: &'a [Frame]) -> Option<Cause<'a>> {
+    let (call, end) = (recording.calls.last()?, run.last()?.ms);
+    let until_ms = call.until_ms.filter(|&ms| ms + LAST_CALL_MS.max(end / 10) >= end)?;
+    let frames = run
+        .get(run.partition_point(|frame| frame.ms < call.from_ms)..run.partition_point(|frame| frame.ms < until_ms))?;
+    let (points, most) = (total(frames, Gauge::Live), run.iter().map(|frame| frame.low.held()).max()?);
+    let rise = Some(trend::highest(&points)? - points.first()?.1).filter(|&rise| rise >= most as f64 / 2.0)?;
+    let cause = gaining(Gauge::Live, Gauge::Live, rise / trend::seconds(&points).max(0.1), frames)?;
+    Some(Cause { evidence: Evidence::Call, ..cause })
+}
+
 /// The surest evidence that shows any harm. Totals come first, and a job's climb to its limit last.
 pub fn find<'a>(recording: &Recording, phases: &Phases<'a>, cycles: &Cycles, lines: &Lines) -> Vec<Cause<'a>> {
     let is_harmful = |causes: &Vec<Cause>| causes.iter().any(|cause| cause.term != Gauge::FileCache);
@@ -263,7 +279,7 @@ pub fn find<'a>(recording: &Recording, phases: &Phases<'a>, cycles: &Cycles, lin
     if causes.iter().all(|cause| cause.term == Gauge::FileCache || cause.rate.is_none()) {
         let hidden = [phases.work, phases.gathering].into_iter().flatten().find_map(|frames| in_lines(frames, lines));
         let hidden = hidden.or_else(|| in_workers(phases.work.and(Some(phases.loaded))?, &recording.programs));
-        causes.splice(..0, hidden.or_else(|| in_climb(phases.climb?)));
+        causes.splice(..0, hidden.or_else(|| in_climb(phases.climb?)).or_else(|| in_last_call(recording, phases.run)));
     }
     causes
 }

@@ -102,6 +102,7 @@ pub fn of(
     });
     match (cause.term, has_returned) {
         (Gauge::Live | Gauge::OutsideHeap, _) if is_rush(cause, phases) == Some(true) => Manner::Rush,
+        _ if cause.evidence == Evidence::Call => Manner::OneCall { has_returned: true },
         (Gauge::Live, _) if cause.evidence != Evidence::Total => Manner::Lasting,
         (Gauge::Live, Some(has_returned)) => Manner::OneCall { has_returned },
         (Gauge::Live, None) if is_in_stages(&points, cause.frames, all_lines) || is_in_variables(&finding.held_by) => {

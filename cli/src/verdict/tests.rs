@@ -415,6 +415,10 @@ fn growth_under_one_unchanging_stack_is_a_spike_once_the_call_has_returned() {
         judge(&recording).first.kind
     };
     assert_eq!([kind(0, Some(9800)), kind(0, None), kind(6000, Some(9800))], [Kind::Spike, Kind::Leak, Kind::Leak]);
+
+    let mut short = with_lines(2, |time| vec![400.0 * time]);
+    short.calls.push(crate::recording::LongCall { from_ms: 200, until_ms: Some(1900), site: 0 });
+    assert_eq!(kind_and_line(&short), (Kind::Spike, Some(1)));
 }
 
 #[test]
