@@ -294,15 +294,19 @@ fn threads_that_contend_spread_over_arenas_and_come_back() {
     let (heap, deadline) = (&*world.heap, std::time::Instant::now() + std::time::Duration::from_secs(60));
     let work = |cpu| {
         crate::os::schedule::simulate_cpu(cpu);
-        while heap.pages().arena_count() == 1 && std::time::Instant::now() < deadline {
-            // SAFETY: the block is ours.
-            unsafe { heap.free(None, heap.alloc(None, 40 << 10, 16, false).unwrap()) };
-        }
+        // SAFETY: the block is ours.
+        unsafe { heap.free(None, heap.alloc(None, 40 << 10, 16, false).unwrap()) };
     };
-    if std::thread::available_parallelism().unwrap().get() == 1 {
-        heap.change_arena();
+    // The arena is locked while they start, so that they wait however the machine schedules them.
+    while heap.pages().arena_count() == 1 && std::time::Instant::now() < deadline {
+        std::thread::scope(|scope| {
+            heap.pages().freeze();
+            (0..4).for_each(|cpu| _ = scope.spawn(move || work(cpu)));
+            std::thread::sleep(std::time::Duration::from_millis(5));
+            // SAFETY: this thread has frozen the pages, and has made no call since.
+            unsafe { heap.pages().thaw() };
+        });
     }
-    std::thread::scope(|scope| (0..4).for_each(|cpu| _ = scope.spawn(move || work(cpu))));
     assert!(heap.pages().arena_count() > 1);
     crate::os::schedule::simulate_cpu(9);
     assert_ne!(arena_of_next(&mut world), 0);
