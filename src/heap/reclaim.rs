@@ -78,9 +78,13 @@ impl<'a> Reclaim<'a> {
     pub(super) fn admit(&self, growth: &Growth) -> bool {
         let (pages, limit, admission) = (self.pages(), self.store.limit(), self.pages().admission());
         // What stays unwritten takes no memory, so only the pages that such blocks have left go for it.
-        let purge = |wanted| match growth.is_untouched {
-            true => pages.purge_chunks(&[ZoneKind::Sparse], wanted, false).or_else(|| pages.purge_gaps(wanted, true)),
-            false => self.purge_some(wanted),
+        let purge = |wanted| match growth.untouched_in {
+            Some(kind) => {
+                let mut kinds = [ZoneKind::Sparse, ZoneKind::NearlyEmpty];
+                kinds.rotate_left(usize::from(kind == ZoneKind::NearlyEmpty));
+                pages.purge_chunks(&kinds, wanted, false).or_else(|| pages.purge_gaps(&kinds[..1], wanted, false))
+            }
+            None => self.purge_some(wanted),
         };
         admission.raise_ceiling(self.purge_for(growth.bytes, &purge));
         if pages.upkeep().reclaimer() == Reclaimer::Nobody && admission.deserves_helper() {
@@ -118,9 +122,9 @@ impl<'a> Reclaim<'a> {
             Some(Released { bytes, vacant: 0 })
         };
         pages
-            .purge_chunks(&ZoneKind::BOTH, wanted, true)
+            .purge_chunks(&ZoneKind::ALL, wanted, true)
             .or_else(from_slabs)
-            .or_else(|| pages.purge_gaps(wanted, false))
+            .or_else(|| pages.purge_gaps(&ZoneKind::ALL, wanted, true))
     }
 
     fn new_pass(&self, age: u8, unmap_from: Option<usize>) -> Pass {
@@ -148,7 +152,7 @@ impl<'a> Reclaim<'a> {
     pub(super) fn step(&self, pass: &mut Pass) {
         let (pages, owners, all, before) = (self.pages(), self.classes.owners(), pass.age == 0, pass.released);
         let (sweep, tour, zones) =
-            (Sweep::new(pass.age, 0), Tour::over(State::Released, CHUNK), 2 * pages.arena_count());
+            (Sweep::new(pass.age, 0), Tour::over(State::Released, CHUNK), ZoneKind::COUNT * pages.arena_count());
         pass.stage = match pass.stage {
             Stage::CloseBins { cache: Some(cache), is_any_due } => {
                 self.large.drain_cache(&cache.large, all);

@@ -94,6 +94,8 @@ cases! {
     }
 
     fn sized_frees_free() {
+        // Starting the helper thread allocates.
+        burst();
         let before = live_bytes();
         for size in SIZES {
             // SAFETY: these are the functions' types, and the blocks are ours.

@@ -148,6 +148,41 @@ cases! {
         });
     }
 
+    fn buffers_of_one_size_are_told_from_filled_arrays_of_about_that_size() {
+        assert_takes(600 + 110 * MIB / procfs::page_size() as usize, || {
+            let mut buffers = [std::ptr::null_mut(); 600];
+            for round in 0..60 {
+                let _arrays: Vec<_> = (0..20).map(|_| Block::new(fastrand::usize(2 * MIB..3 * MIB))).collect();
+                for buffer in &mut buffers[round % 30 * 20..][..20] {
+                    c!(free(std::mem::replace(buffer, with_head(2 * MIB + 500 * KIB))));
+                }
+            }
+        });
+    }
+
+    /// Some inherit such pages before their size is told apart, as many do on glibc.
+    fn most_buffers_keep_off_the_pages_of_half_filled_temporaries() {
+        assert_takes(500 * MIB / 3 / procfs::page_size() as usize, || {
+            let mut buffers = [std::ptr::null_mut(); 500];
+            for turn in 0..3000 {
+                let len = fastrand::usize(MIB..2 * MIB);
+                c!(free(c!(memset(c!(malloc(len)), 1, len / 2))));
+                c!(free(std::mem::replace(&mut buffers[turn % 500], c!(realloc(with_head(2 * MIB), MIB)))));
+            }
+        });
+    }
+
+    fn zeroed_tables_that_are_replaced_take_only_their_written_pages() {
+        assert_takes(1000 * 16, || {
+            let (mut tables, page) = ([std::ptr::null_mut(); 1000], procfs::page_size() as usize);
+            for _ in 0..10_000 {
+                let table = &mut tables[fastrand::usize(..1000)];
+                c!(free(*table));
+                *table = c!(memset(c!(calloc(40, page)), 1, 16 * page));
+            }
+        });
+    }
+
     fn shrinking_an_unwritten_block_writes_nothing() {
         assert_takes(500, || (0..500).for_each(|_| _ = c!(realloc(with_head(16 * MIB), MIB))));
     }

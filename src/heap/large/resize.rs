@@ -1,10 +1,12 @@
 //! `realloc` between large sizes: carrying out what `policy::resize` plans.
 
-use super::contents::copy;
+use super::contents::{copy, copy_to_new};
 use super::{Large, shape};
 use crate::heap::map::{MAP, MAX_LARGE};
-use crate::heap::pages::{Block, Growth, Placed, Purge, Request, ZoneKind, looks_filled};
-use crate::heap::policy::resize::{Growing, MOVE_FILLED_FROM, MOVE_SPARSE_FROM, Step, shrinks_by_copying, spare};
+use crate::heap::pages::{Block, Forecast, Growth, Placed, Purge, Request, ZoneId, ZoneKind, looks_filled};
+use crate::heap::policy::resize::{
+    BY_PAGES_FROM, Growing, MOVE_FILLED_FROM, MOVE_SPARSE_FROM, Step, shrinks_by_copying, spare,
+};
 use crate::heap::policy::{Call, GLIBC_UNMAPS_ABOVE, RESET_FROM};
 use crate::heap::spill::Home;
 use crate::os::backing::{self, CHUNK};
@@ -38,13 +40,14 @@ impl Large<'_> {
         }
         let kept = Span::at(block.start, size);
         let cached = || Some((self.cache?.pop(size, align)?, Growth::NONE));
-        if shrinks_by_copying(block.len(), size, || self.pages().is_untouched(block))
+        if shrinks_by_copying(block.len(), size, || self.pages().leaves_unwritten(block, size))
             && (size < MOVE_SPARSE_FROM / 4 || looks_filled(kept))
             && let Some((new, growth)) = cached().or_else(|| self.alloc(size, align, false, true))
         {
+            let is_sparse = size >= BY_PAGES_FROM && ZoneId::at(new).is_some_and(|id| id.kind != ZoneKind::Dense);
             // SAFETY: the old block is our caller's, and the new one is ours and holds what is kept.
             unsafe {
-                copy(kept, block, Span::at(new, size), false);
+                copy(kept, block, Span::at(new, size), is_sparse);
                 self.free(block);
             }
             return Some((new, growth));
@@ -75,14 +78,16 @@ impl Large<'_> {
         let (old, is_dense) = (block.span.len(), block.zone.kind == ZoneKind::Dense);
         let mut request = Request::block(shape, Span { start: old, end: shape.len }, Call::Grown);
         // SAFETY: the caller's promise.
-        let (supply, stays_unwritten) = unsafe { self.pages().prepare_growth(&mut block, &request) };
+        let Forecast { supply, stays_unwritten, sparse_zone } =
+            unsafe { self.pages().prepare_growth(&mut block, &request) };
         let is_filled = if old < MOVE_SPARSE_FROM { is_dense } else { looks_filled(block.span) };
         let growing = Growing { old, new: shape.len, is_dense, is_filled, supply, stays_unwritten };
         request.is_appended = growing.is_appended();
         if is_first_try {
             // A block that grows in small steps gets a place with room for the next ones.
             request.shape.len = (old + old / 8).clamp(shape.len, MAX_LARGE).next_multiple_of(GRANULE);
-            request.zone = (!growing.wants_dense_pages()).then_some(ZoneKind::Sparse);
+            let zone = if is_filled { ZoneKind::Sparse } else { sparse_zone };
+            request.zone = (!growing.wants_dense_pages()).then_some(zone);
             request.margin = growing.margin();
         }
         let placed = &mut { Placed::NONE };
@@ -153,7 +158,7 @@ impl Large<'_> {
         }
         // SAFETY: as above.
         unsafe {
-            copy(old, old, placed.span, !is_filled);
+            copy_to_new(old, placed, is_filled);
             self.free(old);
         }
     }
@@ -179,7 +184,7 @@ impl Large<'_> {
         (middle.len() >= least && request.shape.align <= CHUNK && pages.may_move(block)).then_some(())?;
         let request = Request {
             shape: Shape { align: request.shape.align.max(unit), phase: old.start % unit, ..request.shape },
-            zone: Some(if is_by_chunks { ZoneKind::Dense } else { ZoneKind::Sparse }),
+            zone: Some(if is_by_chunks { ZoneKind::Dense } else { request.zone.unwrap_or(ZoneKind::Sparse) }),
             // Pages that move in would destroy idle ones.
             only: Some(State::Released),
             moving_in: Span::at(middle.start - old.start, middle.len()),

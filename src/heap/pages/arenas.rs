@@ -16,14 +16,14 @@ const MAX_ARENAS: usize = 64;
 struct SharedArena {
     lock: Lock<Arena>,
     /// The idle bytes of each zone, for threads that look for pages to purge or move without taking every lock.
-    idle: [AtomicUsize; 2],
+    idle: [AtomicUsize; ZoneKind::ALL.len()],
     node: AtomicU8,
 }
 
 impl SharedArena {
     const_fn! {
         fn new() -> Self {
-            let idle = [AtomicUsize::new(0), AtomicUsize::new(0)];
+            let idle = [AtomicUsize::new(0), AtomicUsize::new(0), AtomicUsize::new(0)];
             Self { lock: Lock::new(Arena::new()), idle, node: AtomicU8::new(0) }
         }
     }
@@ -116,7 +116,7 @@ impl Pages {
     fn work_on<T>(&self, shared: &SharedArena, mut arena: Guard<'_, Arena>, work: impl FnOnce(&mut Arena) -> T) -> T {
         let (result, [before, after]) = arena.visit(self.upkeep.now(), work);
         self.admission.update(before, after);
-        shared.idle.iter().zip(ZoneKind::BOTH).for_each(|(hint, kind)| hint.store(arena.zone(kind).idle(), Relaxed));
+        shared.idle.iter().zip(ZoneKind::ALL).for_each(|(hint, kind)| hint.store(arena.zone(kind).idle(), Relaxed));
         result
     }
 
@@ -132,14 +132,15 @@ impl Pages {
         self.with_arena(id.arena, |arena| work(arena.zone(id.kind)))
     }
 
-    /// The same for a thread that allocates, which counts how often it has to wait for another that does.
+    /// The same for a thread that allocates, which counts how often it has to wait for another that does. Growing
+    /// a block in place counts as waiting, since threads that take turns at it keep placing blocks in each other's way.
     #[inline]
-    pub(super) fn with_own_arena<T>(&self, index: u8, work: impl FnOnce(&mut Arena) -> T) -> T {
+    pub(super) fn with_own_arena<T>(&self, index: u8, is_growing: bool, work: impl FnOnce(&mut Arena) -> T) -> T {
         let shared = self.arenas.get(index);
         let (arena, has_waited) =
             shared.lock.try_lock().map_or_else(|| (shared.lock.lock(), true), |at_once| (at_once, false));
         self.work_on(shared, arena, |arena| {
-            if arena.contention.note(current_thread(), has_waited) {
+            if arena.contention.note(current_thread(), has_waited || is_growing) {
                 self.spread_threads();
             }
             work(arena)

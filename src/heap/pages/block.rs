@@ -1,7 +1,7 @@
 //! The life of a large block or a slab on its span: placing, resizing, moving and freeing it.
 
 use super::arena::{Arena, Fate, Lease, Need, Role, ZoneId, ZoneKind};
-use super::{Pages, Placed, Request};
+use super::{Forecast, Pages, Placed, Request};
 use crate::heap::map::MAP;
 use crate::heap::misuse::bad_free;
 use crate::heap::policy::{HELPER_FROM, SizeRange, Supply, WORTH_RELEASING};
@@ -61,34 +61,38 @@ impl Pages {
         if request.is_slab {
             lease.suspend();
         } else {
-            Block { span: placed.span, zone: placed.zone, forks: self.upkeep.forks(), range: request.range }
+            Block { span: placed.span, zone: placed.zone, forks: self.upkeep.forks(), range: placed.range }
                 .enter(lease);
         }
         Some(())
     }
 
-    /// Ends the measuring of a block that is to grow, and returns which pages `request` would get for it. Also says whether
-    /// such additions stay nearly unwritten.
+    /// Ends the measuring of a block that is to grow, and says what to expect of the addition that `request` asks for.
     ///
     /// # Safety
     /// Rule 1 (one owner): the block is the caller's.
     #[inline(never)]
-    pub(in crate::heap) unsafe fn prepare_growth(&self, block: &mut Block, request: &Request) -> (Supply, bool) {
+    pub(in crate::heap) unsafe fn prepare_growth(&self, block: &mut Block, request: &Request) -> Forecast {
         let (index, range) = (block.zone.arena, block.range.take());
         let end = |arena: &mut Arena| {
             range.inspect(|&range| arena.meter.note_freed(range, block.span.len(), true));
             block.enter(block.leave());
-            (arena.supply(request, true), request.range.is_some_and(|range| arena.meter.is_untouched(range)))
+            let stays_unwritten = request.range.is_some_and(|range| arena.meter.is_untouched(range));
+            (arena.supply(request, true), stays_unwritten, arena.sparse_zone(request.range))
         };
         // SAFETY: the caller's promise.
-        let (supply, is_untouched) = unsafe { self.end_probes((index, range), (block.span, true), end) };
-        (supply.unwrap_or_else(|look| self.supply_after(index, look, request)), is_untouched)
+        let (supply, stays_unwritten, sparse_zone) =
+            unsafe { self.end_probes((index, range), (block.span, true), end) };
+        let supply = supply.unwrap_or_else(|look| self.supply_after(index, look, request));
+        Forecast { supply, stays_unwritten, sparse_zone }
     }
 
-    /// Whether a large block is in RAM, and those like it stay nearly unwritten.
-    pub(in crate::heap) fn is_untouched(&self, span: Span) -> bool {
+    /// Whether a large block is in RAM, and those like it have much less than `part` written.
+    pub(in crate::heap) fn leaves_unwritten(&self, span: Span, part: usize) -> bool {
         let known = ZoneId::at(span.start).and_then(|zone| Some((zone.arena, Block::of(span).range?)));
-        known.is_some_and(|(index, range)| self.with_arena(index, |arena| arena.meter.is_untouched(range)))
+        known.is_some_and(|(index, range)| {
+            self.with_arena(index, |arena| arena.meter.leaves_unwritten(range, span.len(), part))
+        })
     }
 
     /// Whether blocks like the requested one stay unwritten, or may, and are too many to spend resident pages on.
@@ -225,7 +229,7 @@ impl Pages {
     pub(in crate::heap) unsafe fn make_holes(&self, range: Option<SizeRange>, slab: Span, mask: u64) -> bool {
         let Some(ZoneId { arena: index, kind }) = ZoneId::at(slab.start) else { return false };
         // The helper may be about to bring those pages in.
-        let is_free = |arena: &mut Arena| kind == ZoneKind::Sparse || arena.ahead.overlap(slab).is_empty();
+        let is_free = |arena: &mut Arena| kind != ZoneKind::Dense || arena.ahead.overlap(slab).is_empty();
         // SAFETY: nothing is claimed to be ours. A hole would erase a probe's markers, so its probes end.
         let is_free = unsafe { self.end_probes((index, range), (slab, false), is_free) };
         // SAFETY: the caller's promise.

@@ -17,7 +17,7 @@ pub(super) use arena::{Purge, Totals, ZoneId, ZoneKind};
 pub(super) use block::Block;
 pub(super) use probe::looks_filled;
 pub(super) use purge::Released;
-pub(super) use request::{Growth, Placed, Request};
+pub(super) use request::{Forecast, Growth, Placed, Request};
 
 use super::policy;
 use super::upkeep::Upkeep;
@@ -59,7 +59,7 @@ impl Pages {
     }
 
     pub(super) fn zones(&self) -> impl Iterator<Item = ZoneId> + use<> {
-        (0..2 * self.arena_count()).map(ZoneId::from_index)
+        (0..ZoneKind::COUNT * self.arena_count()).map(ZoneId::from_index)
     }
 
     fn each_arena<T>(&self, mut work: impl FnMut(&mut Arena) -> T) -> impl Iterator<Item = T> {
@@ -72,7 +72,7 @@ impl Pages {
     }
 
     pub(super) fn idle(&self) -> usize {
-        ZoneKind::BOTH.map(|kind| self.idle_in(kind)).iter().sum()
+        ZoneKind::ALL.map(|kind| self.idle_in(kind)).iter().sum()
     }
 
     pub(super) fn in_use(&self) -> usize {

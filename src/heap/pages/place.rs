@@ -8,6 +8,7 @@ use crate::os::backing::{CHUNK, PageSize};
 use crate::os::{Mapping, Span};
 use crate::settings;
 use crate::space::State;
+use crate::space::classes::MAX_SMALL;
 
 impl Pages {
     /// Whether a span may get more pages than it needs itself.
@@ -22,9 +23,15 @@ impl Pages {
     pub(super) fn place(&self, below: Option<(ZoneId, Span)>, request: &Request, placed: &mut Placed) -> Option<Lease> {
         let index = below.map_or_else(|| self.own_arena(), |(zone, _)| zone.arena);
         let (mut request, mut may_look) = (*request, below.is_none());
-        let (mut may_change_zone, mut may_map_top) = (request.zone.is_none() && below.is_none(), true);
+        let mut other_zones = if request.zone.is_none() && below.is_none() { ZoneKind::COUNT - 1 } else { 0 };
+        let mut may_map_top = true;
+        // Its exact size is noted once, however many tries it takes.
+        let mut is_size_to_note = !request.is_slab && request.shape.len > MAX_SMALL;
         loop {
             let take = |arena: &mut Arena| {
+                if core::mem::take(&mut is_size_to_note) {
+                    request.range = request.range.map(|range| arena.meter.range_for(range, request.blank.end));
+                }
                 let supply = arena.supply(&request, may_look)?;
                 let mut lease = match below {
                     None => arena.take(&request, supply, placed)?,
@@ -35,7 +42,7 @@ impl Pages {
                 }
                 Ok(lease)
             };
-            match self.with_own_arena(index, take) {
+            match self.with_own_arena(index, below.is_some(), take) {
                 Ok(mut lease) => {
                     (placed.zone.arena, placed.growth.arena) = (index, index);
                     let is_ready = !placed.pieces.has(State::Released) && placed.supply != Supply::Fresh;
@@ -47,9 +54,10 @@ impl Pages {
                 }
                 Err(Need::AddressesAtTop(..)) if !core::mem::take(&mut may_map_top) => return None,
                 Err(need) if self.provide(index, need, &request).is_some() => may_look = false,
-                // The other zone may have room in its partly used chunks, and the dense one needs no padding.
-                Err(Need::Addresses(kind, _) | Need::Records(kind)) if core::mem::take(&mut may_change_zone) => {
-                    request.zone = Some(ZoneKind::BOTH[1 - kind as usize]);
+                // Another zone may have room in its partly used chunks, and the dense one needs no padding.
+                Err(Need::Addresses(kind, _) | Need::Records(kind)) if other_zones > 0 => {
+                    other_zones -= 1;
+                    request.zone = ZoneKind::ALL.into_iter().cycle().nth(kind as usize + 1);
                 }
                 Err(_) => return None,
             }

@@ -75,7 +75,7 @@ impl Pages {
     /// Rule 1 (one owner): the span is the caller's. What the request called blank holds nothing, but for `calloc`'s zeros.
     #[inline]
     pub(in crate::heap) unsafe fn watch(&self, placed: &mut Placed) {
-        if let Some((range, probe)) = placed.probe {
+        if let Some((range, probe)) = placed.range.zip(placed.probe) {
             // SAFETY: the caller's promise.
             unsafe { self.start_probe(placed, range, probe) };
         }

@@ -53,7 +53,7 @@ impl Pages {
         self.release_batch(id, measure, &mut |arena, batch| arena.choose(id.kind, purge, wanted, batch))
     }
 
-    /// Releases one batch of about `wanted` bytes from the first zone of a kind that has any. Idle pages of the sparse zone may
+    /// Releases one batch of about `wanted` bytes from the first zone of a kind that has any. Idle pages outside the dense zone may
     /// not be resident, and then make no room for pages that will be, so it can `measure` that.
     pub(in crate::heap) fn purge(
         &self,
@@ -64,19 +64,23 @@ impl Pages {
     ) -> Option<Released> {
         let zones = self.zones().filter(|id| id.kind == kind);
         zones
-            .map(|id| self.release_from(id, purge, wanted, measure && kind == ZoneKind::Sparse))
+            .map(|id| self.release_from(id, purge, wanted, measure && kind != ZoneKind::Dense))
             .find(|done| done.bytes > 0)
     }
 
     /// The same from the gaps between blocks, if those have come to be worth breaking huge pages for.
-    pub(in crate::heap) fn purge_gaps(&self, wanted: usize, only_sparse: bool) -> Option<Released> {
-        let (dense, sparse) =
-            (if only_sparse { 0 } else { self.idle_in(ZoneKind::Dense) }, self.idle_in(ZoneKind::Sparse));
+    pub(in crate::heap) fn purge_gaps(
+        &self,
+        kinds: &[ZoneKind],
+        wanted: usize,
+        will_be_written: bool,
+    ) -> Option<Released> {
         // Blocks that stay unwritten are mostly addresses, so the gaps between them are a larger share of the real memory.
-        let in_use = self.in_use() / if only_sparse { 2 } else { 1 };
+        let in_use = self.in_use() / if will_be_written { 1 } else { 2 };
         let slack = policy::gap_slack(in_use, self.arena_count().into(), self.admission.refilled.load(Relaxed));
-        (self.has_idle_to_spare() && dense + sparse > slack).then_some(())?;
-        self.purge(if dense > sparse { ZoneKind::Dense } else { ZoneKind::Sparse }, Purge::Gaps, wanted, !only_sparse)
+        (self.has_idle_to_spare() && kinds.iter().map(|&kind| self.idle_in(kind)).sum::<usize>() > slack)
+            .then_some(())?;
+        self.purge(*kinds.iter().max_by_key(|&&kind| self.idle_in(kind))?, Purge::Gaps, wanted, will_be_written)
     }
 
     /// Two kinds of block that take turns in different zones would purge each other's pages without end. So much purging earns
@@ -122,10 +126,11 @@ impl Pages {
     #[cold]
     pub(super) fn limit_idle_pages(&self, arena: u8, freed: usize) {
         for _ in 0..=freed / MAX_BATCH {
-            let zones = ZoneKind::BOTH.map(|kind| ZoneId { arena, kind });
-            let idle = zones.map(|id| self.arenas.idle(id));
-            let wanted = (idle[0] + idle[1]).saturating_sub(KEPT_WITHOUT_HELPER);
-            match self.release_from(zones[usize::from(idle[0] <= idle[1])], Purge::Gaps, wanted, false).bytes {
+            let zones = ZoneKind::ALL.map(|kind| ZoneId { arena, kind });
+            let wanted =
+                zones.iter().map(|&id| self.arenas.idle(id)).sum::<usize>().saturating_sub(KEPT_WITHOUT_HELPER);
+            let idlest = zones.into_iter().max_by_key(|&id| self.arenas.idle(id)).unwrap_or(zones[0]);
+            match self.release_from(idlest, Purge::Gaps, wanted, false).bytes {
                 0 => break,
                 released => self.admission.lower_ceiling(released),
             }

@@ -53,6 +53,14 @@ impl Request {
     }
 }
 
+/// What the measurements say of a request, before it is made.
+pub(in crate::heap) struct Forecast {
+    pub(in crate::heap) supply: Supply,
+    pub(in crate::heap) stays_unwritten: bool,
+    /// Its zone, if it gets no dense pages.
+    pub(in crate::heap) sparse_zone: ZoneKind,
+}
+
 /// A new block or slab. It is filled in place, since `malloc` has too little stack to pass it on.
 pub(in crate::heap) struct Placed {
     /// Its usable bytes.
@@ -67,10 +75,12 @@ pub(in crate::heap) struct Placed {
     /// What has left the extents for it, with any padding.
     pub(super) taken: Span,
     pub(super) is_slab: bool,
+    /// The range that it is measured with.
+    pub(super) range: Option<SizeRange>,
     /// For its empty chunks.
     pub(super) page_size: PageSize,
     pub(super) can_prefault: bool,
-    pub(super) probe: Option<(SizeRange, Probe)>,
+    pub(super) probe: Option<Probe>,
 }
 
 impl Placed {
@@ -83,6 +93,7 @@ impl Placed {
         growth: Growth::NONE,
         taken: Span::EMPTY,
         is_slab: false,
+        range: None,
         page_size: PageSize::Small,
         can_prefault: false,
         probe: None,
@@ -93,9 +104,9 @@ impl Placed {
 #[derive(Clone, Copy)]
 #[must_use]
 pub(in crate::heap) struct Growth {
-    /// The bytes that were added to the committed ones, and whether they are likely to stay unwritten.
+    /// The bytes that were added to the committed ones, and their zone if they are likely to stay unwritten.
     pub(in crate::heap) bytes: usize,
-    pub(in crate::heap) is_untouched: bool,
+    pub(in crate::heap) untouched_in: Option<ZoneKind>,
     pub(in crate::heap) is_new_peak: bool,
     pub(super) arena: u8,
     pub(super) has_planned_ahead: bool,
@@ -113,7 +124,7 @@ impl Growth {
     pub(in crate::heap) const fn of(bytes: usize) -> Self {
         Self {
             bytes,
-            is_untouched: false,
+            untouched_in: None,
             is_new_peak: false,
             arena: 0,
             has_planned_ahead: false,

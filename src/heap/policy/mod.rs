@@ -136,7 +136,7 @@ pub(super) fn region_step(mapped: usize) -> usize {
     mapped.clamp(CHUNK, (mapped / 16).clamp(32 << 20, 1 << 30)).next_multiple_of(CHUNK)
 }
 
-/// The unit at which a block of the sparse zone starts and ends: at most an eighth of its length.
+/// The unit at which a block outside the dense zone starts and ends: at most an eighth of its length.
 ///
 /// With few places to start at, blocks of which only the head is written keep using the same pages. The units are also
 /// those of the page map's levels, so that the map stays far smaller than the written heads.

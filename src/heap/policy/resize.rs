@@ -12,8 +12,8 @@ pub(in crate::heap) const MOVE_SPARSE_FROM: usize = 256 << 10;
 
 /// The multiples of its length for which a growing block looks among idle pages, in turn.
 pub(in crate::heap) const ROOM_TO_GROW: [usize; 3] = [4, 2, 1];
-/// From this size, a copy to or from a size class leaves out the pages that were never written.
-pub(in crate::heap) const BY_PAGES_FROM: usize = 3 * GRANULE;
+/// From this size, a copy of a short block leaves out the pages that were never written.
+pub(in crate::heap) const BY_PAGES_FROM: usize = 2 * GRANULE;
 
 /// Whether a small block, or the shortest large one, stays as it is for `size` bytes. Two sizes on either side of a class's
 /// edge would otherwise be copied to and fro.
@@ -29,9 +29,9 @@ pub(in crate::heap) fn spare(len: usize) -> usize {
 
 /// Whether a block that shrinks should move out. The rest of a worst-case buffer is then free for the next one, and the copy is
 /// short. A short block that is cut by half would leave a gap that none like it fits, but a copy only pays if it is written.
-pub(in crate::heap) fn shrinks_by_copying(old: usize, new: usize, is_untouched: impl FnOnce() -> bool) -> bool {
-    let is_halved = new <= old / 8 * 5 && new < MOVE_SPARSE_FROM / 4;
-    (new <= old / 8 && new <= CHUNK) || (is_halved && !is_untouched())
+pub(in crate::heap) fn shrinks_by_copying(old: usize, new: usize, is_sparse: impl FnOnce() -> bool) -> bool {
+    let is_halved = new <= old / 8 * 5 && new < CHUNK / 2;
+    (new <= old / 8 && new <= CHUNK) || (is_halved && !is_sparse())
 }
 
 /// One way to make a block longer.
@@ -84,7 +84,11 @@ impl Growing {
     pub(in crate::heap) fn plan(&self) -> impl Iterator<Item = Step> + use<> {
         let changes_zone = !self.is_dense && self.wants_dense_pages() && self.new >= CHUNK;
         // Where idle pages take a sparse block, copying it is faster than moving it and faulting in its old place again.
-        let is_short = self.old <= GLIBC_UNMAPS_ABOVE && !self.wants_dense_pages() && self.supply != Supply::Fresh;
+        // One that stays unwritten is moved from a shorter length, since a copy would read all its pages.
+        let is_mostly_empty = self.stays_unwritten && self.old >= MOVE_SPARSE_FROM / 2;
+        let may_be_sparse = !self.wants_dense_pages() || self.new < MOVE_FILLED_FROM;
+        let is_short =
+            self.old <= GLIBC_UNMAPS_ABOVE && may_be_sparse && self.supply != Supply::Fresh && !is_mostly_empty;
         let steps = [
             (Step::InPlace, !changes_zone),
             (Step::CopyToIdlePages, is_short),

@@ -201,7 +201,7 @@ pub unsafe fn realloc<S: Slot>(block: *mut u8, size: usize, align: usize) -> *mu
 /// Whether a block that shrinks to a small size should keep its pages. In a slab, its unwritten ones might become resident.
 #[inline(never)]
 fn stays_large(block: Span, size: usize) -> bool {
-    (BY_PAGES_FROM.max(block.len() / 4)..block.len()).contains(&size) && HEAP.pages().is_untouched(block)
+    (BY_PAGES_FROM.max(block.len() / 4)..block.len()).contains(&size) && HEAP.pages().leaves_unwritten(block, size)
 }
 
 /// # Safety

@@ -65,7 +65,7 @@ impl User {
     }
 
     fn release_idle_pages(&self) {
-        for zone in [0, 1].map(ZoneId::from_index) {
+        for zone in [0, 1, 2].map(ZoneId::from_index) {
             self.heap.pages().sweep_once(zone, &mut Sweep::new(0, 0));
         }
     }

@@ -48,7 +48,7 @@ pub(super) struct Arena {
     /// Idle chunks that the helper is bringing in. They may be handed out meanwhile, but are neither released nor moved.
     pub(super) ahead: Span,
     pub(super) costs: FaultCosts,
-    zones: [Zone; 2],
+    zones: [Zone; ZoneKind::ALL.len()],
     broken_count: usize,
     broken: [u32; MAX_BROKEN],
     pub(super) meter: FillMeter,
@@ -65,7 +65,7 @@ impl Arena {
             frontier: Span::EMPTY,
             ahead: Span::EMPTY,
             costs: FaultCosts::new(),
-            zones: [Zone::new(), Zone::new()],
+            zones: [const { Zone::new() }; _],
             broken_count: 0,
             broken: [0; _],
             meter: FillMeter::new(),
@@ -108,6 +108,16 @@ impl Arena {
         (result, [before, self.idle() + self.sum(Zone::used)])
     }
 
+    /// The zone for a block of this range that gets no dense pages.
+    #[inline]
+    pub(super) fn sparse_zone(&self, range: Option<SizeRange>) -> ZoneKind {
+        if range.is_some_and(|range| self.meter.is_nearly_empty(range)) {
+            ZoneKind::NearlyEmpty
+        } else {
+            ZoneKind::Sparse
+        }
+    }
+
     /// Tells the meter of `len` bytes of a block or slab, whose `span` is about to be freed.
     #[inline]
     pub(super) fn note_freed(&mut self, range: Option<SizeRange>, len: usize, kind: ZoneKind, span: Span) {
@@ -146,7 +156,7 @@ impl Arena {
     }
 
     pub(super) fn sparse_spans(&self) -> usize {
-        self.zones[ZoneKind::Sparse as usize].spans_out()
+        self.sum(Zone::spans_out) - self.zones[ZoneKind::Dense as usize].spans_out()
     }
 
     /// Queues a chunk whose huge page has holes. False if the queue is full.

@@ -11,7 +11,7 @@ impl Arena {
     pub(in crate::heap::pages) fn scan(&self, arena: u8, large: &[Span], slabs: &[Span]) -> Vec<Span> {
         let total = |spans: &[Span]| spans.iter().map(|span| span.len()).sum::<usize>();
         let (mut released, mut usable) = (Vec::new(), 0);
-        for (kind, zone) in ZoneKind::BOTH.into_iter().zip(&self.zones) {
+        for (kind, zone) in ZoneKind::ALL.into_iter().zip(&self.zones) {
             let is_here = |span: &Span| ZoneId::at(span.start) == Some(ZoneId { arena, kind });
             let large: Vec<_> = large.iter().copied().filter(is_here).collect();
             usable += total(&large);

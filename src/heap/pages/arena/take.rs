@@ -41,7 +41,9 @@ impl Arena {
         supply: Supply,
         placed: &mut Placed,
     ) -> Result<Lease, Need> {
-        let kind = request.zone.unwrap_or(if supply == Supply::Dense { ZoneKind::Dense } else { ZoneKind::Sparse });
+        let kind = request
+            .zone
+            .unwrap_or_else(|| if supply == Supply::Dense { ZoneKind::Dense } else { self.sparse_zone(request.range) });
         let (first, span) = self.find(kind, request, supply)?;
         let role = if request.is_slab { Role::Pages } else { Role::Block(request.shape.len) };
         let lease;
@@ -53,7 +55,7 @@ impl Arena {
     #[inline(never)]
     fn find(&self, kind: ZoneKind, request: &Request, supply: Supply) -> Result<(Extent, Span), Need> {
         let mut shape = request.shape;
-        if kind == ZoneKind::Sparse && !request.is_slab {
+        if kind != ZoneKind::Dense && !request.is_slab {
             let unit = policy::sparse_unit(shape.len);
             shape.align = shape.align.max(unit);
             shape.len = (shape.phase + shape.len).next_multiple_of(unit) - shape.phase;
@@ -114,17 +116,21 @@ impl Arena {
     #[inline(never)]
     fn describe(&mut self, lease: &Lease, start: usize, request: &Request, supply: Supply, placed: &mut Placed) {
         let (len, now, dense_bytes) = (request.shape.len, self.now(), self.dense_bytes());
-        let supply = if supply == Supply::Dense && lease.kind() == ZoneKind::Sparse { Supply::Idle } else { supply };
+        let supply = if supply == Supply::Dense && lease.kind() != ZoneKind::Dense { Supply::Idle } else { supply };
         let blank = Span::at(start + request.blank.start, request.blank.len()).inner(GRANULE);
         let is_untouched = supply != Supply::Dense && request.range.is_some_and(|range| self.meter.is_untouched(range));
         self.taken_at = now;
         (placed.span, placed.taken, placed.zone.kind) = (Span::at(start, len), lease.span(), lease.kind());
         (placed.supply, placed.is_slab, placed.holes) = (supply, request.is_slab, 0);
         (placed.page_size, placed.can_prefault) = (PageSize::Small, self.costs.can_prefault());
-        placed.growth = Growth { is_untouched, is_new_peak: self.take_sample(), ..Growth::NONE };
-        placed.probe = request
-            .range
-            .and_then(|range| Some((range, self.meter.note_taken(range, (len, blank), supply, dense_bytes, now)?)));
+        placed.growth = Growth {
+            untouched_in: is_untouched.then_some(lease.kind()),
+            is_new_peak: self.take_sample(),
+            ..Growth::NONE
+        };
+        placed.range = request.range;
+        placed.probe =
+            request.range.and_then(|range| self.meter.note_taken(range, (len, blank), supply, dense_bytes, now));
     }
 
     /// Chooses the page size for a dense span's empty chunks. With `is_roomy`, it takes the rest of those at its ends.

@@ -20,19 +20,24 @@ const NEEDED_TO_UNMAP: usize = 4;
 pub(in crate::heap) enum ZoneKind {
     /// For blocks that are expected to be filled. It uses huge pages, and its idle pages are resident.
     Dense,
-    /// For the others. Only the program's own writes make a page resident here.
+    /// For blocks that are partly written, or not yet measured. Only the program's own writes make a page resident here.
     Sparse,
+    /// The same for blocks that get little more than a header. They would otherwise inherit the pages of half-filled ones.
+    NearlyEmpty,
 }
 
 impl ZoneKind {
-    pub(in crate::heap) const BOTH: [Self; 2] = [Self::Dense, Self::Sparse];
+    pub(in crate::heap) const COUNT: u8 = 3;
+    pub(in crate::heap) const ALL: [Self; Self::COUNT as usize] = [Self::Dense, Self::Sparse, Self::NearlyEmpty];
 
     /// The span that a large block occupies here.
     #[inline]
     pub(in crate::heap) fn padded(self, block: Span) -> Span {
         match self {
             Self::Dense => block,
-            Self::Sparse => Span { end: block.outer(policy::sparse_unit(block.len())).end, ..block },
+            Self::Sparse | Self::NearlyEmpty => {
+                Span { end: block.outer(policy::sparse_unit(block.len())).end, ..block }
+            }
         }
     }
 }
@@ -53,12 +58,12 @@ impl ZoneId {
 
     #[inline]
     pub(in crate::heap) fn from_index(index: u8) -> Self {
-        Self { arena: index / 2, kind: ZoneKind::BOTH[index as usize % 2] }
+        Self { arena: index / ZoneKind::COUNT, kind: ZoneKind::ALL[usize::from(index % ZoneKind::COUNT)] }
     }
 
     /// Enters newly mapped chunks in the page map.
     pub(in crate::heap) fn own(self, chunks: Span) {
-        MAP.set_owner(chunks, 2 * self.arena + self.kind as u8 + 1);
+        MAP.set_owner(chunks, ZoneKind::COUNT * self.arena + self.kind as u8 + 1);
     }
 }
 

@@ -6,6 +6,7 @@
 
 mod probe;
 mod range;
+mod repeats;
 
 pub(in crate::heap) use probe::Probe;
 pub(in crate::heap) use range::{Call, SizeRange};
@@ -13,7 +14,8 @@ pub(in crate::heap) use range::{Call, SizeRange};
 use super::{AGE, GLIBC_UNMAPS_ABOVE, MAX_BATCH};
 use crate::os::Span;
 use crate::space::GRANULE;
-use range::RANGES;
+use range::{EXACT, RANGES};
+use repeats::{Repeats, Sighting};
 
 /// The probes that one range can have, and the places at which each is looked at.
 const PROBES: usize = 8;
@@ -45,7 +47,7 @@ pub(in crate::heap) fn longest_gap(len: usize) -> usize {
 }
 
 /// Spaces out work that keeps being in vain: the pause doubles each time, but ends with the tick.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Backoff {
     until: usize,
     tick: u32,
@@ -66,7 +68,7 @@ impl Backoff {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct History {
     /// The bytes of all its blocks so far, and of those that are live.
     taken: usize,
@@ -116,14 +118,16 @@ impl History {
     }
 
     /// Whether a new block only takes the place of one that was freed.
-    fn replaces(&self, len: usize) -> bool {
-        (self.gaps >= len || self.climb <= 2 * SPACING + len || self.outlives_batches()) && self.earned < len
+    fn replaces(&self, len: usize, dense_bytes: usize) -> bool {
+        (self.gaps >= len || self.climb <= 2 * SPACING + len || self.outlives_batches(dense_bytes)) && self.earned < len
     }
 
-    /// Whether many of its blocks stay when a batch goes, which would keep glibc from trimming its heap, and much is written.
-    fn outlives_batches(&self) -> bool {
+    /// Whether many blocks stay when a batch goes, its own or filled ones of any size. They would keep glibc from trimming its
+    /// heap. It only counts if enough is written for the faults to matter.
+    fn outlives_batches(&self, dense_bytes: usize) -> bool {
         let highest = self.live + self.spare.iter().sum::<usize>();
-        usize::from(self.fill) >= WHOLE / 4 && self.live.saturating_sub(self.climb) >= highest / 8
+        let has_own = usize::from(self.fill) >= WHOLE / 4 && self.live.saturating_sub(self.climb) >= highest / 8;
+        has_own || (usize::from(self.fill) >= WHOLE / 8 && dense_bytes >= highest / 8)
     }
 
     fn probes(&self) -> &[Probe] {
@@ -164,6 +168,7 @@ pub(in crate::heap) struct FillMeter {
     random: u64,
     /// For each call, the longest probe that was filled.
     longest_filled: [usize; 3],
+    repeats: [Repeats; EXACT],
     ranges: [History; RANGES],
 }
 
@@ -173,6 +178,34 @@ impl FillMeter {
         unsafe { core::mem::zeroed() }
     }
 
+    #[inline]
+    fn next_random(&mut self) -> u64 {
+        self.random = self.random.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let product = u128::from(self.random) * u128::from(self.random ^ 0xe703_7ed1_a0b4_28db);
+        (product >> 64) as u64 ^ product as u64
+    }
+
+    /// The range that a new block of `size` bytes is measured with: `general`, unless its size keeps being asked for.
+    #[inline]
+    pub(in crate::heap) fn range_for(&mut self, general: SizeRange, size: usize) -> SizeRange {
+        let Some(exact) = general.exact() else { return general };
+        let (random, history) = (self.next_random(), &self.ranges[exact.index()]);
+        match self.repeats[general.index()].note(size, history.live == 0 && history.count == 0, random) {
+            Sighting::Other => return general,
+            Sighting::NewlyRepeated => self.split_off(general, exact),
+            Sighting::Repeated => {}
+        }
+        exact
+    }
+
+    /// An exact size starts with its range's verdict, which counts as one probe.
+    #[cold]
+    fn split_off(&mut self, general: SizeRange, exact: SizeRange) {
+        let History { fill, verdicts, is_filled, needs_markers, late, .. } = self.ranges[general.index()];
+        self.ranges[exact.index()] =
+            History { fill, verdicts: verdicts.min(1), is_filled, needs_markers, late, ..History::default() };
+    }
+
     /// For a block of `len` bytes, in an arena that has `dense_bytes` of blocks on dense pages.
     #[inline]
     pub(in crate::heap) fn supply(&self, range: SizeRange, len: usize, dense_bytes: usize, now: u32) -> Supply {
@@ -180,11 +213,13 @@ impl FillMeter {
         let is_allowed = history.unwritten <= history.allowance(dense_bytes) && usize::from(history.count) < PROBES;
         // A range without a verdict follows blocks of a quarter of its size or more.
         let is_like_filled = history.verdicts == 0 && len / 4 <= self.longest_filled[range.call() as usize];
+        // The sizes of one quarter differ by up to a fifth, so a block that is only longer than a freed one still replaces it.
+        let is_a_new_high = len - len / 5 > history.spare[range.quarter()];
         if (history.is_filled || is_like_filled) && is_allowed {
             Supply::Dense
-        } else if len > history.spare[range.quarter()] || len > GLIBC_UNMAPS_ABOVE {
+        } else if is_a_new_high || len > GLIBC_UNMAPS_ABOVE {
             Supply::Fresh
-        } else if history.replaces(len) || !history.is_wasteful(now) {
+        } else if history.replaces(len, dense_bytes) || !history.is_wasteful(now) {
             Supply::Idle
         } else {
             Supply::Fresh
@@ -196,11 +231,24 @@ impl FillMeter {
         self.ranges[range.index()].live > SPACING
     }
 
-    /// Whether a new block is likely to stay nearly all unwritten.
+    /// Whether a new block is likely to stay mostly unwritten.
     #[inline]
     pub(in crate::heap) fn is_untouched(&self, range: SizeRange) -> bool {
         let history = &self.ranges[range.index()];
         history.verdicts > 0 && usize::from(history.fill) < WHOLE / 4
+    }
+
+    /// Whether a block of `len` bytes is likely to have much less than `part` written.
+    pub(in crate::heap) fn leaves_unwritten(&self, range: SizeRange, len: usize, part: usize) -> bool {
+        let history = &self.ranges[range.index()];
+        history.verdicts > 0 && len / WHOLE * usize::from(history.fill) < part - part / 4
+    }
+
+    /// Whether it is likely to get little more than a header. One verdict is too few, since a range would change zones by chance.
+    #[inline]
+    pub(in crate::heap) fn is_nearly_empty(&self, range: SizeRange) -> bool {
+        let history = &self.ranges[range.index()];
+        history.verdicts > 1 && usize::from(history.fill) < WHOLE / 16
     }
 
     /// Whether the probes should be looked at, before a block is refused dense pages.
@@ -280,17 +328,15 @@ impl FillMeter {
         dense_bytes: usize,
         now: u32,
     ) -> Option<Probe> {
+        let seed = self.next_random();
         let history = &mut self.ranges[range.index()];
-        let (position, is_lent) = (history.taken, supply == Supply::Idle && !history.replaces(len));
+        let (position, is_lent) = (history.taken, supply == Supply::Idle && !history.replaces(len, dense_bytes));
         (history.gaps, history.climb) = (history.gaps.saturating_sub(len), history.climb + len);
         (history.taken, history.live) = (position + span.len(), history.live + len);
         let rise = len.saturating_sub(history.spare[range.quarter()]);
         let earned = history.earned + rise.saturating_mul(WHOLE / usize::from(history.fill).max(WHOLE / 32));
         history.earned = earned.saturating_sub(len).min(MAX_BATCH);
         history.spare[range.quarter()] = history.spare[range.quarter()].saturating_sub(len);
-        self.random = self.random.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let product = u128::from(self.random) * u128::from(self.random ^ 0xe703_7ed1_a0b4_28db);
-        let seed = (product >> 64) as u64 ^ product as u64;
 
         let allowance = history.allowance(dense_bytes);
         // On idle pages most places are not resident, and those cost one call and no room.

@@ -128,3 +128,20 @@ fn scratch_buffers_reuse_their_pages_and_can_earn_dense_ones() {
     };
     assert_eq!([churn(100, false), churn(5000, true)], [Supply::Idle, Supply::Dense]);
 }
+
+#[test]
+fn a_somewhat_longer_temporary_takes_the_place_of_the_last() {
+    let mut program = Program::new(1030 << 10);
+    program.alloc(false);
+    program.free(0);
+    let supply = |len| program.meter.supply(SizeRange::of(len, Call::Plain).unwrap(), len, 0, 0);
+    assert_eq!([1270 << 10, 1500 << 10].map(supply), [Supply::Idle, Supply::Fresh]);
+}
+
+#[test]
+fn every_range_survives_the_byte_that_a_block_keeps() {
+    let ranges: Vec<_> = SizeRange::above(GRANULE).collect();
+    assert!(ranges.iter().map(|range| range.index()).eq(0..RANGES));
+    assert!(ranges.iter().all(|&range| SizeRange::unpack(SizeRange::pack(Some(range))) == Some(range)));
+    assert!(ranges.iter().all(|range| range.exact().is_none_or(|exact| exact.call() == range.call())));
+}
