@@ -102,9 +102,9 @@ pub(crate) fn kernel_version() -> Option<[u32; 2]> {
     let mut names: libc::utsname = unsafe { core::mem::zeroed() };
     // SAFETY: `names` is valid for writing.
     checked(|| unsafe { libc::uname(&raw mut names) } as isize).ok()?;
-    let number =
-        |digits: &[libc::c_char]| digits.iter().fold(0u32, |sum, &digit| sum.wrapping_mul(10) + digit as u32 - 48);
-    let mut numbers = names.release.split(|&byte| !(byte as u8).is_ascii_digit()).map(number);
+    let release = names.release.map(|byte| byte.to_ne_bytes()[0]);
+    let number = |digits: &[u8]| digits.iter().fold(0u32, |sum, digit| sum.wrapping_mul(10) + u32::from(digit - b'0'));
+    let mut numbers = release.split(|byte| !byte.is_ascii_digit()).map(number);
     Some([numbers.next()?, numbers.next()?])
 }
 
