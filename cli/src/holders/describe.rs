@@ -14,6 +14,8 @@ use std::collections::{HashMap, VecDeque};
 /// A dictionary with more entries is a collection, not a record.
 const MOST_FIELDS: u64 = 16;
 const MAX_STEPS: usize = 24;
+/// A path through objects that have been replaced has to meet the old one within this many hops.
+const LONGEST_DETOUR: usize = 3;
 /// How many entries are looked at for a typical one.
 const EXAMPLES: usize = 9;
 /// How many objects are searched for the way round a cycle.
@@ -150,7 +152,9 @@ impl Describer<'_> {
             Access::Index(index) => {
                 let count = objects.length(&parent).unwrap_or(0);
                 let name = function.and_then(|function| objects.closure_name(&function, index, count));
-                name.map_or(format!("[{index}]"), |name| format!("['{name}']"))
+                // The tuple of cells is no step of its own, so that the variable is shown with its function.
+                let closure = name.as_ref().and_then(|_| trail.steps.pop()).map(|step| step.access).unwrap_or_default();
+                name.map_or(format!("[{index}]"), |name| format!("{closure}['{name}']"))
             }
             Access::Key(name) => name.map_or("[…]".to_owned(), |name| format!("['{name}']")),
             Access::Unknown => String::new(),
@@ -158,8 +162,25 @@ impl Describer<'_> {
         trail.steps.push(self.step(text, address));
     }
 
+    /// The hops from `address`, which has taken the place of the object before `hops`, until they meet that path again. They go
+    /// through objects of the same types, as from a loop's new cursor through its `__dict__` to the same connection.
+    fn way_back(&self, address: u64, hops: &[Hop]) -> Option<Vec<Hop>> {
+        let (objects, (&next, rest)) = (self.objects?, hops.split_first()?);
+        let mut alike = Vec::new();
+        objects.each_link(&objects.at(address)?, &mut |link| match link {
+            Link::Word { slot, value } if alike.len() < MOST_FIELDS as usize => {
+                let object = objects.at(value & !TAGS).filter(|object| object.class.address == next.class);
+                alike.extend(object.map(|object| Hop { slot, address: object.address, ..next }));
+            }
+            _ => {}
+        });
+        let same = alike.iter().find(|hop| hop.address == next.address).map(|&hop| vec![hop]);
+        same.or_else(|| alike.iter().find_map(|&hop| Some([vec![hop], self.way_back(hop.address, rest)?].concat())))
+    }
+
     /// Adds hops while their pointers are still there. Returns false if one is gone. A variable that has been given a new
-    /// object of the same type, as the head of a chain is at each step, still holds: the hops after it are taken as they were.
+    /// object of the same type still holds if that leads back to the path. So does the head of a chain, which is new at each
+    /// step: the hops after it are taken as they were.
     fn follow(&self, trail: &mut Trail, hops: &[Hop], is_chain: bool) -> bool {
         for (index, &hop) in hops.iter().enumerate() {
             if let Some(slot) = self.slot_now(trail.last.as_ref(), hop) {
@@ -176,6 +197,15 @@ impl Describer<'_> {
                 trail
                     .steps
                     .extend(natives.map(|hop| self.step(String::new(), hop.address)).filter(|step| step.is_native));
+            }
+            let rest = &hops[index + 1..];
+            if is_alike
+                && !is_replaced
+                && let Some(detour) = self.way_back(now, &rest[..rest.len().min(LONGEST_DETOUR)])
+            {
+                self.extend(trail, hop.slot, now);
+                detour.iter().for_each(|hop| self.extend(trail, hop.slot, hop.address));
+                return self.follow(trail, &rest[detour.len()..], is_chain);
             }
             return is_replaced;
         }

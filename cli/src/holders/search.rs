@@ -18,6 +18,9 @@ const MAX_HOLDERS: usize = 4;
 const LEAST_SHARED: f64 = 0.5;
 /// After this pause a holder's length is read again, and blocks that seem lost are sought again.
 const SECOND_LOOK: Duration = Duration::from_millis(150);
+/// A search walks again at most this often, and only while it has taken less than that.
+const MAX_WALKS: usize = 4;
+const REPEATED_WITHIN: Duration = Duration::from_secs(2);
 
 /// One process to search.
 pub struct Subject<'a> {
@@ -43,6 +46,28 @@ struct Found {
     /// Its object now, if it is one.
     object: Option<u64>,
     targets: Vec<usize>,
+}
+
+impl Found {
+    /// Whether a user could not tell the two apart.
+    fn has_the_name_of(&self, other: &Self) -> bool {
+        fn name(holder: &Holder) -> (Hold, &str, &Option<String>, Vec<(&String, &String)>) {
+            let steps: Vec<_> = holder.path.iter().map(|step| (&step.access, &step.class)).collect();
+            (holder.by, &holder.name, &holder.function, steps)
+        }
+        name(&self.holder) == name(&other.holder)
+    }
+}
+
+/// Makes one holder of those that have one name.
+fn merge_namesakes(all: Vec<Found>) -> Vec<Found> {
+    all.into_iter().fold(Vec::new(), |mut merged: Vec<Found>, found| {
+        match merged.iter_mut().find(|earlier| earlier.has_the_name_of(&found)) {
+            Some(earlier) => earlier.targets.extend(found.targets),
+            None => merged.push(found),
+        }
+        merged
+    })
 }
 
 /// What one walk has found.
@@ -181,6 +206,7 @@ impl Search<'_> {
                 );
             }
         }
+        let mut all = merge_namesakes(all);
         all.sort_by(|a, b| self.weight(&b.targets).total_cmp(&self.weight(&a.targets)));
         all
     }
@@ -219,7 +245,8 @@ impl Search<'_> {
             let mut second = self
                 .describe(&other, &first.targets)
                 .into_iter()
-                .find(|found| is_most(&found.targets) && is_list(found))?;
+                // A collection that is copied at each change has been replaced since the first walk.
+                .find(|found| is_most(&found.targets) && is_list(found) && !found.has_the_name_of(first))?;
             second.holder.is_also = true;
             all.insert(1, second);
         }
@@ -244,11 +271,33 @@ impl Search<'_> {
         })
     }
 
+    /// Whether the walk may have passed an object just as the job replaced it. Its path then fails to be confirmed, or the
+    /// targets are only reached later, from a pointer that the interpreter has left on a thread's stack.
+    fn seems_disturbed(&self, outcome: &Outcome, sought: &[usize], all: &[Found]) -> bool {
+        let reached: Vec<_> = self.hits(outcome, sought).map(|hit| hit.1.target).collect();
+        let is_sure = |found: &&Found| self.describer.objects.is_none() || found.holder.by != Hold::Stack;
+        let explained: f64 = all.iter().filter(is_sure).map(|found| self.weight(&found.targets)).sum();
+        2.0 * explained < self.weight(&reached)
+    }
+
+    /// A walk, the targets that are still live after it, and their holders. A quick walk that seems disturbed is repeated.
+    fn find(&self) -> Option<(Outcome, Vec<usize>, Vec<Found>)> {
+        let (targets, began, mut walks) = (&self.describer.targets.all, Instant::now(), 0);
+        loop {
+            let (outcome, live) = (self.walk(None)?, (self.subject.still_live)());
+            let sought: Vec<_> = (0..targets.len()).filter(|&index| live.contains(&targets[index].address)).collect();
+            let all = self.describe(&outcome, &sought);
+            walks += 1;
+            if walks == MAX_WALKS || began.elapsed() > REPEATED_WITHIN || !self.seems_disturbed(&outcome, &sought, &all)
+            {
+                return Some((outcome, sought, all));
+            }
+        }
+    }
+
     pub fn run(&self, publish: Publish) -> Option<()> {
         let Describer { blocks, objects, targets, .. } = self.describer;
-        let (outcome, live) = (self.walk(None)?, (self.subject.still_live)());
-        let sought: Vec<_> =
-            (0..targets.all.len()).filter(|&index| live.contains(&targets.all[index].address)).collect();
+        let ((outcome, sought, mut all), described) = (self.find()?, Instant::now());
         let mut publish = |all: &[Found]| {
             let holders = all
                 .iter()
@@ -256,7 +305,6 @@ impl Search<'_> {
                 .map(|found| self.with_sizes(found.holder.clone(), found.targets.iter().copied()));
             publish(holders.collect(), &sought.iter().map(|&index| targets.all[index]).collect::<Vec<_>>());
         };
-        let (mut all, described) = (self.describe(&outcome, &sought), Instant::now());
         // The job may end at any moment, so an answer that the second look cannot overturn goes out now.
         let is_entry = |step: &Step| step.access.starts_with('[') && !step.access.starts_with("['");
         if all.first().is_some_and(|first| !first.holder.path.iter().any(is_entry)) {

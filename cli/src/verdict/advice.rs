@@ -65,8 +65,9 @@ impl Holder {
             "Tasks pile up that wait for something that does not come. Give the wait a timeout, or cancel them."
                 .to_owned()
         } else if is_queue {
-            "It is filled faster than it is emptied. Give it a bound, as with Queue(maxsize=…) or deque(maxlen=…), or slow \
-             down what fills it.".to_owned()
+            "It is filled faster than it is emptied. Give it a bound or a lower one, as with Queue(maxsize=…) or \
+             deque(maxlen=…), or slow down what fills it."
+                .to_owned()
         } else if self.is_own && last.is_some_and(|step| step.length.is_some()) {
             format!("Remove entries from {name} when they are no longer needed, give it a bound, or keep less in each.")
         } else if self.is_own && self.path.is_empty() {

@@ -27,6 +27,8 @@ pub fn each_way_of_keeping_an_object_is_named(python: &Path) {
         ("twice", "LOG, a list of 40 | each entry is a bytes | also TWICE, a list of 40 | each entry is a bytes"),
         ("listeners", "model.listeners, a list of 40 | each entry → Listener.seen, a list of bytes"),
         ("thread", "batches in work(), a list of 40 | each entry → dict['pixels'], a bytes"),
+        ("cursor", "cursor.log, a list of 40 | each entry is a bytes"),
+        ("copied", "model.handlers, a dict of 40 | each entry is a bytes"),
         (
             "cycle",
             "only garbage in a reference cycle, which the collector has not freed | Node.before.before leads back to itself",
