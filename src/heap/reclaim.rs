@@ -105,6 +105,7 @@ impl<'a> Reclaim<'a> {
             let may_go_on = owed > 0 && fruitless < MAX_FRUITLESS;
             let Some(Released { bytes, vacant }) = may_go_on.then(|| purge(owed)).flatten() else { return owed };
             admission.lower_ceiling(vacant);
+            admission.note_purged(bytes);
             fruitless += usize::from(bytes - vacant < bytes / 2);
             owed = owed.saturating_sub(bytes - vacant);
         }
@@ -115,7 +116,8 @@ impl<'a> Reclaim<'a> {
         let (pages, owners) = (self.pages(), self.classes.owners());
         let from_slabs = || {
             // Slabs may have many free blocks and no vacant page, so the search is bounded.
-            let loose = core::iter::from_fn(|| owners.loosest(pages.slack())).take(MAX_FRUITLESS);
+            let loose =
+                core::iter::from_fn(|| owners.loosest(pages.slack() + pages.admission().earned())).take(MAX_FRUITLESS);
             let bytes = loose
                 .map(|id| owners.release_holes(self.store, id, SLABS_PER_STEP, 0, false))
                 .find(|&bytes| bytes > 0)?;

@@ -18,8 +18,8 @@ pub(in crate::heap) struct Admission {
     sample_at: AtomicUsize,
     /// The bytes of purged gaps that blocks have lately taken again, so that purging them was in vain.
     pub(super) refilled: AtomicUsize,
-    /// The bytes that were purged for growth in this tick.
-    pub(super) purged: AtomicUsize,
+    /// The bytes that were lately purged for growth.
+    purged: AtomicUsize,
 }
 
 impl Admission {
@@ -60,6 +60,19 @@ impl Admission {
             let _ = self.ceiling.fetch_update(Relaxed, Relaxed, |ceiling| Some(ceiling.saturating_sub(bytes)));
             [&self.low_water, &self.inherited].iter().for_each(|mark| _ = mark.fetch_min(self.committed(), Relaxed));
         }
+    }
+
+    pub(in crate::heap) fn note_purged(&self, bytes: usize) {
+        self.purged.fetch_add(policy::purge_cost(bytes), Relaxed);
+    }
+
+    pub(super) fn forget_purges(&self, ticks: u32) {
+        self.purged.store(policy::fade_purged(self.purged.load(Relaxed), ticks), Relaxed);
+    }
+
+    /// The unused bytes that are safe from purging.
+    pub(in crate::heap) fn earned(&self) -> usize {
+        policy::earned_by(self.purged.load(Relaxed))
     }
 
     /// Whether a few chunks would be a small share of what the process has committed itself.

@@ -83,24 +83,18 @@ impl Pages {
         self.purge(*kinds.iter().max_by_key(|&&kind| self.idle_in(kind))?, Purge::Gaps, wanted, will_be_written)
     }
 
-    /// Two kinds of block that take turns in different zones would purge each other's pages without end. So much purging earns
-    /// a few idle ones.
     fn has_idle_to_spare(&self) -> bool {
-        self.idle() > (self.admission.purged.load(Relaxed) / 4).min(KEPT_WITHOUT_HELPER)
+        self.idle() > self.admission.earned()
     }
 
     /// Releases whole idle chunks for `wanted` bytes of growth.
     pub(in crate::heap) fn purge_chunks(&self, kinds: &[ZoneKind], wanted: usize, measure: bool) -> Option<Released> {
-        if !self.has_idle_to_spare() {
-            return None;
-        }
-        let released = kinds.iter().find_map(|&kind| self.purge(kind, Purge::Chunks, wanted, measure))?;
-        self.admission.purged.fetch_add(released.bytes, Relaxed);
-        Some(released)
+        self.has_idle_to_spare().then_some(())?;
+        kinds.iter().find_map(|&kind| self.purge(kind, Purge::Chunks, wanted, measure))
     }
 
     pub(in crate::heap) fn pass_time(&self, ticks: u32) {
-        self.admission.purged.store(0, Relaxed);
+        self.admission.forget_purges(ticks);
         self.upkeep.advance(ticks);
         let refilled = &self.admission.refilled;
         refilled.store(policy::fade(refilled.load(Relaxed), self.in_use(), ticks), Relaxed);

@@ -126,6 +126,21 @@ pub(super) fn fade(refilled: usize, in_use: usize, ticks: u32) -> usize {
     refilled - refilled / 32 * ticks.min(32) as usize
 }
 
+/// What one purge counts as. A short one costs about as much as this, since it interrupts every thread of the process.
+pub(super) fn purge_cost(bytes: usize) -> usize {
+    bytes.max(CHUNK / 2)
+}
+
+/// Kinds of block that take turns would purge each other's pages without end. So much purging earns a few unused ones.
+pub(super) fn earned_by(purged: usize) -> usize {
+    (purged / 4).min(KEPT_WITHOUT_HELPER)
+}
+
+/// What is remembered of `purged` after some ticks.
+pub(super) fn fade_purged(purged: usize, ticks: u32) -> usize {
+    purged.min(4 * KEPT_WITHOUT_HELPER) / 8 * 8usize.saturating_sub(ticks as usize)
+}
+
 /// The size at which the peaks are sampled next, after a sample at `bytes`.
 pub(super) fn next_sample(bytes: usize) -> usize {
     bytes + bytes / 256 + HEADROOM
@@ -152,6 +167,13 @@ mod tests {
     fn a_sparse_unit_wastes_an_eighth_at_most() {
         let units = [GRANULE, 508 << 10, 512 << 10, 8 << 20, 127 << 20, 128 << 20, 1 << 40].map(sparse_unit);
         assert_eq!(units, [GRANULE, GRANULE, 64 << 10, 1 << 20, 1 << 20, 16 << 20, 16 << 20]);
+    }
+
+    #[test]
+    fn many_short_purges_earn_a_little_which_then_fades() {
+        let purged = 1000 * purge_cost(GRANULE);
+        assert_eq!([0, 1, 4, 8].map(|ticks| earned_by(fade_purged(purged, ticks)) >> 20), [8, 7, 4, 0]);
+        assert!(earned_by(purge_cost(GRANULE)) <= HEADROOM);
     }
 
     #[test]
